@@ -1,0 +1,1 @@
+"""Fine-tune BERT and its relatives as a pipeline of stages."""

@@ -1,0 +1,1 @@
+"""Where a model runs. Nothing here knows a task."""

@@ -1,0 +1,1 @@
+"""The back end for stock TensorFlow: CPUs and GPUs."""

@@ -1,0 +1,1 @@
+"""Readers, tokenising, packing and batch arithmetic. Nothing here imports TensorFlow."""

@@ -1,0 +1,79 @@
+"""Tokenised examples in flat arrays, which cost five bytes a token however many rows there are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Sequence, Tuple
+
+import numpy as np
+
+# The token ids and the token types of one segment.
+Segment = Tuple[Sequence[int], Sequence[int]]
+
+
+def _starts(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]).astype(np.int64)
+
+
+def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The concatenation of range(start, start + size) for each pair."""
+    return np.repeat(starts - _starts(sizes)[:-1], sizes) + np.arange(sizes.sum())
+
+
+@dataclass(frozen=True)
+class Examples:
+    """An example is one or more segments: sequences that the model reads on their own, special tokens included."""
+
+    token_ids: np.ndarray  # int32 [tokens]
+    type_ids: np.ndarray  # int8 [tokens]
+    segment_starts: np.ndarray  # [segments + 1], into the tokens
+    example_starts: np.ndarray  # [examples + 1], into the segments
+    full_lengths: np.ndarray  # [examples], tokens before any were cut
+
+    @classmethod
+    def from_segments(cls, examples: Sequence[Sequence[Segment]], full_lengths: Sequence[int]) -> Examples:
+        segments = list(chain.from_iterable(examples))
+        return cls(
+            np.fromiter(chain.from_iterable(ids for ids, _ in segments), np.int32),
+            np.fromiter(chain.from_iterable(types for _, types in segments), np.int8),
+            _starts([len(ids) for ids, _ in segments]),
+            _starts([len(example) for example in examples]),
+            np.asarray(full_lengths, np.int64),
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Examples]) -> Examples:
+        parts = parts or [cls.from_segments([], [])]
+        return cls(
+            np.concatenate([part.token_ids for part in parts]),
+            np.concatenate([part.type_ids for part in parts]),
+            _starts(np.concatenate([np.diff(part.segment_starts) for part in parts])),
+            _starts(np.concatenate([np.diff(part.example_starts) for part in parts])),
+            np.concatenate([part.full_lengths for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.full_lengths)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """[examples], the tokens that the model reads."""
+        return np.diff(self.segment_starts[self.example_starts])
+
+    def segment_lengths(self, example: int) -> list[int]:
+        borders = self.segment_starts[self.example_starts[example] : self.example_starts[example + 1] + 1].tolist()
+        return [end - start for start, end in zip(borders, borders[1:])]
+
+    def take(self, rows: np.ndarray) -> Examples:
+        segment_counts = np.diff(self.example_starts)[rows]
+        segments = _ranges(self.example_starts[rows], segment_counts)
+        token_counts = np.diff(self.segment_starts)[segments]
+        tokens = _ranges(self.segment_starts[segments], token_counts)
+        return Examples(
+            self.token_ids[tokens],
+            self.type_ids[tokens],
+            _starts(token_counts),
+            _starts(segment_counts),
+            self.full_lengths[rows],
+        )

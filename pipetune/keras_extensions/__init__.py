@@ -1,0 +1,1 @@
+"""Optimizers, schedules, outfeed queues and callbacks."""

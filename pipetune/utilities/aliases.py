@@ -1,0 +1,37 @@
+"""The one table of Graphcore's names that differ from ours."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from pipetune.utilities import nested
+from pipetune.utilities.errors import UserError
+
+OPTION_ALIASES = {
+    "bert_model_name": "model",
+    "ipu_config.pipeline_stages": "pipeline.stages",
+    "ipu_config.pipeline_device_mapping": "pipeline.device_mapping",
+    "ckpt_every_n_steps_per_execution": "checkpoint.every_updates",
+}
+
+# None marks a layer of Graphcore's other applications: their GLUE configs may list it, and it matches nothing.
+BLOCK_ALIASES = {"glue_head": "head", "enc_out": None, "heads": None, "qa_head": None}
+
+# Our name for a logged value, and the one that Graphcore's wandb dashboards read.
+METRIC_ALIASES = {"loss": "glue_loss", "accuracy": "glue_accuracy", "compile_seconds": "Compilation Time"}
+
+
+def translate_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with Graphcore's option names replaced by ours."""
+    translated = dict(values)
+    for old, new in OPTION_ALIASES.items():
+        value = nested.get(translated, old)
+        if value is nested.MISSING:
+            continue
+        if old == "ckpt_every_n_steps_per_execution" and isinstance(value, int):
+            updates_per_execution = values.get("global_batches_per_log")
+            value *= updates_per_execution if isinstance(updates_per_execution, int) else 1
+        if nested.get(translated, new) not in (nested.MISSING, value):
+            raise UserError(f"'{old}' is another name for '{new}', and the two are set differently. Remove one.")
+        translated = nested.merge(nested.without(translated, old), nested.single(new, value))
+    return translated

@@ -1,0 +1,25 @@
+"""The errors that pipetune raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Iterable
+
+
+class UserError(ValueError):
+    """A mistake that the user can fix. The message names the option, or the file and line, and the fix."""
+
+
+class TrainingError(RuntimeError):
+    """A run that could not go on, for a known reason. The message says what to try."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run that was stopped by a signal, and saved."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a misspelt one, or nothing if none is near."""
+    by_folded_name = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded_name, n=1)
+    return f" Did you mean '{by_folded_name[nearest[0]]}'?" if nearest else ""
