@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import AbstractSet, Literal, Sequence
 
+from pipetune.data_utils.files.cells import as_number
 from pipetune.data_utils.files.label_names import MARKS
 from pipetune.data_utils.files.names import ID_TIERS, LABEL_TIERS, TEXT_PAIRS, TEXT_TIERS, name_key
 from pipetune.data_utils.files.table import SAMPLE_ROWS, Table
@@ -147,10 +148,12 @@ def _could_be_labels(table: Table, column: int) -> bool:
     profile = table.profile(column)
     if not profile.filled or profile.is_date or _ID_SUFFIX.fullmatch(table.names[column]):
         return False
-    if len(profile.values) == 1 and not _is_marks(table, column):
+    if _is_marks(table, column):
+        return True
+    if len(profile.values) == 1:
         # A file that is sorted by class may begin with only one.
         return len(table.sample) == SAMPLE_ROWS
-    has_fractions = profile.is_numeric and not all(value.isdigit() for value in profile.values)
+    has_fractions = profile.is_numeric and any((as_number(value) or 0) % 1 for value in profile.values)
     return profile.repeats or has_fractions or (len(profile.values) < profile.filled < _FEW_ROWS)
 
 

@@ -119,13 +119,16 @@ def _given_delimiter(option: str) -> str:
     return delimiter
 
 
-def _detect_delimiter(lines: list[str], expected: AbstractSet[str]) -> tuple[str, _Fit | None]:
+def _detect_delimiter(lines: list[str], expected: AbstractSet[str], needs_labels: bool) -> tuple[str, _Fit | None]:
     fits = {delimiter: fit for delimiter in _DELIMITERS for fit in [_fit(lines, delimiter, expected)] if fit}
     if not fits:
         return _SINGLE_COLUMN, None
     delimiter = max(fits, key=lambda candidate: fits[candidate][:2])
     first = next(line for line in lines if line.strip())
-    if delimiter not in first and count_names([first], expected) and not fits[delimiter].names:
+    is_single_name = delimiter not in first and count_names([first], expected) > 0
+    # Where no labels are needed, lines whose commas all come before a space are sentences.
+    is_prose = not needs_labels and delimiter == "," and not any(re.search(r',(?! )|[\d"],', line) for line in lines)
+    if (is_single_name and not fits[delimiter].names) or (is_prose and fits[delimiter].names < 2):
         return _SINGLE_COLUMN, None
     return delimiter, fits[delimiter]
 
@@ -213,7 +216,7 @@ def read_delimited(
         delimiter = _given_delimiter(given)
         fit = _fit(lines, delimiter, expected)
     else:
-        delimiter, fit = _detect_delimiter(lines, expected)
+        delimiter, fit = _detect_delimiter(lines, expected, needs_labels)
         is_table = fit is not None and (needs_labels or fit.names > 1 or (delimiter == "\t" and fit.regularity > 0.9))
         if unpacked_name(path).suffix.lower() in (".txt", ".text") and not is_table and not options.header:
             logger.info("%s: one text in each line; for a table, pass --data.delimiter.", path)
@@ -222,9 +225,15 @@ def read_delimited(
         dialect = _detect_dialect(origin, encoding, delimiter, fit.width if fit else 1)
     else:
         dialect = _Dialect(delimiter, options.quoting)
-    if not given and delimiter not in ",\t":
-        logger.info("%s: %s.", path, f"cells are separated by {delimiter!r}" if fit else "a single column")
-    rows = islice(_records(origin, read_lines(path, encoding), dialect), bool(hint), None)
+    if delimiter == _SINGLE_COLUMN and all("," in line for line in lines) and not dialect.quoting:
+        logger.warning("%s: read as one column of sentences. If its commas divide cells, set --data.delimiter.", path)
+    elif not given and delimiter not in ",\t":
+        logger.info(
+            "%s: %s.",
+            path,
+            f"cells are separated by {delimiter!r}" if fit else "one column; --data.delimiter overrides that",
+        )
+    rows: Iterator[Row] = islice(_records(origin, read_lines(path, encoding), dialect), bool(hint), None)
     if dialect.quoting and options.quoting is None:
         rows = _warning_of_merged_rows(origin, rows, delimiter)
     return find_table(origin, rows, options.header, expected, delimiter)

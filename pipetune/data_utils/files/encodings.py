@@ -26,8 +26,8 @@ _BYTE_ORDER_MARKS = (
 )
 # What spreadsheets write outside western Europe. Among all encodings, detection often picks one that nobody uses.
 _LEGACY_ENCODINGS = (
-    *(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949, 950)),
-    *("gb18030", "euc_jp", "koi8_r", "mac_roman"),
+    *(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 950)),
+    *("gb18030", "euc_jp", "euc_kr", "koi8_r", "mac_roman"),
 )
 _NON_ASCII_RUN = re.compile(r"[^\x00-\x7f]+")
 # Other encodings read as Windows-1252: words without a plain letter, and signs or capitals inside a word.
@@ -79,7 +79,8 @@ def _guess_legacy_encoding(block: bytes) -> str | None:
     import charset_normalizer
 
     best = charset_normalizer.from_bytes(sample, cp_isolation=list(_LEGACY_ENCODINGS)).best()
-    return best.encoding if best else None
+    # Windows' Korean decodes nearly any bytes, Japanese included, so only its common part may compete.
+    return best.encoding.replace("euc_kr", "cp949") if best else None
 
 
 def _encoding_of(stream: IO[bytes], path: str, given: str | None, fix: str) -> tuple[str, bool]:

@@ -172,7 +172,14 @@ def find_table(
     start, has_header = _find_start(origin, sample, header, expected)
     if start:
         above = listed([" ".join(filled_cells(cells)) for _, cells in sample[:start]], 3)
-        logger.info("%s: the table starts here; left out above it: %s.", origin.at(sample[start][0]), above)
+        could_be_data = any(
+            len(filled_cells(cells)) >= len(filled_cells(sample[start][1])) for _, cells in sample[:start]
+        )
+        logger.log(
+            logging.WARNING if could_be_data else logging.INFO,
+            "%s: the table starts here; left out above it: %s.",
+            *(origin.at(sample[start][0]), above),
+        )
     for _ in range(start + has_header):
         next(rows)
     first = sample[start][1]

@@ -15,7 +15,7 @@ MARKS = {
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), 0),
 }
 _TRUTH_VALUES = {"false": "0", "true": "1"}
-_WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:[.,]0+)?", re.ASCII)
+_WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:\.0*|,0+)?", re.ASCII)
 _EXPONENT = re.compile(r"[+-]?[\d.]+\.\d*[eE][+-]\d+", re.ASCII)
 
 

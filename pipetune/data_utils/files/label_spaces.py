@@ -70,6 +70,17 @@ def _label_form(
     return LabelForm(problem or "multi_label")
 
 
+def _declared_classes(column: _LabelColumn, count: int) -> tuple[str, ...]:
+    names = tuple(map(str, range(count)))
+    cell = min(column.counts.keys() - set(names), default=None)
+    if cell is not None:
+        raise UserError(
+            f"{column.locate(cell)}: the label {quoted(cell)} is outside the {count} classes of the meta_data file. "
+            "Correct its num_labels, or remove it."
+        )
+    return names
+
+
 def _names(labelled: Sequence[Rows], column: _LabelColumn, form: LabelForm, meta: MetaData | None) -> tuple[str, ...]:
     first = labelled[0]
     if form.problem == "regression":
@@ -77,9 +88,10 @@ def _names(labelled: Sequence[Rows], column: _LabelColumn, form: LabelForm, meta
         return ("score" if name.isdigit() or first.tokens is not None else name,)
     if len(first.label_columns) > 1:
         return distinct_names(first.label_columns)
-    count = vector_length(column.counts) if form.vectors else meta.class_count if meta else None
-    if count:
-        return tuple(map(str, range(count)))
+    if form.vectors:
+        return tuple(map(str, range(vector_length(column.counts) or 0)))
+    if meta and meta.class_count:
+        return _declared_classes(column, meta.class_count)
     names = {name for cell in column.counts for name in form.names_in(cell)}
     if len(names) > MAX_CLASSES:
         raise UserError(
@@ -116,7 +128,7 @@ def _warn_of_odd_names(names: Sequence[str], column: _LabelColumn) -> None:
             "%s: %s counts as a class of its own. If it means that the label is missing, empty the cell.",
             *(column.locate(name), quoted(name)),
         )
-    if len(names) > 20 and 2 * len(names) > sum(column.counts.values()) > 0:
+    if len(names) > 4 and len(names) > 0.7 * sum(column.counts.values()) > 0:
         logger.warning("Most of the %d labels occur only once. Is --data.label-column right?", len(names))
 
 

@@ -35,7 +35,7 @@ class LabelForm(NamedTuple):
     def names_in(self, cell: str) -> list[str]:
         items = as_list(cell)
         if items is not None and self.vectors:
-            return [str(index) for index, item in enumerate(items) if MARKS.get(item.casefold())]
+            return [str(index) for index, item in enumerate(items) if MARKS.get(plain_name(item).casefold())]
         if items is None:
             items = cell.split(self.separator) if self.separator else [cell]
         return [name for name in map(plain_name, items) if name]

@@ -21,7 +21,18 @@ logger = logging.getLogger(__name__)
 _CHUNK_ROWS = 8192
 
 
+def _has_same_layout(table: Table, first: Table, columns: Columns) -> bool:
+    """Whether a column's number means the same in both. Without names, the texts must at least be where they were."""
+    if table.has_header:
+        return first.has_header and table.names == first.names
+    return len(table.names) == len(first.names) and all(
+        table.profile(column).words > 1 or first.profile(column).words <= 1 for column in columns.texts
+    )
+
+
 class SplitReader:
+    """Remembers the columns of the first table that it reads, and looks for them in every later one."""
+
     def __init__(self, options: FileFormatOptions) -> None:
         self._options = options
         self._first: tuple[Table, Columns] | None = None
@@ -38,24 +49,21 @@ class SplitReader:
         if self._first is None:
             return request
         first, columns = self._first
-        # A number means the same column only in a file of the same shape.
-        by_position = len(first.names) == len(table.names) and not (first.has_header and table.has_header)
-
-        def titles(chosen: list[int]) -> list[str]:
-            if by_position:
-                return [str(column + 1) for column in chosen]
-            names = [first.names[column] for column in chosen]
-            return names if all(names) else [first.title(column) for column in chosen] * (first.names == table.names)
-
-        def still_given(given: Sequence[str], preferred: list[str]) -> Sequence[str]:
-            is_there = bool(preferred) and all(has_column(table, name) for name in preferred)
-            return () if is_there or request.labels == "optional" else given
-
-        texts, labels = titles(columns.texts), titles(columns.labels)
+        if _has_same_layout(table, first, columns):
+            texts, labels = ([str(column + 1) for column in chosen] for chosen in (columns.texts, columns.labels))
+        else:
+            texts, labels = ([first.names[column] for column in chosen] for chosen in (columns.texts, columns.labels))
+        texts, labels = (
+            names if all(name and has_column(table, name) for name in names) else [] for names in (texts, labels)
+        )
+        # The options describe the training file. A test file often has other columns, which shifts their numbers.
+        is_test = request.labels == "optional"
+        keeps_given_texts = request.has_own_texts or not (texts or is_test)
+        keeps_given_labels = not labels and not (is_test and any(map(str.isdigit, request.given_labels)))
         return replace(
             request,
-            given_texts=request.given_texts if request.has_own_texts else still_given(request.given_texts, texts),
-            given_labels=still_given(request.given_labels, labels),
+            given_texts=request.given_texts if keeps_given_texts else (),
+            given_labels=request.given_labels if keeps_given_labels else (),
             preferred_texts=texts,
             preferred_labels=labels,
             text_count=len(columns.texts),

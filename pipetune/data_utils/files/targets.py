@@ -141,7 +141,7 @@ class Omissions:
 
 def every_row(rows: Rows, targets: np.ndarray | None, omissions: Omissions) -> Split:
     """For predictions, which keep one row for each row of the input."""
-    omissions.note(rows, rows.empty_texts().any(axis=0), "with an empty text, kept")
+    omissions.note(rows, rows.empty_texts().sum(axis=0) > 0, "with an empty text, kept")
     return rows.as_split(targets)
 
 
@@ -149,11 +149,11 @@ def complete_rows(rows: Rows, encoder: TargetEncoder, omissions: Omissions) -> S
     """The rows that have a text and a label. One empty half of a pair still leaves something to learn."""
     targets, unlabelled = encoder.encode(rows)
     empty = rows.empty_texts()
-    textless = empty.all(axis=0)
+    textless = np.asarray(empty.all(axis=0))
     kept = ~(textless | unlabelled)
     omissions.note(rows, textless, "without a text, left out")
     omissions.note(rows, unlabelled & ~textless, "without a label, left out")
-    omissions.note(rows, empty.any(axis=0) & kept, "with one of the two texts empty, kept")
+    omissions.note(rows, (empty.sum(axis=0) > 0) & kept, "with one of the two texts empty, kept")
     if encoder.labels.problem == "multi_label" and len(rows.label_columns) == 1:
         blank = np.array([cells == ("",) for cells in rows.labels])
         omissions.note(rows, blank & kept, "with an empty label cell, read as no label applying")

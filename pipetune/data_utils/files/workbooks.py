@@ -11,7 +11,7 @@ from typing import AbstractSet, Any, Iterator
 
 from pipetune.data_utils.files.cells import cell_text
 from pipetune.data_utils.files.grid import MOST_ROWS_ABOVE_HEADER, count_names, filled_cells, find_table
-from pipetune.data_utils.files.limits import check_unpacked_size
+from pipetune.data_utils.files.limits import MAX_SHEET_ROWS, check_unpacked_size
 from pipetune.data_utils.files.names import name_key
 from pipetune.data_utils.files.sources import damaged, open_seekable, stored_size
 from pipetune.data_utils.files.table import Origin, Row, Table
@@ -45,6 +45,8 @@ def _sheet_rows(sheet: Any) -> Iterator[Row]:
     # Many programs write a wrong size, beyond which rows would be cut off.
     sheet.reset_dimensions()
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        if number > MAX_SHEET_ROWS:
+            raise ValueError(f"a sheet has more than {MAX_SHEET_ROWS:,} rows")
         cells = [unescape(cell_text(value)).replace("\r\n", "\n") for value in values]
         while cells and not cells[-1].strip():
             cells.pop()
@@ -80,15 +82,11 @@ def _choose_sheet(path: str, sheets: list[Any], given: str | None, expected: Abs
 
 
 def read_workbook(path: str, options: FileFormatOptions, expected: AbstractSet[str]) -> Table:
-    title = ""
+    with _open_sheets(path) as sheets:
+        title = _choose_sheet(path, sheets, options.sheet, expected)
 
     def rows() -> Iterator[Row]:
-        nonlocal title
         with _open_sheets(path) as sheets:
-            title = _choose_sheet(path, sheets, options.sheet, expected)
-            yield 0, []  # A pause, in which the caller learns the title.
             yield from _sheet_rows(next(sheet for sheet in sheets if sheet.title == title))
 
-    cells = rows()
-    next(cells)
-    return find_table(Origin(f"{path}, sheet {quoted(title)}", "row"), cells, options.header, expected)
+    return find_table(Origin(f"{path}, sheet {quoted(title)}", "row"), rows(), options.header, expected)
