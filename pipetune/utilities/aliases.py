@@ -28,9 +28,9 @@ def translate_keys(values: Mapping[str, Any]) -> dict[str, Any]:
         value = nested.get(translated, old)
         if value is nested.MISSING:
             continue
-        if old == "ckpt_every_n_steps_per_execution" and isinstance(value, int):
-            updates_per_execution = values.get("global_batches_per_log")
-            value *= updates_per_execution if isinstance(updates_per_execution, int) else 1
+        if old == "ckpt_every_n_steps_per_execution" and str(value).isdecimal():
+            updates_per_execution = str(values.get("global_batches_per_log"))
+            value = int(value) * (int(updates_per_execution) if updates_per_execution.isdecimal() else 1)
         if nested.get(translated, new) not in (nested.MISSING, value):
             raise UserError(f"'{old}' is another name for '{new}', and the two are set differently. Remove one.")
         translated = nested.merge(nested.without(translated, old), nested.single(new, value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Iterator, List, NamedTuple, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 from typing_extensions import Annotated
 
@@ -19,7 +19,11 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _paths_are_text(cls, value: Any) -> Any:
+    def _normalise(cls, value: Any, info: ValidationInfo) -> Any:
+        """A path is text, and a section with nothing under it has its defaults."""
+        field = cls.model_fields[str(info.field_name)]
+        if value is None and _section_of(field.annotation) is field.annotation:
+            return {}
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

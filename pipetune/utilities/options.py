@@ -17,7 +17,9 @@ DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 GlueTaskName = Annotated[
     Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"],
-    any_case("cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli", **{"sst-2": "sst2", "sts-b": "stsb"}),
+    any_case(
+        "cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli", **{"sst-2": "sst2", "sts-b": "stsb"}
+    ),
 ]
 Problem = Literal["single_label", "multi_label", "regression"]
 Precision = Literal["float32", "float16", "mixed_float16", "mixed_bfloat16"]
@@ -98,7 +100,8 @@ class LearningRateOptions(Section):
     schedule_name: Literal["up_down", "cosine", "constant"] = option("up_down", "The shape of the schedule.")
     max_learning_rate: Optional[PositiveFloat] = option(None, "The peak rate. Unset: chosen from the model's width.")
     head_learning_rate: Optional[PositiveFloat] = option(
-        None, "The peak rate of the pooler and head. Unset: max_learning_rate if that is set, else 10 times its default."
+        None,
+        "The peak rate of the pooler and head. Unset: max_learning_rate if that is set, else 10 times its default.",
     )
     warmup_frac: float = option(0.1, "The share of updates over which the rate rises.", ge=0, le=1)
 
@@ -115,6 +118,17 @@ class OptimizerOptions(Section):
     loss_scaling: Optional[PositiveFloat] = option(
         None, "A fixed loss scale for float16. Unset: dynamic on CPU and GPU, 1024 on the IPU."
     )
+
+    @property
+    def resolved_epsilon(self) -> float:
+        return self.epsilon or (1e-6 if self.name == "LAMB" else 1e-8)
+
+    @property
+    def moment_names(self) -> tuple[str, ...]:
+        """The tensors that the optimizer keeps for each weight."""
+        if self.name == "SGD":
+            return ("momentum",) if self.momentum else ()
+        return ("first_moment", "second_moment")
 
 
 class PipelineOptions(Section):
@@ -137,7 +151,9 @@ class PipelineOptions(Section):
 
 
 class ValidationOptions(Section):
-    every: Union[Literal["epoch", "end"], PositiveInt] = option("epoch", "Validate each epoch, each N updates, or once.")
+    every: Union[Literal["epoch", "end"], PositiveInt] = option(
+        "epoch", "Validate each epoch, each N updates, or once."
+    )
     metric: Optional[str] = option(None, "The score that picks the model to export. Unset: the task's first.")
     patience: Optional[PositiveInt] = option(None, "Stop after this many validations without a better score.")
 
@@ -153,8 +169,8 @@ class IpuOptions(Section):
         None, "The share of tile memory that a matrix product may use: one value per IPU, despite the name."
     )
     replicated_tensor_sharding: bool = option(False, "Split off-chip optimizer state across replicas.")
-    recomputation_mode: Optional[Literal["RecomputeThenBackpropagate", "RecomputeAndBackpropagateInterleaved"]] = option(
-        None, "Unset: interleaved, with a checkpoint after each block, where the schedule allows it."
+    recomputation_mode: Optional[Literal["RecomputeThenBackpropagate", "RecomputeAndBackpropagateInterleaved"]] = (
+        option(None, "Unset: interleaved, with a checkpoint after each block, where the schedule allows it.")
     )
     executable_cache_path: Optional[str] = option(None, "Where compiled programs are kept. Unset: TF_POPLAR_FLAGS.")
     version: Literal["ipu2", "ipu21"] = option("ipu2", "The chip that --compile-only compiles for.")
@@ -172,7 +188,8 @@ class Options(Section):
     dropout: Optional[float] = option(None, "Overrides all the model's dropout rates.", ge=0, lt=1)
     max_seq_length: Optional[PositiveInt] = option(None, "Tokens per example. Unset: the model's limit.")
     long_texts: Literal["head", "head_tail", "windows"] = option(
-        "head", "What to keep of a longer text: its start, both ends, or all of it in windows whose logits are averaged."
+        "head",
+        "What to keep of a longer text: its start, both ends, or all of it in windows whose logits are averaged.",
     )
     use_qkv_bias: bool = option(True, "False zeroes and freezes the query, key and value biases.")
     use_projection_bias: bool = option(True, "False zeroes and freezes the attention output bias.")
@@ -217,7 +234,8 @@ class Options(Section):
     save_ckpt_path: Optional[str] = option(None, "Keep checkpoints under this folder, not in the run folder.")
     global_batches_per_log: PositiveInt = option(10, "Updates per logged record, and per execution on the IPU.")
     logging: Annotated[
-        Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], any_case("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+        Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
+        any_case("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
     ] = option("INFO", "How much to print. DEBUG shows TensorFlow's own messages.")
     enable_tensorboard: bool = option(False, "Write TensorBoard events; needs the tensorboard extra.")
     enable_wandb: bool = option(False, "Log to wandb; offline if there is no login or no network.")

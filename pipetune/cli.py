@@ -1,0 +1,76 @@
+"""The command line. It imports no heavy library until the options have been accepted."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Callable, Sequence
+
+from pipetune.utilities.errors import TrainingError, UserError, suggestion
+from pipetune.utilities.flags import Parser
+from pipetune.utilities.loading import load_options
+from pipetune.utilities.options import Options
+
+_OVERVIEW = """usage: pipetune COMMAND [flags]
+
+  train     Fine-tune, validate, test and export:   pipetune train --data.train-file tickets.csv
+  predict   Apply a model:                          pipetune predict --model DIR --input FILE --output FILE
+  evaluate  Score a model on labelled data:         pipetune evaluate --model DIR --input FILE
+
+`pipetune COMMAND --help` lists a command's flags."""
+
+
+def _train(arguments: Sequence[str]) -> None:
+    parser = Parser(
+        "pipetune train",
+        "%(prog)s [--config FILE] [--OPTION VALUE ...]",
+        "Fine-tune, validate, test and export. A flag beats the config, which beats the default shown in [brackets].",
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML or JSON file, or a shipped one such as quickstart.yml."
+    )
+    parser.add_options(Options)
+    values = parser.parse(arguments)
+    options = load_options(values.pop("config", None), **values)
+
+    from pipetune.run.training import train
+
+    train(options)
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"train": _train}
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        print(_OVERVIEW)
+    elif arguments[0] in _COMMANDS:
+        _COMMANDS[arguments[0]](arguments[1:])
+    else:
+        raise UserError(f"'{arguments[0]}' is not a command.{suggestion(arguments[0], _COMMANDS)}\n\n{_OVERVIEW}")
+
+
+def _complain(message: str) -> None:
+    from pipetune.utilities.terminal import printable
+
+    sys.stdout.flush()
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 on success, 2 for a user's mistake and 1 otherwise."""
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        _complain(f"Error: {error}")
+        return 2
+    except TrainingError as error:
+        _complain(f"Error: {error}")
+        return 1
+    except KeyboardInterrupt as interrupt:
+        _complain(str(interrupt) or "Stopped.")
+        os._exit(1)  # an orderly exit would wait for the stages to finish their micro-batches
+    except BrokenPipeError:  # as in `pipetune predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0

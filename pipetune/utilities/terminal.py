@@ -1,0 +1,80 @@
+"""What a run prints. All of it goes through the `pipetune` logger and one console."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import sys
+from typing import Any, Iterator, Sequence, TextIO
+
+from rich.console import Console
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_console: Console | None = None
+
+
+def console() -> Console:
+    return _console or Console(file=sys.stdout)
+
+
+def printable(text: str) -> str:
+    """Users' text must not be able to steer the terminal, nor fail to encode."""
+    encoding = getattr(console().file, "encoding", None) or "utf-8"
+    escaped = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        text = printable(("Warning: " if is_warning else "") + record.getMessage())
+        with contextlib.suppress(OSError):  # a closed or full log must not end the training
+            console().out(text, style="yellow" if is_warning else None, highlight=False)
+
+
+class _SteadyConsole(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit the process
+
+
+@contextlib.contextmanager
+def logging_to(stream: TextIO, level: str = "INFO") -> Iterator[None]:
+    global _console
+    logger, handler = logging.getLogger("pipetune"), _Handler()
+    before = _console, logger.level, logger.propagate
+    _console = _SteadyConsole(file=stream)
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        _console, logger.propagate = before[0], before[2]
+        logger.setLevel(before[1])
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    cells = [list(columns), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(len(row[index]) for row in cells) for index in range(len(columns))]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def shortened(text: str, most: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else line[: most - 3] + "..."
+
+
+def size(byte_count: float) -> str:
+    return f"{byte_count / 2**30:.1f} GB" if byte_count >= 2**30 else f"{byte_count / 2**20:.0f} MB"
