@@ -65,6 +65,11 @@ class Examples:
         borders = self.segment_starts[self.example_starts[example] : self.example_starts[example + 1] + 1].tolist()
         return [end - start for start, end in zip(borders, borders[1:])]
 
+    def segment(self, example: int, segment: int) -> tuple[np.ndarray, np.ndarray]:
+        index = self.example_starts[example] + segment
+        span = slice(self.segment_starts[index], self.segment_starts[index + 1])
+        return self.token_ids[span], self.type_ids[span]
+
     def take(self, rows: np.ndarray) -> Examples:
         segment_counts = np.diff(self.example_starts)[rows]
         segments = _ranges(self.example_starts[rows], segment_counts)

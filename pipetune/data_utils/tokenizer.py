@@ -1,0 +1,137 @@
+"""A model's own tokenizer, through the `tokenizers` library alone.
+
+Going through `transformers` would import PyTorch wherever that is installed, which costs seconds at every start.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import tokenizers
+
+from pipetune.model.source import ModelSource, read_json
+from pipetune.utilities.errors import UserError
+
+_RUN_SETTINGS = ("max_length", "stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id")
+_NORMALIZER_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
+
+@dataclass(frozen=True)
+class Template:
+    """The special tokens around the texts: gaps[0], a text, gaps[1], and for pairs the other text and gaps[2]."""
+
+    gaps: list[tuple[list[int], list[int]]]  # (ids, types)
+    text_types: list[int]
+
+    @property
+    def special_tokens(self) -> int:
+        return sum(len(ids) for ids, _ in self.gaps)
+
+    def fill(self, texts: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+        ids, types = list(self.gaps[0][0]), list(self.gaps[0][1])
+        for text, text_type, (gap_ids, gap_types) in zip(texts, self.text_types, self.gaps[1:]):
+            ids += text + gap_ids
+            types += [text_type] * len(text) + gap_types
+        return ids, types
+
+
+def _token_text(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _from_wordpiece_list(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    names = ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
+    special = {name: _token_text(settings[name]) for name in names if settings.get(name)}
+    return tokenizers.Tokenizer.from_str(tokenizers.BertWordPieceTokenizer(str(path), **special).to_str())
+
+
+class Tokenizer:
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        settings_path = source.find("tokenizer_config.json")
+        self._settings = read_json(settings_path) if settings_path else {}
+        self._backend = self._load()
+        # Our options alone decide length and padding, whatever the file says.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if isinstance(self._backend.normalizer, tokenizers.normalizers.BertNormalizer):
+            for key, attribute in _NORMALIZER_KEYS.items():  # tokenizer_config.json wins, as in transformers
+                if key in self._settings:
+                    setattr(self._backend.normalizer, attribute, self._settings[key])
+
+    def _load(self) -> tokenizers.Tokenizer:
+        source = self._source
+        path = source.find("tokenizer.json") or source.find("vocab.txt")
+        tokenizer_class = str(self._settings.get("tokenizer_class") or "BertTokenizer")
+        is_wordpiece = tokenizer_class.startswith(("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"))
+        if path is None or (path.name == "vocab.txt" and not is_wordpiece):
+            raise UserError(
+                f"{source.name} has no tokenizer.json and no plain BERT vocab.txt. Name a model that has with --tokenizer, "
+                "or write the file with transformers: `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)`."
+            )
+        try:
+            if path.name == "tokenizer.json":
+                return tokenizers.Tokenizer.from_file(str(path))
+            backend = _from_wordpiece_list(path, self._settings)
+        except Exception as error:  # the library raises the bare class
+            raise UserError(f"{path} is not a usable tokenizer ({error}). Download or copy it again.") from None
+        added_path = source.find("added_tokens.json")
+        added = read_json(added_path) if added_path else {}
+        added.update({t["content"]: int(i) for i, t in self._settings.get("added_tokens_decoder", {}).items()})
+        backend.add_tokens(
+            [token for token in sorted(added, key=added.__getitem__) if backend.token_to_id(token) is None]
+        )
+        return backend
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._backend.get_vocab_size()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each whole text, without special tokens."""
+        try:
+            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        except (TypeError, UnicodeError):  # half an emoji, as JSON can hold, is not valid Unicode
+            mended = [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for text in texts]
+            encodings = self._backend.encode_batch_fast(mended, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=not keep_special)
+
+    def template(self, text_count: int) -> Template:
+        """Read off an encoded sample, so that it is right for every family."""
+        sample = self._backend.encode(*["a"] * text_count)
+        gaps: list[tuple[list[int], list[int]]] = [([], [])]
+        text_types: list[int] = []
+        after_text = False
+        for token, token_type, is_special in zip(sample.ids, sample.type_ids, sample.special_tokens_mask):
+            if is_special:
+                gaps[-1][0].append(token)
+                gaps[-1][1].append(token_type)
+            elif not after_text:
+                gaps.append(([], []))
+                text_types.append(token_type)
+            after_text = not is_special
+        if len(text_types) != text_count:
+            raise UserError(
+                f"The tokenizer of {self._source.name} has no separator for pairs. Use another --tokenizer."
+            )
+        return Template(gaps, text_types)
+
+    def save(self, folder: Path, model_limit: int) -> None:
+        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        settings = {key: value for key, value in self._settings.items() if key not in _RUN_SETTINGS}
+        settings["model_max_length"] = min(settings.get("model_max_length") or model_limit, model_limit)
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        local = self._source.folder
+        if local and (local / "special_tokens_map.json").is_file():
+            shutil.copyfile(local / "special_tokens_map.json", folder / "special_tokens_map.json")
