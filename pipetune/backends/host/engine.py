@@ -1,0 +1,172 @@
+"""Trains and applies a functional model on CPUs and GPUs."""
+
+from __future__ import annotations
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from pipetune.backends.engine import WEIGHTS, ExecutionListener, Job, Span
+from pipetune.backends.host import devices
+from pipetune.backends.host.pipeline import Pipeline
+from pipetune.backends.host.programs import Program, spec_of
+from pipetune.backends.host.stage import cut_model
+from pipetune.backends.host.updater import Updater
+from pipetune.backends.plan import Plan
+from pipetune.data_utils.batches import MicroBatch, TrainingFeed
+from pipetune.keras_extensions import optimizers
+from pipetune.keras_extensions.loss_scale import LossScale
+from pipetune.keras_extensions.outfeed import OutfeedQueue, UpdateReport
+from pipetune.model.block import BlockFactory
+
+_STATISTICS = ("loss", "correct", "counted")
+_PREDICTION_DEPTH = 32  # micro-batches per replica between two drains of the pipeline
+
+
+class HostEngine:
+    def __init__(self, plan: Plan, job: Job) -> None:
+        self._plan, self._job = plan, job
+        self._replicas = list(range(plan.batching.replicas))
+        devices.configure(plan, len(self._replicas))
+        self._devices = devices.stage_devices(plan, len(self._replicas))
+        home, stage_of = self._devices[0], plan.stage_of_block
+        factory = BlockFactory(plan.precision, placement=lambda block: tf.device(home[stage_of[block]]))
+        self.model = job.build_model(factory)
+        self._weights: dict[str, tf.Variable] = {name: variable.value for name, variable in factory.variables.items()}
+        self._graphs = cut_model(self.model, factory.variables, plan)
+        self._pipeline = Pipeline(plan, self._graphs, self._devices)
+        self._read = Program(lambda: [variable.value() for variable in self._weights.values()], [], xla=False)
+        self._step_outfeed, self._update_outfeed = OutfeedQueue(), OutfeedQueue()
+        self._scale = LossScale.for_precision(plan.precision, job.options.optimizer_opts.loss_scaling)
+        self._applied_updates = 0
+        self.is_chief = True
+        self.timeline: Sequence[Span] = ()
+        if job.rates is not None:
+            self._updater = Updater(plan, job.options, self._weights, home, self._pipeline.threads)
+            self._loss = self._loss_program()
+            for graph in self._graphs:
+                for node in graph.nodes:
+                    node.programs.prepare_training()
+
+    def _loss_program(self) -> Program:
+        def loss(outputs: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, scale: tf.Tensor) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                tape.watch(outputs)
+                statistics = self._job.objective(targets, outputs, weights)
+            gradient = tf.convert_to_tensor(tape.gradient(statistics["loss"], outputs, scale))
+            return [gradient, *(statistics[name] for name in _STATISTICS)]
+
+        output, filler = spec_of(self.model.outputs[0]), self._job.filler
+        arrays = [tf.TensorSpec([*output.shape[:2], *a.shape[2:]], a.dtype) for a in (filler.targets, filler.weights)]
+        return Program(loss, [output, *arrays, tf.TensorSpec([])], xla=self._plan.xla)
+
+    def _variables(self, group: str) -> Mapping[str, tf.Variable]:
+        return self._weights if group == WEIGHTS else self._updater.moments[group]
+
+    def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+        variables = self._variables(group)
+        for name, value in tensors:
+            variables[name].assign(value.astype(variables[name].dtype.as_numpy_dtype, copy=False), read_value=False)
+
+    def tensors(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
+        for name, variable in self._variables(group).items():
+            yield name, np.asarray(variable.value())
+
+    def counters(self) -> dict[str, float]:
+        scale = {"loss_scale": self._scale.value, "clean_updates": self._scale.clean_updates}
+        return {"applied_updates": self._applied_updates, **(scale if self._scale.dynamic else {})}
+
+    def restore_counters(self, counters: Mapping[str, float]) -> None:
+        self._applied_updates = int(counters["applied_updates"])
+        if self._scale.dynamic and "loss_scale" in counters:
+            self._scale.value, self._scale.clean_updates = counters["loss_scale"], int(counters["clean_updates"])
+
+    def _current_weights(self) -> dict[str, tf.Tensor]:
+        """Views, not copies. They must be let go before an update, which would otherwise copy every weight."""
+        return dict(zip(self._weights, self._read()))
+
+    def _loss_gradient(self, batch: MicroBatch, outputs: tf.Tensor) -> tf.Tensor:
+        arrays = batch.targets, batch.weights, np.float32(self._scale.value)
+        gradient, *statistics = self._loss(
+            outputs, *(devices.on_device(tf.constant(a), outputs.device) for a in arrays)
+        )
+        self._step_outfeed.enqueue(dict(zip(_STATISTICS, statistics)))
+        return gradient
+
+    def gradients(self, shares: Sequence[Sequence[MicroBatch]]) -> dict[str, tf.Tensor]:
+        """The gradient of one update's loss, times the loss scale."""
+        return self._updater.totals(self._pipeline.gradients(shares, self._current_weights(), self._loss_gradient))
+
+    def _update(self, update: int, shares: Sequence[Sequence[MicroBatch]]) -> None:
+        rates = self._job.rates
+        assert rates is not None
+        started = time.perf_counter()
+        gradients = self.gradients(shares)
+        drained = max((span.end for span in self._pipeline.spans), default=started)
+        # The host's one wait of the update: all stages need the same norm, and the same verdict on an overflow.
+        norm = self._updater.norm(gradients) / self._scale.value
+        rate = float(rates.encoder[update])
+        self._update_outfeed.enqueue({"learning_rate": rate, "grad_norm": norm, "loss_scale": self._scale.value})
+        if math.isfinite(norm):
+            self._applied_updates += 1
+            clip = optimizers.clip_factor(norm, self._job.options.optimizer_opts.max_grad_norm)
+            self._updater.apply(
+                gradients,
+                factor=clip / self._scale.value,
+                rates=(rate, rate * rates.head_factor),
+                count=self._applied_updates,
+                update=update,
+            )
+        self._scale.record(overflowed=not math.isfinite(norm))
+        self._keep_timeline(started, drained)
+
+    def _keep_timeline(self, started: float, drained: float) -> None:
+        spans = self._pipeline.spans
+        if len(spans) >= sum(
+            span.kind != "update" for span in self.timeline
+        ):  # an epoch's short last update is not typical
+            places = sorted({(span.replica, span.stage) for span in spans})
+            spans = spans + [Span(*place, "update", drained, time.perf_counter()) for place in places]
+            self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
+
+    def compile(self, feed: TrainingFeed | None, held_out: Sequence[Iterable[MicroBatch]]) -> None:
+        fillers = [self._job.filler] * len(self._replicas)
+        if self._job.rates is not None:
+            gradients = self.gradients([[filler] for filler in fillers])
+            self._updater.norm(gradients)
+            self._updater.apply(gradients, factor=0, rates=(0, 0), count=1, update=0)  # moves nothing
+            self._step_outfeed.dequeue()
+        list(self.predict(fillers))
+
+    def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
+        with ThreadPoolExecutor(1, thread_name_prefix="pipetune-input") as ahead:
+            coming = ahead.submit(feed.micro_batches, start, self._replicas) if start < stop else None
+            for update in range(start, stop):
+                assert coming is not None
+                shares = coming.result()
+                if update + 1 < stop:
+                    coming = ahead.submit(feed.micro_batches, update + 1, self._replicas)
+                self._update(update, shares)
+                if listener([UpdateReport.from_outfeeds(self._step_outfeed.dequeue(), self._update_outfeed.dequeue())]):
+                    return
+
+    def predict(
+        self, batches: Iterable[MicroBatch], name: str | None = None
+    ) -> Iterator[tuple[MicroBatch, np.ndarray]]:
+        for graph in self._graphs:
+            for node in graph.nodes:
+                node.programs.infer  # noqa: B018 - traced here, once, and not by several stages at a time
+        remaining = iter(batches)
+        while chunk := list(islice(remaining, _PREDICTION_DEPTH * len(self._replicas))):
+            yield from zip(chunk, self._pipeline.outputs(chunk, self._current_weights()))
+
+    def agree(self, *wishes: bool) -> list[bool]:
+        return list(wishes)
+
+    def close(self) -> None:
+        self._pipeline.threads.shutdown(wait=False)

@@ -1,0 +1,57 @@
+"""The order in which each stage works through an update's micro-batches.
+
+With three stages and four micro-batches (digits are forward passes, letters the matching backward ones):
+
+    fill_drain  0 1 2 3 . . . . d c b a      1f1b  0 1 2 . . a 3 b . c . d      sequential  0 . . . . a 1 ...
+                . 0 1 2 3 . . d c b a .            . 0 1 . a 2 b 3 c . d .                  . 0 . . a . . ...
+                . . 0 1 2 3 d c b a . .            . . 0 a 1 b 2 c 3 d . .                  . . 0 a . . . ...
+
+Every schedule drains before the weights change, so all of them give the gradient of plain accumulation.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+FORWARD, BACKWARD = "forward", "backward"
+
+
+class Step(NamedTuple):
+    kind: str
+    micro_batch: int
+
+
+def in_flight(schedule: str, stage: int, stages: int, micro_batches: int) -> int:
+    """The most micro-batches whose activations the stage holds at once."""
+    return min(micro_batches, {"fill_drain": micro_batches, "1f1b": stages - stage, "sequential": 1}[schedule])
+
+
+def steps(schedule: str, stage: int, stages: int, micro_batches: int) -> list[Step]:
+    if schedule == "fill_drain":
+        forward = [Step(FORWARD, index) for index in range(micro_batches)]
+        return forward + [Step(BACKWARD, index) for index in reversed(range(micro_batches))]
+    ahead = in_flight(schedule, stage, stages, micro_batches)
+    order = [Step(FORWARD, index) for index in range(ahead)]
+    for index in range(micro_batches):
+        order.append(Step(BACKWARD, index))
+        if index + ahead < micro_batches:
+            order.append(Step(FORWARD, index + ahead))
+    return order
+
+
+def idle_shares(schedule: str, costs: Sequence[float], micro_batches: int) -> list[float]:
+    """Each stage's idle share of an update, if a forward pass takes its cost and a backward pass twice that."""
+    count = len(costs)
+    waiting = [steps(schedule, stage, count, micro_batches)[::-1] for stage in range(count)]
+    clocks = [0.0] * count
+    finished: dict[tuple[int, Step], float] = {}
+    while any(waiting):
+        for stage, todo in enumerate(waiting):
+            while todo:
+                source = stage - 1 if todo[-1].kind == FORWARD else stage + 1
+                ready = finished.get((source, todo[-1])) if 0 <= source < count else 0
+                if ready is None:
+                    break
+                clocks[stage] = max(clocks[stage], ready) + costs[stage] * (1 if todo[-1].kind == FORWARD else 2)
+                finished[stage, todo.pop()] = clocks[stage]
+    return [max(0.0, 1 - 3 * micro_batches * cost / max(clocks)) for cost in costs]

@@ -1,0 +1,130 @@
+"""The weight update: one norm over all stages, then each block's weights on their own device."""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, Callable, Hashable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from pipetune.backends.host.devices import on_device
+from pipetune.backends.host.gradients import GradientSum, take_total
+from pipetune.backends.host.programs import Program
+from pipetune.backends.plan import Plan
+from pipetune.data_utils.batches import seed_pair
+from pipetune.keras_extensions import optimizers
+from pipetune.model.blueprint import Parameter
+from pipetune.utilities.options import Options
+
+
+@dataclass
+class _Group:
+    """The trainable weights that one block owns. Equal groups share their programs."""
+
+    parameters: list[Parameter]
+    device: str
+    state: list[tf.Variable]  # for each parameter, its weight and then its moments
+    squared_norm: Program
+    apply: Program
+
+
+class Updater:
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        weights: Mapping[str, tf.Variable],
+        devices: Sequence[str],
+        threads: Executor,
+    ) -> None:
+        self._plan, self._options, self._threads = plan, options, threads
+        self.moments: dict[str, dict[str, tf.Variable]] = {name: {} for name in options.optimizer_opts.moment_names}
+        self._programs: dict[Hashable, tuple[Program, Program]] = {}
+        self._groups: list[_Group] = []
+        owned: set[str] = set()
+        for block in plan.blocks:
+            parameters = [p for p in block.parameters.values() if p.trainable and p.name not in owned]
+            owned.update(p.name for p in parameters)
+            if parameters:
+                self._groups.append(self._group(parameters, weights, devices[plan.stage_of_block[block.name]]))
+        self._groups.sort(key=lambda group: -sum(p.size for p in group.parameters))  # the longest job starts first
+
+    def _group(self, parameters: list[Parameter], weights: Mapping[str, tf.Variable], device: str) -> _Group:
+        state = []
+        for parameter in parameters:
+            state.append(weights[parameter.name])
+            for moments in self.moments.values():
+                with tf.device(device):
+                    moments[parameter.name] = tf.Variable(tf.zeros(parameter.shape), trainable=False)
+                state.append(moments[parameter.name])
+        key = tuple((p.shape, p.decays, p.in_head) for p in parameters)
+        if key not in self._programs:
+            gradients = [tf.TensorSpec(p.shape) for p in parameters]
+            like = [tf.TensorSpec([4]), tf.TensorSpec([2], tf.int32), *gradients, *state]
+            self._programs[key] = (
+                Program(
+                    lambda *parts: [2 * tf.add_n([tf.nn.l2_loss(p) for p in parts])], gradients, xla=self._plan.xla
+                ),
+                # XLA, on a CPU too, turns the rule's dozen passes over memory into three.
+                Program(self._rule(parameters), like, xla=True),
+            )
+        return _Group(parameters, device, state, *self._programs[key])
+
+    def _rule(self, parameters: Sequence[Parameter]) -> Callable[..., list[tf.Tensor]]:
+        def apply(scalars: tf.Tensor, seed: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
+            factor, encoder_rate, head_rate, count = tf.unstack(scalars)
+            state = iter(tensors[len(parameters) :])
+            for index, (parameter, gradient) in enumerate(zip(parameters, tensors)):
+                weight, moments = next(state), [next(state) for _ in self.moments]
+                value, new_moments = optimizers.updated(
+                    self._options.optimizer_opts,
+                    tf.cast(weight, tf.float32),
+                    gradient * factor,
+                    moments,
+                    rate=head_rate if parameter.in_head else encoder_rate,
+                    count=count,
+                    decays=parameter.decays,
+                )
+                if weight.dtype == tf.float16 and self._options.enable_stochastic_rounding:
+                    value = optimizers.round_stochastically(value, seed + tf.constant([0, index]))
+                for variable, new in zip([weight, *moments], [value, *new_moments]):
+                    variable.assign(tf.cast(new, variable.dtype), read_value=False)
+            return []
+
+        return apply
+
+    def _on_groups(self, work: Callable[[int, _Group], Any]) -> list[Any]:
+        def placed(index: int) -> Any:
+            with tf.device(self._groups[index].device):
+                return work(index, self._groups[index])
+
+        return list(self._threads.map(placed, range(len(self._groups))))
+
+    def totals(self, sums: Sequence[GradientSum]) -> dict[str, tf.Tensor]:
+        """Each weight's gradient over all micro-batches, replicas and stages, on the weight's device."""
+        parts = self._on_groups(
+            lambda _, group: {p.name: take_total(p.name, p.shape, sums, group.device) for p in group.parameters}
+        )
+        return {name: gradient for part in parts for name, gradient in part.items()}
+
+    def norm(self, gradients: Mapping[str, tf.Tensor]) -> float:
+        squares = self._on_groups(
+            lambda _, group: group.squared_norm(*(on_device(gradients[p.name], group.device) for p in group.parameters))
+        )
+        return math.sqrt(sum(float(square[0]) for square in squares))
+
+    def apply(
+        self, gradients: dict[str, tf.Tensor], *, factor: float, rates: tuple[float, float], count: int, update: int
+    ) -> None:
+        """`factor` undoes the loss scale and clips. `rates` are the encoder's and the head's."""
+        scalars = np.array([factor, *rates, count], np.float32)
+
+        def work(index: int, group: _Group) -> None:
+            seed = seed_pair(self._options.seed, update, -1 - index)
+            own = [tf.constant(scalars), tf.constant(seed), *(gradients.pop(p.name) for p in group.parameters)]
+            group.apply(*(on_device(t, group.device) for t in own), *(variable.handle for variable in group.state))
+
+        self._on_groups(work)

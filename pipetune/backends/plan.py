@@ -1,0 +1,110 @@
+"""The layout that a run really uses, and the layout that its options spell out. Neither needs TensorFlow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable, Sequence
+
+from pipetune.data_utils.batches import Batching, TrainingFeed
+from pipetune.model import stages as staging
+from pipetune.model.blueprint import BlockSpec
+from pipetune.utilities.errors import UserError
+from pipetune.utilities.options import Options
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a back end needs to know of a task in order to plan."""
+
+    blocks: Sequence[BlockSpec]
+    max_length: int  # of a segment
+    most_segments: int = 1  # of an example
+    float16_objection: str = ""  # why the model cannot run in float16, if it cannot
+    # Known once the data is read:
+    segment_lengths: tuple[int, int] | None = None  # the shortest and the longest
+    tokens_per_example: float | None = None
+    feed: Callable[[Batching], TrainingFeed] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: str  # cpu, gpu or ipu
+    stages: staging.Stages
+    device_mapping: list[int]
+    schedule: str
+    precision: str
+    recomputation: bool
+    xla: bool
+    batching: Batching
+    notes: tuple[str, ...] = ()
+
+    @property
+    def devices_per_replica(self) -> int:
+        return max(self.device_mapping) + 1
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        return [block for stage in self.stages for block in stage]
+
+    @property
+    def stage_of_block(self) -> dict[str, int]:
+        return {block.name: index for index, stage in enumerate(self.stages) for block in stage}
+
+
+@dataclass(frozen=True)
+class WrittenLayout:
+    stage_count: int | None  # None under `pipeline.stages: auto` without a mapping
+    stages: staging.Stages | None  # None unless the config lists them
+    device_mapping: list[int] | None
+
+
+def written_layout(options: Options, blocks: Sequence[BlockSpec]) -> WrittenLayout:
+    """Validates the layout as it is written, whether or not it will run that way."""
+    wanted, mapping = options.pipeline.stages, options.pipeline.device_mapping
+    if mapping == []:
+        raise UserError("pipeline.device_mapping is empty. Give one device per stage, or leave it out.")
+    stages = None
+    if isinstance(wanted, list):
+        # Graphcore's application takes a mapping of one entry to mean no pipeline, whatever the stages say.
+        stages = staging.assign(blocks, wanted) if mapping is None or len(mapping) > 1 else [list(blocks)]
+        count: int | None = len(stages)
+    else:
+        count = wanted if isinstance(wanted, int) else len(mapping) if mapping else None
+        if count:
+            staging.balance(blocks, count)
+    if mapping and len(mapping) != count:
+        raise UserError(
+            f"pipeline.device_mapping has {len(mapping)} entries, but pipeline.stages has {count} stages. "
+            "Give one device per stage."
+        )
+    unused = sorted(set(range(min(max(mapping), len(mapping)) + 1)) - set(mapping)) if mapping else []
+    if mapping and unused and unused[0] < max(mapping):
+        raise UserError(
+            f"pipeline.device_mapping {mapping} leaves device {unused[0]} unused. Number the devices from 0 with no gap."
+        )
+    _check_batch(options)
+    return WrittenLayout(count, stages, mapping or (list(range(count)) if count else None))
+
+
+def _check_batch(options: Options) -> None:
+    batch = options.global_batch
+    size, replicas = batch.examples_per_update, batch.replicas or 1
+    if replicas > size:
+        raise UserError(
+            f"global_batch.replicas ({replicas}) exceeds the {size} examples of an update. Use fewer replicas, "
+            "or raise --global-batch.size."
+        )
+    if batch.micro_batch_size and batch.grad_acc_steps_per_replica and not options.packing:
+        room = batch.micro_batch_size * replicas * batch.grad_acc_steps_per_replica
+        if room < size:
+            raise UserError(
+                f"global_batch.size is {size}, but without packing micro batch x replicas x accumulation holds only "
+                f"{room} examples. Raise --global-batch.grad-acc-steps-per-replica to "
+                f"{-(-size // (batch.micro_batch_size * replicas))}."
+            )
+
+
+def check_precision(precision: str, workload: Workload) -> str:
+    if workload.float16_objection and precision in ("float16", "mixed_float16"):
+        raise UserError(f"--precision {precision} cannot be used: {workload.float16_objection}")
+    return precision

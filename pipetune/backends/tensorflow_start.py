@@ -1,0 +1,61 @@
+"""Imports TensorFlow and Keras with the settings that must precede them, and without their start-up noise."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from typing import Any, Iterator
+
+from pipetune.utilities.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def native_noise_hidden() -> Iterator[None]:
+    """Some of TensorFlow's C++ messages ignore every log level. They are shown only if the block fails."""
+    if log.isEnabledFor(logging.DEBUG):
+        yield
+        return
+    sys.stderr.flush()
+    terminal = os.dup(2)
+    with tempfile.TemporaryFile() as noise:
+        os.dup2(noise.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            noise.seek(0)
+            os.write(terminal, noise.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(terminal, 2)
+            os.close(terminal)
+
+
+def import_tensorflow() -> Any:
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if log.isEnabledFor(logging.DEBUG) else "3")
+        # Off by default on some CPUs, where products with a transposed matrix then run at half the speed.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if "keras" not in sys.modules:
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+    try:
+        with native_noise_hidden():
+            import keras
+            import tensorflow as tf
+    except ModuleNotFoundError as error:
+        if error.name not in ("tensorflow", "keras"):
+            raise
+        raise UserError(
+            f"{error.name} is not installed. For a CPU or GPU, install pipetune under Python 3.10 or later; "
+            "for an IPU, install the Poplar SDK's wheels first (docs/ipu.md)."
+        ) from None
+    if keras.backend.backend() != "tensorflow":
+        raise UserError("Keras was imported with another back end. Set KERAS_BACKEND=tensorflow before importing it.")
+    if not log.isEnabledFor(logging.DEBUG):
+        tf.get_logger().setLevel(logging.ERROR)
+    return tf

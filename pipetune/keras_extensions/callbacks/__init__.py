@@ -1,0 +1,1 @@
+"""Keras callbacks that hear of every logged record, on any back end."""

@@ -1,0 +1,37 @@
+"""TensorBoard events."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, Mapping
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from pipetune.keras_extensions.callbacks.base import RunCallback
+
+
+class TensorBoardLogger(RunCallback):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._writer = EventFileWriter(str(folder), flush_secs=10)
+        self._has_begun = False
+
+    def on_record(self, record: Mapping[str, Any]) -> None:
+        moment = {"wall_time": time.time(), "step": record["update"]}
+        if not self._has_begun:  # makes TensorBoard forget what an earlier process logged from this update on
+            self._writer.add_event(Event(session_log=SessionLog(status=SessionLog.START), **moment))
+            self._has_begun = True
+        values = [
+            Summary.Value(
+                tag=f"validation/{name[4:]}" if name.startswith("val_") else f"train/{name}", simple_value=value
+            )
+            for name, value in record.items()
+            if name not in ("update", "epoch")
+        ]
+        self._writer.add_event(Event(summary=Summary(value=values), **moment))
+
+    def on_close(self, succeeded: bool) -> None:
+        self._writer.close()

@@ -1,0 +1,55 @@
+"""How figures leave the training step without making the host wait for each micro-batch."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Mapping
+
+import numpy as np
+
+
+class OutfeedQueue:
+    """The host's counterpart of the SDK's `IPUOutfeedQueue`. Tensors stay on their device until they are dequeued."""
+
+    def __init__(self) -> None:
+        self._entries: deque[Mapping[str, Any]] = deque()
+
+    def enqueue(self, tensors: Mapping[str, Any]) -> None:
+        self._entries.append(tensors)
+
+    def dequeue(self) -> dict[str, np.ndarray]:
+        """All that is queued, with a leading axis for the enqueues."""
+        entries = [self._entries.popleft() for _ in range(len(self._entries))]
+        return {name: np.array([np.asarray(entry[name]) for entry in entries]) for name in (entries or [{}])[0]}
+
+
+def total(values: np.ndarray) -> float:
+    """A sum that does not depend on the order in which replicas finished."""
+    numbers = np.ravel(values).tolist()
+    return math.fsum(numbers) if all(map(math.isfinite, numbers)) else math.nan
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    """What the two queues, of micro-batches and of weight updates, say about one update."""
+
+    loss: float
+    correct: float  # of `counted` targets; both are 0 where accuracy means nothing
+    counted: float
+    learning_rate: float
+    grad_norm: float  # before clipping; not finite if the update was skipped
+    loss_scale: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+    @classmethod
+    def from_outfeeds(cls, steps: Mapping[str, np.ndarray], update: Mapping[str, Any]) -> UpdateReport:
+        """`steps` holds the update's micro-batches over all replicas, and `update` its one weight update."""
+        return cls(
+            *(total(steps[name]) for name in ("loss", "correct", "counted")),
+            *(float(np.ravel(update[name])[0]) for name in ("learning_rate", "grad_norm", "loss_scale")),
+        )

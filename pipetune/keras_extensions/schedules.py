@@ -1,0 +1,43 @@
+"""Learning-rate schedules, as plain arrays that every back end indexes by update."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+import numpy as np
+
+from pipetune.utilities.options import LearningRateOptions
+
+_UP_DOWN_FLOOR = 1e-7  # Graphcore's, so that the first and last updates are not zero
+
+
+def schedule(name: str, peak: float, updates: int, warmup: int) -> np.ndarray:
+    """The rate of each update."""
+    t = np.arange(updates, dtype=np.float64)
+    decaying = max(1, updates - warmup)
+    if name == "up_down":
+        rising = t / warmup if warmup else np.ones_like(t)
+        return np.maximum(peak * np.where(t <= warmup, rising, (updates - t - 1) / decaying), min(_UP_DOWN_FLOOR, peak))
+    rising, falling = (t + 1) / max(1, warmup), (updates - t) / decaying
+    before, after = {
+        "cosine": (rising, 0.5 - 0.5 * np.cos(np.pi * falling)),
+        "constant": (1.0, 1.0),
+    }[name]
+    return peak * np.where(t < warmup, before, after)
+
+
+@dataclass(frozen=True)
+class LearningRates:
+    encoder: np.ndarray  # [updates]
+    head_factor: float
+
+    @classmethod
+    def for_phases(cls, options: LearningRateOptions, phase_updates: Sequence[int]) -> LearningRates:
+        """Each phase gets the whole schedule. `options` must be resolved."""
+        peak, head_peak = options.max_learning_rate, options.head_learning_rate
+        assert peak and head_peak
+        parts = [
+            schedule(options.schedule_name, peak, count, int(options.warmup_frac * count)) for count in phase_updates
+        ]
+        return cls(np.concatenate([np.zeros(0), *parts]), head_peak / peak)
