@@ -1,1 +1,29 @@
-"""Fine-tune BERT and its relatives as a pipeline of stages."""
+"""Fine-tune BERT and its relatives as a pipeline of stages. These names are the whole Python interface."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipetune.run.training import train
+    from pipetune.utilities.errors import TrainingError, UserError
+    from pipetune.utilities.loading import load_options
+    from pipetune.utilities.options import Options
+
+__all__ = ["Options", "TrainingError", "UserError", "load_options", "train"]
+
+# Imported on first use, so that `--help` and a config's mistakes answer at once.
+_MODULES = {
+    "Options": "utilities.options",
+    "TrainingError": "utilities.errors",
+    "UserError": "utilities.errors",
+    "load_options": "utilities.loading",
+    "train": "run.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'pipetune' has no attribute {name!r}")
+    return getattr(import_module(f"pipetune.{_MODULES[name]}"), name)

@@ -1,0 +1,152 @@
+"""Resumable state. A checkpoint is an export of the model, plus the optimizer's moments and state.json.
+
+Tensors are float32 under their Hugging Face names, so any layout and back end can read them.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from pipetune.backends.engine import WEIGHTS, Engine
+from pipetune.model.blueprint import Parameter
+from pipetune.model.pretrained import save_tensors
+from pipetune.model.weights import SafetensorsStore
+from pipetune.run.progress import Progress
+from pipetune.tasks.task import Task
+from pipetune.utilities.errors import UserError
+from pipetune.utilities.run_folder import FORMAT_VERSION
+from pipetune.utilities.writing import PARTIAL_SUFFIX, remove_folder, whole_folder, write_json
+
+log = logging.getLogger(__name__)
+
+_STATE = "state.json"
+
+
+class Damaged(Exception):
+    pass
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with open(path, "rb") as stream:
+        while chunk := stream.read(2**22):
+            value = zlib.crc32(chunk, value)
+    return value
+
+
+def _state_checksum(state: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: state[key] for key in state if key != "checksum"}, sort_keys=True).encode())
+
+
+def _tensor_file(folder: Path, group: str) -> Path:
+    return folder / f"{'model' if group == WEIGHTS else group}.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: Mapping[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path, *, verify: bool = True) -> Checkpoint:
+        try:
+            state = json.loads((folder / _STATE).read_text(encoding="utf-8"))
+            is_newer = state["format_version"] > FORMAT_VERSION
+            if not is_newer and state["checksum"] != _state_checksum(state):
+                raise Damaged(f"{_STATE} has changed")
+            for name, expected in state["files"].items() if verify and not is_newer else ():
+                if _checksum(folder / name) != expected:
+                    raise Damaged(f"{name} is cut short or has changed")
+        except FileNotFoundError as error:
+            raise Damaged(f"{Path(error.filename).name} is missing") from None
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{_STATE} cannot be read") from None
+        if is_newer:
+            raise UserError(
+                f"{folder} has format {state['format_version']}, from a newer pipetune. Upgrade to open it."
+            )
+        return cls(folder, state)
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(**self.state["progress"])
+
+    def tensors(self, group: str, parameters: Sequence[Parameter]) -> Iterator[tuple[str, np.ndarray]]:
+        store = SafetensorsStore(str(self.folder), [_tensor_file(self.folder, group)])
+        return ((p.name, store.read(p.name)) for p in parameters if group == WEIGHTS or p.trainable)
+
+    def restore(self, engine: Engine, parameters: Sequence[Parameter]) -> None:
+        for group in (WEIGHTS, *self.state["moments"]):
+            engine.assign(group, self.tensors(group, parameters))
+        engine.restore_counters(self.state["counters"])
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+    keep: int
+
+    def path(self, update: int) -> Path:
+        return self.folder / f"update-{update:08}"
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self.folder.glob("update-" + "[0-9]" * 8), reverse=True)
+
+    def save(
+        self, engine: Engine, task: Task, moments: Sequence[str], progress: Progress, about: Mapping[str, Any]
+    ) -> None:
+        with whole_folder(self.path(progress.update)) as folder:
+            task.export(folder, engine.tensors(WEIGHTS))
+            for group in moments:
+                save_tensors(_tensor_file(folder, group), engine.tensors(group))
+            state = {
+                "format_version": FORMAT_VERSION,
+                "progress": asdict(progress),
+                "counters": engine.counters(),
+                "moments": list(moments),
+                **about,
+                "files": {file.name: _checksum(file) for file in sorted(folder.glob("*.safetensors"))},
+            }
+            state = json.loads(json.dumps(state), parse_constant=lambda name: None)  # as it will be read back
+            write_json(folder / _STATE, {**state, "checksum": _state_checksum(state)})
+        self._rotate()
+
+    def _rotate(self) -> None:
+        """Keeps the newest, and the best as each of them knew it: a resume may fall back to any of them."""
+        everything = self._newest_first()
+        kept = set(everything[: self.keep])
+        for folder in everything[: self.keep]:
+            try:
+                kept.add(self.path(Checkpoint.open(folder, verify=False).progress.best_update or 0))
+            except Damaged:
+                continue
+        for folder in [*(set(everything) - kept), *self.folder.glob("*" + PARTIAL_SUFFIX)]:
+            remove_folder(folder)
+
+    def newest_whole(self) -> tuple[Checkpoint | None, list[Path]]:
+        """The checkpoint to resume from, and the damaged ones that are newer."""
+        if any(self.folder.glob("*[0-9]" + PARTIAL_SUFFIX)):
+            log.warning("A half-written checkpoint in %s is passed over", self.folder)
+        damaged = []
+        for folder in self._newest_first():
+            try:
+                return Checkpoint.open(folder), damaged
+            except Damaged as error:
+                log.warning("The checkpoint %s is damaged (%s); falling back past it", folder, error)
+                damaged.append(folder)
+        return None, damaged
+
+
+def set_aside(damaged: Sequence[Path]) -> None:
+    """Out of the way of rotation and of the next save, but not lost."""
+    for folder in damaged:
+        target = folder.with_name(folder.name + ".damaged")
+        remove_folder(target)
+        folder.rename(target)

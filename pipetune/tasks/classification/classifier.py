@@ -1,0 +1,95 @@
+"""A pretrained encoder with a head for some labels: what training, `predict` and `evaluate` share."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from pipetune.backends.plan import Workload
+from pipetune.data_utils.batches import Batching, MicroBatch, prediction_batches
+from pipetune.data_utils.dataset import LabelSpace, Split
+from pipetune.data_utils.encoding import MAX_WINDOWS, encode_texts
+from pipetune.data_utils.examples import Examples
+from pipetune.model.blueprint import BlockSpec, parameters_of
+from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
+from pipetune.model.pretrained import Pretrained
+from pipetune.model.weights import StartingWeights
+from pipetune.tasks.classification.collator import ClassificationCollator
+from pipetune.tasks.classification.labels import head_fits, labels_of_model
+from pipetune.tasks.encoder import check_vocabulary
+from pipetune.tasks.task import outputs_in_order
+from pipetune.utilities.errors import TrainingError, UserError
+
+if TYPE_CHECKING:
+    from pipetune.model.block import BlockFactory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Classifier:
+    pretrained: Pretrained
+    spec: EncoderSpec
+    labels: LabelSpace
+    max_length: int
+    long_texts: str
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        return classifier_blocks(self.spec, len(self.labels.names))
+
+    def workload(self, encoded: Sequence[Examples] = ()) -> Workload:
+        """`encoded` is all of the run's data, the training examples first."""
+        if not encoded:
+            return Workload(self.blocks, self.max_length, MAX_WINDOWS if self.long_texts == "windows" else 1)
+        lengths = np.concatenate([np.diff(examples.segment_starts) for examples in encoded])
+        return Workload(
+            self.blocks,
+            self.max_length,
+            most_segments=max(int(np.diff(examples.example_starts).max()) for examples in encoded),
+            segment_lengths=(int(lengths.min()), int(lengths.max())),
+            tokens_per_example=float(encoded[0].lengths.mean()),
+        )
+
+    def starting_weights(self) -> StartingWeights:
+        blocks = self.blocks
+        keeps_head = head_fits(labels_of_model(self.pretrained.head_config), self.labels)
+        renew = [] if keeps_head else [parameter.name for parameter in blocks[-1].parameters.values()]
+        return self.pretrained.starting_weights(parameters_of(blocks), renew)
+
+    def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any:
+        from pipetune.model.classifier import build_classifier
+
+        return build_classifier(self.spec, self.blocks, factory, input_shapes)
+
+    def encode(self, split: Split) -> Examples:
+        examples = split.tokens
+        if examples is None:
+            examples = encode_texts(self.pretrained.tokenizer, split.texts, self.max_length, self.long_texts)
+        elif examples.lengths.max() > self.max_length:
+            raise UserError(
+                f"{split.source} holds rows of {examples.lengths.max()} tokens, which cannot be cut again to "
+                f"{self.max_length}. Raise --max-seq-length, or write the records with a shorter length."
+            )
+        check_vocabulary(examples.token_ids, self.spec.vocabulary, split.source, self.pretrained.name)
+        return examples
+
+    def collator(
+        self, examples: Examples, targets: np.ndarray | None = None, weights: np.ndarray | None = None
+    ) -> ClassificationCollator:
+        return ClassificationCollator(examples, self.labels, targets, weights, self.long_texts == "windows")
+
+    def batches(self, examples: Examples, batching: Batching) -> Iterator[MicroBatch]:
+        return prediction_batches(self.collator(examples), range(len(examples)), batching)
+
+    def logits(self, results: Iterable[tuple[MicroBatch, np.ndarray]], count: int) -> np.ndarray:
+        logits = outputs_in_order(results, count, len(self.labels.names))
+        if not np.isfinite(logits).all():
+            raise TrainingError(
+                "The model's outputs are not finite. Use --precision float32, or train it with a lower "
+                "--optimizer-opts.learning-rate.max-learning-rate."
+            )
+        return logits

@@ -1,0 +1,102 @@
+"""Labels by name: those of a fine-tuned model, their match with a data set's, and their weights."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
+from pipetune.utilities.errors import UserError, suggestion
+from pipetune.utilities.options import Problem
+
+_PROBLEM_TYPES: dict[Problem, str] = {
+    "single_label": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
+_NEGATIVE_NAME = re.compile(r"(no|not|non|neg|negative|false|other|0)(\b|_)", re.IGNORECASE)
+
+
+def labels_of_model(config: Mapping[str, Any]) -> LabelSpace | None:
+    """None unless the config is that of a sequence classifier."""
+    if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        return None
+    count = config.get("num_labels") or config.get("_num_labels") or 2
+    by_index = config.get("id2label") or {index: f"LABEL_{index}" for index in range(count)}
+    names = tuple(str(by_index[index]) for index in sorted(by_index, key=int))
+    stated = [problem for problem, name in _PROBLEM_TYPES.items() if name == config.get("problem_type")]
+    return LabelSpace(stated[0] if stated else "regression" if len(names) == 1 else "single_label", names)
+
+
+def label_config(labels: LabelSpace) -> dict[str, Any]:
+    return {
+        "id2label": {str(index): name for index, name in enumerate(labels.names)},
+        "label2id": {name: index for index, name in enumerate(labels.names)},
+        "problem_type": _PROBLEM_TYPES[labels.problem],
+    }
+
+
+def is_unnamed(labels: LabelSpace) -> bool:
+    return all(name == f"LABEL_{index}" for index, name in enumerate(labels.names))
+
+
+def head_fits(known: LabelSpace | None, labels: LabelSpace) -> bool:
+    """Whether a head that was trained on `known` predicts `labels`."""
+    if known is None or (known.problem, len(known.names)) != (labels.problem, len(labels.names)):
+        return False
+    counting = tuple(map(str, range(len(known.names))))
+    return known == labels or is_unnamed(known) or known.names == counting or known.problem == "regression"
+
+
+def in_order_of(known: LabelSpace | None, dataset: Dataset) -> Dataset:
+    """`dataset` with the model's order and spelling of the classes, if they are the same classes."""
+    folded = [name.casefold() for name in known.names] if known and known.problem == "single_label" else []
+    own = [name.casefold() for name in dataset.labels.names]
+    if known is None or sorted(folded) != sorted(own):
+        return dataset
+    new_index = np.array([folded.index(name) for name in own], np.int32)
+
+    def moved(split: Split) -> Split:
+        return split if split.targets is None else replace(split, targets=new_index[split.targets])
+
+    held_out = {name: moved(split) for name, split in dataset.held_out.items()}
+    return replace(dataset, labels=known, phases=[moved(split) for split in dataset.phases], held_out=held_out)
+
+
+def positive_class(names: Sequence[str]) -> int:
+    """The class of two that F1 and AUC speak of, whatever their order: not the negated one, else the later name."""
+
+    def rank(index: int) -> tuple[bool, str]:
+        name, other = names[index].casefold(), names[1 - index].casefold()
+        return not (_NEGATIVE_NAME.match(name) or name in (f"un{other}", f"non{other}")), name
+
+    return max((0, 1), key=rank)
+
+
+def class_weights(wanted: str | Mapping[str, float], labels: LabelSpace, targets: np.ndarray | None) -> np.ndarray:
+    """[classes]. For multi_label these weigh each label's positive rows against its negative ones."""
+    if labels.problem == "regression":
+        raise UserError("data.class_weights needs classes, but this is a regression. Remove it.")
+    if not isinstance(wanted, str):
+        for name in wanted:
+            if name not in labels.names:
+                raise UserError(
+                    f"data.class_weights names '{name}', which is not a class.{suggestion(name, labels.names)} "
+                    f"The classes are {', '.join(labels.names[:20])}."
+                )
+        return np.array([wanted.get(name, 1.0) for name in labels.names])
+    if targets is None:
+        return np.ones(len(labels.names))
+    counts = class_counts(labels, targets)
+    if labels.problem == "multi_label":
+        return np.maximum(len(targets) - counts, 1) / np.maximum(counts, 1)
+    return len(targets) / (np.count_nonzero(counts) * np.maximum(counts, 1))
+
+
+def class_counts(labels: LabelSpace, targets: np.ndarray) -> np.ndarray:
+    if labels.problem == "multi_label":
+        return targets.sum(0, dtype=np.float64).astype(np.int64)
+    return np.bincount(targets, minlength=len(labels.names))

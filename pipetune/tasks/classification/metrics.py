@@ -1,0 +1,100 @@
+"""Scores of logits [rows, outputs] against targets. One that is undefined, as AUC is for one class, is NaN."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from pipetune.data_utils.dataset import LabelSpace
+from pipetune.tasks.classification.labels import positive_class
+
+
+def metric_names(labels: LabelSpace, leading: Sequence[str] = ()) -> list[str]:
+    if labels.problem == "regression":
+        names = ["pearson", "spearman", "mse", "mae"]
+    elif labels.problem == "multi_label":
+        names = ["micro_f1", "macro_f1", "accuracy", "roc_auc"]
+    else:
+        names = ["accuracy", *["f1"] * (len(labels.names) == 2), "macro_f1", "roc_auc", "matthews_correlation"]
+    return list(dict.fromkeys([*leading, *names, "loss"]))
+
+
+def probabilities(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
+    from scipy import special
+
+    wide = logits.astype(np.float64)
+    return special.expit(wide) if labels.problem == "multi_label" else special.softmax(wide, axis=1)
+
+
+def decisions(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
+    """In the form of targets."""
+    if labels.problem == "regression":
+        return logits[:, 0]
+    return (logits > 0).astype(np.float32) if labels.problem == "multi_label" else logits.argmax(1)
+
+
+def row_losses(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    from scipy import special
+
+    wide = logits.astype(np.float64)
+    if labels.problem == "regression":
+        return np.square(wide[:, 0] - targets)
+    if labels.problem == "multi_label":
+        return np.logaddexp(0, np.where(targets > 0.5, -wide, wide)).mean(1)
+    return -special.log_softmax(wide, axis=1)[np.arange(len(targets)), targets]
+
+
+def _roc_auc(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> float:
+    """Exact. With several classes or labels, the mean over those that have both kinds of rows."""
+    from sklearn.metrics import roc_auc_score
+
+    if labels.problem == "multi_label":
+        columns = list(zip((targets > 0.5).T, logits.T))
+    elif len(labels.names) == 2:  # the margin keeps an order that probabilities near 1 would round away
+        columns = [(targets == 1, logits[:, 1].astype(np.float64) - logits[:, 0])]
+    else:
+        columns = [(targets == index, scores) for index, scores in enumerate(probabilities(labels, logits).T)]
+    defined = [roc_auc_score(truth, scores) for truth, scores in columns if 0 < truth.sum() < len(truth)]
+    return float(np.mean(defined)) if defined else math.nan
+
+
+def score(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, names: Sequence[str]) -> dict[str, float]:
+    from scipy import stats
+    from sklearn import metrics
+
+    predicted = decisions(labels, logits)
+    f1 = functools.partial(metrics.f1_score, targets, predicted, zero_division=0)
+    formulas: dict[str, Callable[[], Any]] = {
+        "accuracy": lambda: np.mean((predicted == targets).reshape(len(targets), -1).all(1)),
+        "f1": lambda: f1(labels=[positive_class(labels.names)], average="macro"),
+        "macro_f1": lambda: f1(average="macro"),
+        "micro_f1": lambda: f1(average="micro"),
+        "roc_auc": lambda: _roc_auc(labels, targets, logits),
+        "matthews_correlation": lambda: metrics.matthews_corrcoef(targets, predicted),
+        "pearson": lambda: stats.pearsonr(targets, predicted.astype(np.float64))[0] if len(targets) > 1 else math.nan,
+        "spearman": lambda: stats.spearmanr(targets, predicted)[0],
+        "mse": lambda: row_losses(labels, targets, logits).mean(),
+        "mae": lambda: np.abs(predicted - targets).mean(),
+        "loss": lambda: row_losses(labels, targets, logits).mean(),
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of constant inputs and absent classes, which the NaNs and zeros tell of
+        return {name: float(formulas[name]()) for name in names}
+
+
+def per_class(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> dict[str, dict[str, float]]:
+    from sklearn.metrics import precision_recall_fscore_support
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        columns = precision_recall_fscore_support(
+            targets, decisions(labels, logits), labels=np.arange(len(labels.names)), zero_division=0
+        )
+    return {
+        name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "rows": int(rows)}
+        for name, precision, recall, f1, rows in zip(labels.names, *columns)
+    }
