@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from typing import Callable, Sequence
 
+from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
 from pipetune.utilities.errors import TrainingError, UserError, suggestion
 from pipetune.utilities.flags import Parser
-from pipetune.utilities.loading import load_options
+from pipetune.utilities.loading import load_options, validate
 from pipetune.utilities.options import Options
 
 _OVERVIEW = """usage: pipetune COMMAND [flags]
@@ -38,7 +40,37 @@ def _train(arguments: Sequence[str]) -> None:
     train(options)
 
 
-_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"train": _train}
+def _predict(arguments: Sequence[str]) -> None:
+    parser = Parser(
+        "pipetune predict",
+        "%(prog)s --model DIR (--input FILE [--output FILE] | --text TEXT ...)",
+        "Apply a fine-tuned model. Rows keep their ids and their order.",
+    )
+    parser.add_options(PredictOptions, also_under="data.")
+    values = parser.parse(arguments)
+    options = validate(PredictOptions, values)
+
+    from pipetune.run import applying
+
+    if options.output:
+        applying.predict(**values)
+    else:
+        applying.print_predictions(options)
+
+
+def _evaluate(arguments: Sequence[str]) -> None:
+    parser = Parser("pipetune evaluate", "%(prog)s --model DIR --input FILE", "Score a model, and print JSON.")
+    parser.add_options(EvaluateOptions, also_under="data.")
+    values = parser.parse(arguments)
+    options = validate(EvaluateOptions, values)
+
+    from pipetune.run.applying import evaluate
+
+    scores = evaluate(**{**values, "input": options.input})
+    print(json.dumps({name: scores[name] for name in sorted(scores, key=lambda name: name != "per_class")}, indent=2))
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"train": _train, "predict": _predict, "evaluate": _evaluate}
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

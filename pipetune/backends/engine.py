@@ -59,16 +59,14 @@ class Engine(Protocol):
 
     def restore_counters(self, counters: Mapping[str, float]) -> None: ...
 
-    def compile(self, feed: TrainingFeed | None, held_out: Sequence[Iterable[MicroBatch]]) -> None:
+    def compile(self, feed: TrainingFeed | None, *, predicts: bool) -> None:
         """Compiles every graph of the run. The weights are worthless afterwards."""
 
     def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
         """Makes the updates from `start` up to `stop`. The listener may predict, and read the state."""
 
-    def predict(
-        self, batches: Iterable[MicroBatch], name: str | None = None
-    ) -> Iterator[tuple[MicroBatch, np.ndarray]]:
-        """Each micro-batch with the model's output. Calls that pass the same `name` pass the same batches."""
+    def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, np.ndarray]]:
+        """Each micro-batch with the model's output."""
 
     def agree(self, *wishes: bool) -> list[bool]:
         """For each wish, whether any process of the run has it. All of them must call this at the same point."""

@@ -108,3 +108,11 @@ def check_precision(precision: str, workload: Workload) -> str:
     if workload.float16_objection and precision in ("float16", "mixed_float16"):
         raise UserError(f"--precision {precision} cannot be used: {workload.float16_objection}")
     return precision
+
+
+def check_rows(rows: int | None, workload: Workload) -> None:
+    if rows and rows < workload.most_segments:
+        raise UserError(
+            f"An example can have {workload.most_segments} segments, which must share a micro-batch. "
+            f"Raise --global-batch.micro-batch-size from {rows} to {workload.most_segments}."
+        )

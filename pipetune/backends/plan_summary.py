@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, Mapping, Sequence
 
 from pipetune.backends.host import estimates
+from pipetune.backends.ipu import estimates as ipu_estimates
 from pipetune.backends.plan import Plan, Workload
 from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.packing import Shape
@@ -26,6 +27,7 @@ def headline(plan: Plan) -> str:
         plan.precision,
         "packed" if plan.batching.packing else "not packed",
         *([f"micro-batches of {shape.rows} x {shape.length} tokens"] if shape else []),
+        *[f"depth {plan.batching.micro_batches}"] * (plan.backend == "ipu"),
         *["XLA"] * (plan.xla and plan.backend != "ipu"),
         *["recomputation"] * plan.recomputation,
     ]
@@ -42,7 +44,12 @@ def log_plan(plan: Plan, options: Options, workload: Workload) -> None:
         "parameters": [f"{parameter_count(stage):,}" for stage in plan.stages],
     }
     footer = ""
-    if options.dry_run:
+    if plan.backend == "ipu":
+        needs = ipu_estimates.least_bytes_per_ipu(plan, options)
+        chip = terminal.size(ipu_estimates.CHIP_BYTES)
+        rows = [[device, f"{terminal.size(need)} of {chip}"] for device, need in enumerate(needs)]
+        footer = "\n" + terminal.table(["IPU", "memory, at least (code and temporaries come on top)"], rows)
+    elif options.dry_run:
         columns["memory"] = [terminal.size(need) for need in estimates.bytes_per_stage(plan, options, workload)]
         columns["idle"] = [f"{share:.0%}" for share in estimates.idle_per_stage(plan, options, workload)]
         peak = terminal.size(estimates.fullest_device_bytes(plan, options, workload))

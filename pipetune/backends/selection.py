@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 
+from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import Engine, Job
 from pipetune.backends.host.layout import plan_host
 from pipetune.backends.host.machine import Gpu, Machine, this_machine
+from pipetune.backends.ipu import sdk
+from pipetune.backends.ipu.layout import plan_ipu
 from pipetune.backends.plan import Plan, Workload
 from pipetune.backends.tensorflow_start import import_tensorflow, native_noise_hidden
 from pipetune.utilities.errors import UserError
@@ -24,19 +28,41 @@ def _usable_gpus(machine: Machine) -> tuple[Gpu, ...]:
         return machine.gpus[: len(tf.config.list_physical_devices("GPU"))]
 
 
-def make_plan(options: Options, workload: Workload) -> Plan:
+def runs_on_ipu(options: Options) -> bool:
+    """Also sets the SDK's flags, so call it before anything loads TensorFlow."""
+    if options.backend in ("cpu", "gpu") or (options.backend == "auto" and not sdk.is_installed()):
+        return False
+    if not options.dry_run:
+        if not sdk.is_installed():
+            raise UserError(
+                f"--backend ipu needs Graphcore's Poplar SDK, which this Python cannot find. {sdk.HOW_TO_ENABLE} "
+                "Without it, --dry-run checks the layout and --backend cpu runs the same recipe."
+            )
+        sdk.set_flags(options)
+    return True
+
+
+def make_plan(options: Options, workload: Workload, cluster: Cluster) -> Plan:
+    if runs_on_ipu(options):
+        return plan_ipu(options, workload, cluster)
+    if cluster.poprun_replicas:
+        raise UserError(f"poprun is for IPUs, but the back end is {options.backend}. Use TF_CONFIG for several hosts.")
+    return _plan_on_host(options, workload, cluster.size)
+
+
+def _plan_on_host(options: Options, workload: Workload, hosts: int) -> Plan:
     machine = this_machine()
     if options.backend == "cpu":
-        return plan_host(options, workload, machine, "cpu")
+        return plan_host(options, workload, machine, "cpu", hosts)
     gpus = machine.gpus if options.dry_run else _usable_gpus(machine)
     if gpus:
-        return plan_host(options, workload, replace(machine, gpus=gpus), "gpu")
+        return plan_host(options, workload, replace(machine, gpus=gpus), "gpu", hosts)
     advice = "Install TensorFlow's CUDA libraries with `pip install 'tensorflow[and-cuda]'`"
     if options.backend == "auto":
-        plan = plan_host(options, workload, machine, "cpu")
+        plan = plan_host(options, workload, machine, "cpu", hosts)
         return replace(plan, notes=(*plan.notes, f"TensorFlow cannot use the GPU. {advice}.")) if machine.gpus else plan
     if options.dry_run:
-        plan = plan_host(options, workload, replace(machine, gpus=_IMAGINED_GPUS), "gpu")
+        plan = plan_host(options, workload, replace(machine, gpus=_IMAGINED_GPUS), "gpu", hosts)
         return replace(plan, notes=(*plan.notes, "This machine has no GPU; the plan assumes 8 of 16 GB."))
     raise UserError(
         f"--backend gpu: TensorFlow cannot use this machine's GPU. {advice}, or use --backend cpu."
@@ -45,8 +71,17 @@ def make_plan(options: Options, workload: Workload) -> Plan:
     )
 
 
-def start_engine(plan: Plan, job: Job) -> Engine:
-    import_tensorflow()
+def start_engine(plan: Plan, job: Job, cluster: Cluster) -> Engine:
+    tf = import_tensorflow()
+    if plan.backend == "ipu":
+        from pipetune.backends.ipu.engine import IpuEngine
+
+        return IpuEngine(plan, job, cluster)
+    if sys.version_info < (3, 10):
+        raise UserError(
+            f"--backend {plan.backend} needs a current TensorFlow, and this is {tf.__version__}. "
+            "Install pipetune in another environment, with Python 3.10 or later."
+        )
     from pipetune.backends.host.engine import HostEngine
 
-    return HostEngine(plan, job)
+    return HostEngine(plan, job, cluster)

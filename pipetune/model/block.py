@@ -43,7 +43,10 @@ class Block(keras.layers.Layer):
         for role, parameter in spec.parameters.items():
             if parameter.name not in factory.variables:
                 factory.variables[parameter.name] = self.add_weight(
-                    name=role, shape=parameter.shape, initializer="zeros", trainable=parameter.trainable
+                    name=f"{spec.name}_{role}",
+                    shape=parameter.shape,
+                    initializer="zeros",
+                    trainable=parameter.trainable,
                 )
             setattr(self, f"_{role}", factory.variables[parameter.name])
         self.built = True

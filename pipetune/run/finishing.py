@@ -10,6 +10,8 @@ from typing import Any, Mapping
 
 from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.model.blueprint import parameters_of
+from pipetune.report.model_card import model_card
+from pipetune.report.page import write_report
 from pipetune.run.checkpoints import Checkpoint, Checkpoints, Damaged
 from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup
@@ -45,6 +47,8 @@ def _load_best(
         known[progress.update] = setup.task.score("validation", engine, setup.plan.batching)
     if progress.improves(setup.leading_metric, known[progress.update].metrics[setup.leading_metric]):
         return progress.update
+    if not engine.is_chief:  # it may not see the run folder, and what it scores is not kept
+        return best
     try:
         checkpoint = Checkpoint.open(checkpoints.path(best))
     except Damaged as error:
@@ -77,7 +81,7 @@ def finish(
 ) -> Outcome:
     """`known` holds validations that were already made, by update."""
     task = setup.task
-    update = _load_best(setup, engine, checkpoints, progress, known) if engine.is_chief else progress.update
+    update = _load_best(setup, engine, checkpoints, progress, known)
     scored = {
         split: known[update]
         if split == "validation" and update in known
@@ -95,8 +99,10 @@ def finish(
         if setup.options.do_training:
             with whole_folder(folder.model) as export:
                 task.export(export, engine.tensors(WEIGHTS))
+                (export / "README.md").write_text(model_card(setup, outcome.results), encoding="utf-8")
         for split, own in scored.items():
             task.write_predictions(split, own, folder.path)
+        write_report(setup, folder, outcome.results, outcome.findings, engine.timeline)
         write_json(folder.results, outcome.results)  # last, because it marks the run as finished
     return outcome
 

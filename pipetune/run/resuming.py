@@ -82,7 +82,7 @@ def on_saved_layout(setup: Setup, checkpoint: Checkpoint, folder: RunFolder) -> 
     saved, fresh = plan_from_record(checkpoint.state["layout"], setup.workload.blocks), setup.plan
     if replace(fresh, notes=()) == saved:
         return setup
-    if asked_for_another or (saved.backend, fresh.backend) != ("cpu", "cpu"):
+    if asked_for_another or setup.cluster.size > 1 or (saved.backend, fresh.backend) != ("cpu", "cpu"):
         log.info("Resuming on another layout: the recipe is the same, but dropout masks and rounding will differ")
         return setup
     return replace(setup, plan=saved)

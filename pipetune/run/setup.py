@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipetune.backends import selection
+from pipetune.backends.cluster import Cluster, this_cluster
 from pipetune.backends.engine import Engine, Job
+from pipetune.backends.ipu import sdk
 from pipetune.backends.plan import Plan, Workload
 from pipetune.backends.plan_summary import log_plan
 from pipetune.data_utils.batches import Batching, TrainingFeed, input_shapes
@@ -77,6 +79,7 @@ class Setup:
     order: Order
     workload: Workload
     plan: Plan
+    cluster: Cluster
     notes: list[str]
 
     @property
@@ -120,12 +123,16 @@ class Setup:
             task.collator.collate([], {}, shape),
             rates,
         )
-        return selection.start_engine(self.plan, job)
+        return selection.start_engine(self.plan, job, self.cluster)
 
 
 def set_up(given: Options) -> Setup:
     _check_before_work(given)
-    reading: Reading = "local" if given.dry_run else "shapes" if given.compile_only else "all"
+    cluster, on_ipu = this_cluster(), selection.runs_on_ipu(given)
+    if on_ipu and sdk.emulator_flag_is_set():
+        given = replaced(given, {"ipu_config.use_ipu_model": True})
+    # The IPU compiles the depth and the schedule in, and those follow from the data.
+    reading: Reading = "local" if given.dry_run else "shapes" if given.compile_only and not on_ipu else "all"
     task = ClassificationTask(given, reading)
     metric = given.validation.metric
     if metric and metric not in task.metric_names:
@@ -140,5 +147,5 @@ def set_up(given: Options) -> Setup:
         return TrainingFeed(task.collator, order, batching, options.seed)
 
     workload = replace(task.workload, feed=feed if len(order) else None)
-    plan = selection.make_plan(options, workload)
-    return Setup(options, task, order, workload, plan, idle_notes(given, plan.backend, plan.precision))
+    plan = selection.make_plan(options, workload, cluster)
+    return Setup(options, task, order, workload, plan, cluster, idle_notes(given, plan.backend, plan.precision))

@@ -104,7 +104,8 @@ class Supervisor:
 
         minutes = options.checkpoint.every_minutes
         is_overdue = minutes is not None and time.perf_counter() - self._saved_at >= 60 * minutes
-        interrupted, is_overdue = self._engine.agree(self._stop_requested.is_set(), is_overdue)
+        wishes = self._stop_requested.is_set(), progress.stopped_early, is_overdue
+        interrupted, progress.stopped_early, is_overdue = self._engine.agree(*wishes)
         if interrupted:
             self._stop_requested.set()
         stops = interrupted or progress.stopped_early or progress.update == self._stop

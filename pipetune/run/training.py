@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
+from pipetune.backends.cluster import this_cluster
 from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.backends.plan_summary import plan_record
 from pipetune.model.blueprint import parameters_of
@@ -40,7 +41,8 @@ def train(
     `callbacks` are Keras callbacks. A dry or compile-only run returns its `layout` alone.
     """
     given = as_options(options)
-    with terminal.logging_to(sys.stdout, given.logging):
+    is_chief = this_cluster().is_chief
+    with terminal.logging_to(sys.stdout, given.logging if is_chief or given.logging == "DEBUG" else "ERROR"):
         if given.resume:
             given = resuming.resumed_options(given)
             folder = RunFolder(Path(str(given.resume)).expanduser())
@@ -48,7 +50,7 @@ def train(
             if results:
                 log.info("The run in %s has already finished; its model is %s", folder.path, folder.model)
                 return {**results, "run_dir": str(folder.path)}
-        elif given.run_dir and not given.compile_only:
+        elif given.run_dir and is_chief and not given.compile_only:
             RunFolder(Path(given.run_dir).expanduser()).check_unused()
         setup = set_up(given)
         if not (given.dry_run or given.compile_only):
@@ -64,8 +66,9 @@ def train(
 def _compile(setup: Setup) -> None:
     started = time.perf_counter()
     with _explained_faults(None), contextlib.closing(setup.start_engine()) as engine:
-        held_out = [setup.task.batches(split, setup.plan.batching) for split in setup.task.splits]
-        engine.compile(setup.feed if len(setup.order) else None, held_out)
+        options = setup.options
+        predicts = bool(options.do_validation or options.do_test or setup.task.splits)
+        engine.compile(setup.feed if len(setup.order) else None, predicts=predicts)
     log.info("Compiled every graph of the run in %.1f s; nothing was trained or saved", time.perf_counter() - started)
 
 
@@ -80,7 +83,11 @@ def _run(setup: Setup, callbacks: Sequence[Any]) -> dict[str, Any]:
     options = setup.options
     # Fetched and checked first, so that a mistake leaves no run folder behind.
     start: Checkpoint | StartingWeights | None = None if options.resume else setup.task.starting_weights()
-    with open_run_folder(options, setup.task.name) as folder, _explained_faults(folder):
+    is_chief = setup.cluster.is_chief
+    read_only = contextlib.nullcontext(
+        RunFolder(Path(options.resume or options.run_dir or options.output_dir).expanduser())
+    )
+    with open_run_folder(options, setup.task.name) if is_chief else read_only as folder, _explained_faults(folder):
         checkpoints = Checkpoints(folder.checkpoints(options), options.checkpoint.keep)
         if options.resume:
             start, damaged = checkpoints.newest_whole()
@@ -89,11 +96,12 @@ def _run(setup: Setup, callbacks: Sequence[Any]) -> dict[str, Any]:
                 setup = resuming.on_saved_layout(setup, start, folder)
             else:
                 log.warning("%s has no whole checkpoint, so the run starts again from its beginning", folder.path)
-            set_aside(damaged)
+            set_aside(damaged if is_chief else [])
         start = start or setup.task.starting_weights()
         setup.announce()
         log.info("Run folder: %s", folder.path)
-        folder.write_config(_saved_values(setup))
+        if is_chief:
+            folder.write_config(_saved_values(setup))
         with contextlib.closing(setup.start_engine()) as engine:
             progress = _load(setup, engine, start)
             results = _train_and_finish(setup, engine, folder, checkpoints, progress, callbacks)

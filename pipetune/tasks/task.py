@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Literal, Mapping, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Literal, Mapping, Protocol, Sequence
 
 import numpy as np
 
@@ -75,8 +75,6 @@ class Task(Protocol):
 
     def objective(self, targets: Any, outputs: Any, weights: Any) -> Mapping[str, Any]: ...
 
-    def batches(self, split: str, batching: Batching) -> Iterator[MicroBatch]: ...
-
     def score(self, split: str, engine: Engine, batching: Batching) -> Scored: ...
 
     def findings(self, split: str, scored: Scored) -> Findings: ...
@@ -84,6 +82,23 @@ class Task(Protocol):
     def write_predictions(self, split: str, scored: Scored, run_folder: Path) -> None: ...
 
     def export(self, folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None: ...
+
+
+class AppliedModel(Protocol):
+    """A fine-tuned model with its input opened, for `predict` and `evaluate`. `advance` hears of finished rows."""
+
+    workload: Workload
+    collator: Collator  # shows the shapes
+    weights: StartingWeights
+    expected_rows: int | None
+
+    def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any: ...
+
+    def predictions(
+        self, engine: Engine, batching: Batching, advance: Callable[[int], None]
+    ) -> Iterator[dict[str, Any]]: ...
+
+    def scores(self, engine: Engine, batching: Batching, advance: Callable[[int], None]) -> dict[str, Any]: ...
 
 
 def outputs_in_order(results: Iterable[tuple[MicroBatch, np.ndarray]], count: int, width: int) -> np.ndarray:

@@ -83,7 +83,7 @@ def value_hint(leaf: Leaf) -> str:
 
 
 def default_text(leaf: Leaf) -> str:
-    default = leaf.field.get_default(call_default_factory=True)
+    default = None if leaf.field.is_required() else leaf.field.get_default(call_default_factory=True)
     return "" if default in (None, []) else str(default).lower() if isinstance(default, bool) else str(default)
 
 

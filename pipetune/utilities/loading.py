@@ -48,7 +48,7 @@ def _describe(error: Mapping[str, Any], model: type[Section]) -> tuple[str, str]
         return section, f"{section} is a section, not a value. Set its options: {', '.join(inside[:6])}."
     problem = error["msg"].replace("Input should", "it should").replace("Value error, ", "")
     if error["type"] == "missing":
-        return name, f"{'.'.join(parts)} is missing. Add it."
+        return name, f"{'.'.join(parts)} is missing. Add it{f' with {flag(name)}' * (len(parts) == 1)}."
     shown = repr(error["input"])
     shown = shown if len(shown) <= 80 else shown[:77] + "..."
     return name, f"{name} ({flag(name)}) cannot be {shown}: {problem}. {options[name].field.description}"

@@ -23,6 +23,9 @@ GlueTaskName = Annotated[
 ]
 Problem = Literal["single_label", "multi_label", "regression"]
 Precision = Literal["float32", "float16", "mixed_float16", "mixed_bfloat16"]
+LogLevel = Annotated[
+    Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], any_case("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+]
 
 
 class BertConfig(Section):
@@ -233,10 +236,7 @@ class Options(Section):
     checkpoint: CheckpointOptions = option(CheckpointOptions, "")
     save_ckpt_path: Optional[str] = option(None, "Keep checkpoints under this folder, not in the run folder.")
     global_batches_per_log: PositiveInt = option(10, "Updates per logged record, and per execution on the IPU.")
-    logging: Annotated[
-        Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
-        any_case("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
-    ] = option("INFO", "How much to print. DEBUG shows TensorFlow's own messages.")
+    logging: LogLevel = option("INFO", "How much to print. DEBUG shows TensorFlow's own messages.")
     enable_tensorboard: bool = option(False, "Write TensorBoard events; needs the tensorboard extra.")
     enable_wandb: bool = option(False, "Log to wandb; offline if there is no login or no network.")
     wandb_entity_name: Optional[str] = option(None, "The wandb team. Unset: your default.")

@@ -11,6 +11,7 @@ from typing import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import WEIGHTS, ExecutionListener, Job, Span
 from pipetune.backends.host import devices
 from pipetune.backends.host.pipeline import Pipeline
@@ -29,9 +30,9 @@ _PREDICTION_DEPTH = 32  # micro-batches per replica between two drains of the pi
 
 
 class HostEngine:
-    def __init__(self, plan: Plan, job: Job) -> None:
+    def __init__(self, plan: Plan, job: Job, cluster: Cluster) -> None:
         self._plan, self._job = plan, job
-        self._replicas = list(range(plan.batching.replicas))
+        self._replicas = cluster.own_replicas(plan.batching.replicas)
         devices.configure(plan, len(self._replicas))
         self._devices = devices.stage_devices(plan, len(self._replicas))
         home, stage_of = self._devices[0], plan.stage_of_block
@@ -44,7 +45,7 @@ class HostEngine:
         self._step_outfeed, self._update_outfeed = OutfeedQueue(), OutfeedQueue()
         self._scale = LossScale.for_precision(plan.precision, job.options.optimizer_opts.loss_scaling)
         self._applied_updates = 0
-        self.is_chief = True
+        self.is_chief = cluster.is_chief
         self.timeline: Sequence[Span] = ()
         if job.rates is not None:
             self._updater = Updater(plan, job.options, self._weights, home, self._pipeline.threads)
@@ -134,14 +135,15 @@ class HostEngine:
             spans = spans + [Span(*place, "update", drained, time.perf_counter()) for place in places]
             self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
 
-    def compile(self, feed: TrainingFeed | None, held_out: Sequence[Iterable[MicroBatch]]) -> None:
+    def compile(self, feed: TrainingFeed | None, *, predicts: bool) -> None:
         fillers = [self._job.filler] * len(self._replicas)
         if self._job.rates is not None:
             gradients = self.gradients([[filler] for filler in fillers])
             self._updater.norm(gradients)
             self._updater.apply(gradients, factor=0, rates=(0, 0), count=1, update=0)  # moves nothing
             self._step_outfeed.dequeue()
-        list(self.predict(fillers))
+        if predicts:
+            list(self.predict(fillers))
 
     def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
         with ThreadPoolExecutor(1, thread_name_prefix="pipetune-input") as ahead:
@@ -155,9 +157,7 @@ class HostEngine:
                 if listener([UpdateReport.from_outfeeds(self._step_outfeed.dequeue(), self._update_outfeed.dequeue())]):
                     return
 
-    def predict(
-        self, batches: Iterable[MicroBatch], name: str | None = None
-    ) -> Iterator[tuple[MicroBatch, np.ndarray]]:
+    def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, np.ndarray]]:
         for graph in self._graphs:
             for node in graph.nodes:
                 node.programs.infer  # noqa: B018 - traced here, once, and not by several stages at a time

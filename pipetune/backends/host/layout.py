@@ -7,7 +7,7 @@ from typing import Iterator
 
 from pipetune.backends.host import estimates
 from pipetune.backends.host.machine import Machine
-from pipetune.backends.plan import Plan, Workload, WrittenLayout, check_precision, written_layout
+from pipetune.backends.plan import Plan, Workload, WrittenLayout, check_precision, check_rows, written_layout
 from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.packing import Shape
 from pipetune.model import stages as staging
@@ -114,11 +114,7 @@ class _Planner:
             scale = 2 * model_width(workload.blocks) + 150  # measured on BERT-Tiny and BERT-base
             return Batching(replicas, packing, None, depth, rows, None if as_written else tokens, scale)
         length = workload.max_length
-        if rows and rows < workload.most_segments:
-            raise UserError(
-                f"An example can have {workload.most_segments} segments, which must share a micro-batch. "
-                f"Raise --global-batch.micro-batch-size from {rows} to {workload.most_segments}."
-            )
+        check_rows(rows, workload)
         by_count = -(-share // depth)
         rows = rows or max(workload.most_segments, by_count if as_written else min(by_count, tokens // length))
         slots = max(1, min(self.size * workload.most_segments, length // _TOKENS_PER_SLOT)) if packing else 1

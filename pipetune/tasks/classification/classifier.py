@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import numpy as np
 
+from pipetune.backends.engine import Engine
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Batching, MicroBatch, prediction_batches
+from pipetune.data_utils.batches import Batching, prediction_batches
 from pipetune.data_utils.dataset import LabelSpace, Split
 from pipetune.data_utils.encoding import MAX_WINDOWS, encode_texts
 from pipetune.data_utils.examples import Examples
@@ -82,11 +83,9 @@ class Classifier:
     ) -> ClassificationCollator:
         return ClassificationCollator(examples, self.labels, targets, weights, self.long_texts == "windows")
 
-    def batches(self, examples: Examples, batching: Batching) -> Iterator[MicroBatch]:
-        return prediction_batches(self.collator(examples), range(len(examples)), batching)
-
-    def logits(self, results: Iterable[tuple[MicroBatch, np.ndarray]], count: int) -> np.ndarray:
-        logits = outputs_in_order(results, count, len(self.labels.names))
+    def logits(self, examples: Examples, engine: Engine, batching: Batching) -> np.ndarray:
+        batches = prediction_batches(self.collator(examples), range(len(examples)), batching)
+        logits = outputs_in_order(engine.predict(batches), len(examples), len(self.labels.names))
         if not np.isfinite(logits).all():
             raise TrainingError(
                 "The model's outputs are not finite. Use --precision float32, or train it with a lower "

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.backends.plan import written_layout
 from pipetune.data_utils import glue
-from pipetune.data_utils.batches import Batching, Collator, MicroBatch
+from pipetune.data_utils.batches import Batching, Collator
 from pipetune.data_utils.dataset import Dataset, LabelSpace
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.files import load_dataset
@@ -144,12 +144,9 @@ class ClassificationTask:
 
         return classification_objective(self._labels.problem, self._positive_weights, targets, outputs, weights)
 
-    def batches(self, split: str, batching: Batching) -> Iterator[MicroBatch]:
-        return self._classifier.batches(self._held_out[split], batching)
-
     def score(self, split: str, engine: Engine, batching: Batching) -> Scored:
         rows = self._dataset.held_out[split]
-        logits = self._classifier.logits(engine.predict(self.batches(split, batching), split), len(rows))
+        logits = self._classifier.logits(self._held_out[split], engine, batching)
         if rows.targets is None:
             return Scored(len(rows), {}, logits)
         is_regression = self._labels.problem == "regression"
@@ -179,6 +176,7 @@ class ClassificationTask:
                 "max_seq_length": classifier.max_length,
                 "long_texts": classifier.long_texts,
                 "text_columns": self._dataset.text_columns,
+                "text_count": len(self._dataset.phases[0].texts) or None,
             },
             model_limit=classifier.spec.max_length,
         )

@@ -1,0 +1,52 @@
+"""Which of a run's processes this is, found without TensorFlow."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+from dataclasses import dataclass
+
+from pipetune.utilities.errors import UserError
+
+_EXAMPLE = '{"cluster": {"worker": ["host0:2222", "host1:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+@dataclass(frozen=True)
+class Cluster:
+    index: int = 0
+    size: int = 1
+    poprun_replicas: int | None = None  # over all instances
+
+    @property
+    def is_chief(self) -> bool:
+        """The chief alone writes the run folder."""
+        return self.index == 0
+
+    def own_replicas(self, replicas: int) -> list[int]:
+        each = replicas // self.size
+        return list(range(self.index * each, (self.index + 1) * each))
+
+
+def _from_tf_config(text: str) -> Cluster:
+    try:
+        config = json.loads(text)
+        jobs, task = config["cluster"], config["task"]
+        members = [(job, index) for job in ("chief", "worker") for index in range(len(jobs.get(job, ())))]
+        if set(jobs) <= {"chief", "worker"} and all(isinstance(addresses, list) for addresses in jobs.values()):
+            return Cluster(members.index((task["type"], int(task["index"]))), len(members))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise UserError(
+        f"TF_CONFIG does not name this process as one of a list of workers. Unset it, or follow {_EXAMPLE}."
+    )
+
+
+def this_cluster() -> Cluster:
+    if importlib.util.find_spec("popdist"):
+        import popdist
+
+        if popdist.isPopdistEnvSet():
+            return Cluster(popdist.getInstanceIndex(), popdist.getNumInstances(), popdist.getNumTotalReplicas())
+    text = os.environ.get("TF_CONFIG", "").strip()
+    return _from_tf_config(text) if text not in ("", "{}") else Cluster()

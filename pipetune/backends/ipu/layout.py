@@ -1,0 +1,136 @@
+"""Chooses the IPU's layout. Every shape and the depth are compiled in, so they are fitted to the data."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Iterator, Sequence
+
+from pipetune.backends.cluster import Cluster
+from pipetune.backends.ipu import estimates, rules
+from pipetune.backends.plan import Plan, Workload, WrittenLayout, check_precision, check_rows, written_layout
+from pipetune.data_utils.batches import Batching
+from pipetune.data_utils.packing import Shape
+from pipetune.model import stages as staging
+from pipetune.model.blueprint import BlockSpec, parameter_count
+from pipetune.utilities import terminal
+from pipetune.utilities.errors import UserError
+from pipetune.utilities.options import Options
+
+_SHORTEST_PACKED_ROW = 128
+_LENGTH_STEP = 16
+_TOKENS_PER_SLOT = 6
+_COMFORTABLE_SHARE = 0.45  # of a chip, for the lower bound: about what Graphcore's own BERT layouts come to
+_TRAINING_BYTES_PER_PARAMETER = 6
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def _replicas(options: Options, cluster: Cluster) -> int:
+    asked = options.global_batch.replicas
+    if cluster.poprun_replicas is None:
+        if cluster.size > 1:
+            raise UserError("On IPUs, several hosts are launched with poprun. Unset TF_CONFIG.")
+        return asked or 1
+    if options.ipu_config.use_ipu_model:
+        raise UserError("The emulator cannot run under poprun. Drop --ipu-config.use-ipu-model, or start one process.")
+    if asked and asked != cluster.poprun_replicas:
+        raise UserError(
+            f"poprun started {cluster.poprun_replicas} replicas, but global_batch.replicas is {asked}. Pass "
+            f"--global-batch.replicas {cluster.poprun_replicas}, with --global-batch.size to keep the examples per update."
+        )
+    return cluster.poprun_replicas
+
+
+def _shape(options: Options, workload: Workload) -> Shape:
+    rows, length = options.global_batch.micro_batch_size, workload.max_length
+    if options.layout == "exact":
+        check_rows(rows, workload)
+    shortest, longest = workload.segment_lengths or (1, length)
+    if options.layout == "auto":
+        length = min(length, max(_round_up(longest, _LENGTH_STEP), _SHORTEST_PACKED_ROW * options.packing))
+    segments = options.global_batch.examples_per_update * workload.most_segments
+    slots = max(1, min(segments, length // max(shortest, _TOKENS_PER_SLOT))) if options.packing else 1
+    return Shape(max(rows or 1, workload.most_segments), length, slots)
+
+
+def _depth(options: Options, workload: Workload, batching: Batching, multiple: int) -> int:
+    """Micro-batches per replica per update. What an update leaves empty is filler of weight zero."""
+    assert batching.shape is not None
+    written = options.global_batch.grad_acc_steps_per_replica
+    if workload.feed is None:
+        rows = options.global_batch.examples_per_update * workload.most_segments
+        return _round_up(written or -(-rows // (batching.shape.rows * batching.replicas)), multiple)
+    feed = workload.feed(batching)
+    fullest = max(len(feed.rows(update)) for update in range(len(feed.order)))
+    needed = _round_up(-(-fullest // batching.replicas), multiple)
+    if options.layout == "auto" or not written:
+        return needed
+    if written < needed:
+        raise UserError(
+            f"The fullest update needs {needed} micro-batches per replica, but global_batch.grad_acc_steps_per_replica "
+            f"is {written}. Raise it to {needed}, or use --layout auto."
+        )
+    return written
+
+
+def _balanced(blocks: Sequence[BlockSpec], count: int) -> tuple[staging.Stages, list[int]]:
+    room = _COMFORTABLE_SHARE * estimates.CHIP_BYTES
+    stages = staging.balance(
+        blocks, count, lambda _, own: max(0, _TRAINING_BYTES_PER_PARAMETER * parameter_count(own) - room)
+    )
+    return stages, list(range(count))
+
+
+def _arrangements(blocks: Sequence[BlockSpec], written: WrittenLayout) -> Iterator[tuple[staging.Stages, list[int]]]:
+    """(stages, device mapping), from the fewest IPUs to the most"""
+    if written.device_mapping:
+        yield written.stages or _balanced(blocks, len(written.device_mapping))[0], written.device_mapping
+        return
+    for count in (1, 2, 4, 8, 16):
+        if count <= staging.most_stages(blocks):
+            yield _balanced(blocks, count)
+
+
+def plan_ipu(options: Options, workload: Workload, cluster: Cluster) -> Plan:
+    written = written_layout(options, workload.blocks)
+    schedule = options.pipeline.schedule or "fill_drain"
+    if written.stage_count:
+        rules.check_written_depth(options, schedule, written.stage_count)
+    fastest = "float32" if workload.float16_objection else "float16"
+    precision = check_precision(fastest if options.precision == "auto" else options.precision, workload)
+    batching = Batching(_replicas(options, cluster), options.packing, _shape(options, workload))
+    for stages, mapping in _arrangements(workload.blocks, written):
+        plan = Plan(
+            "ipu", stages, mapping, schedule, precision, options.enable_recomputation is not False, True, batching
+        )
+        if max(estimates.least_bytes_per_ipu(plan, options)) <= 1.1 * _COMFORTABLE_SHARE * estimates.CHIP_BYTES:
+            break
+    if options.layout == "exact":
+        rules.check_written_depth(options, schedule, len(plan.stages))
+    rules.check(plan, options)
+    _check_memory(plan, options)
+    depth = _depth(options, workload, batching, rules.depth_multiple(schedule, len(plan.stages)))
+    return replace(plan, batching=replace(batching, micro_batches=depth), notes=tuple(_notes(options, plan, depth)))
+
+
+def _check_memory(plan: Plan, options: Options) -> None:
+    for device, need in enumerate(estimates.least_bytes_per_ipu(plan, options)):
+        if need > estimates.CHIP_BYTES:
+            raise UserError(
+                f"IPU {device} needs at least {terminal.size(need)}, and has {terminal.size(estimates.CHIP_BYTES)}. "
+                "Spread --pipeline.stages over more IPUs, lower --global-batch.micro-batch-size or --max-seq-length, "
+                "or use --precision float16 with --optimizer-state-offchip and --enable-recomputation."
+            )
+
+
+def _notes(options: Options, plan: Plan, depth: int) -> Iterator[str]:
+    written = options.global_batch.grad_acc_steps_per_replica
+    if written and written != depth:
+        yield (
+            f"The fullest update takes {depth} micro-batches per replica, where the config has {written}; "
+            "--layout exact runs it as written."
+        )
+    if options.ipu_config.use_ipu_model and options.optimizer_state_offchip:
+        yield "The emulator has no streaming memory, so the optimizer's state stays on chip."
