@@ -80,7 +80,7 @@ def written_layout(options: Options, blocks: Sequence[BlockSpec]) -> WrittenLayo
     unused = sorted(set(range(min(max(mapping), len(mapping)) + 1)) - set(mapping)) if mapping else []
     if mapping and unused and unused[0] < max(mapping):
         raise UserError(
-            f"pipeline.device_mapping {mapping} leaves device {unused[0]} unused. Number the devices from 0 with no gap."
+            f"pipeline.device_mapping {mapping} leaves device {unused[0]} unused. Number them from 0 with no gap."
         )
     _check_batch(options)
     return WrittenLayout(count, stages, mapping or (list(range(count)) if count else None))

@@ -12,7 +12,7 @@ from pipetune.backends.host.machine import Gpu, Machine, this_machine
 from pipetune.backends.ipu import sdk
 from pipetune.backends.ipu.layout import plan_ipu
 from pipetune.backends.plan import Plan, Workload
-from pipetune.backends.tensorflow_start import import_tensorflow, native_noise_hidden
+from pipetune.backends.tensorflow_start import import_tensorflow, native_noise_hidden, prepare_environment
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.options import Options
 
@@ -38,6 +38,7 @@ def runs_on_ipu(options: Options) -> bool:
                 f"--backend ipu needs Graphcore's Poplar SDK, which this Python cannot find. {sdk.HOW_TO_ENABLE} "
                 "Without it, --dry-run checks the layout and --backend cpu runs the same recipe."
             )
+        prepare_environment()
         sdk.set_flags(options)
     return True
 

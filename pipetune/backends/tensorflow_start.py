@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def native_noise_hidden() -> Iterator[None]:
+def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
     """Some of TensorFlow's C++ messages ignore every log level. They are shown only if the block fails."""
     if log.isEnabledFor(logging.DEBUG):
         yield
@@ -28,7 +28,7 @@ def native_noise_hidden() -> Iterator[None]:
             yield
         except Exception:
             noise.seek(0)
-            os.write(terminal, noise.read())
+            os.write(terminal, noise.read() if show_on_failure else b"")
             raise
         finally:
             sys.stderr.flush()
@@ -36,13 +36,17 @@ def native_noise_hidden() -> Iterator[None]:
             os.close(terminal)
 
 
-def import_tensorflow() -> Any:
+def prepare_environment() -> None:
     if "tensorflow" not in sys.modules:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if log.isEnabledFor(logging.DEBUG) else "3")
         # Off by default on some CPUs, where products with a transposed matrix then run at half the speed.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
+
+
+def import_tensorflow() -> Any:
+    prepare_environment()
     try:
         with native_noise_hidden():
             import keras

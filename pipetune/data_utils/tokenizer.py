@@ -74,8 +74,8 @@ class Tokenizer:
         is_wordpiece = tokenizer_class.startswith(("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"))
         if path is None or (path.name == "vocab.txt" and not is_wordpiece):
             raise UserError(
-                f"{source.name} has no tokenizer.json and no plain BERT vocab.txt. Name a model that has with --tokenizer, "
-                "or write the file with transformers: `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)`."
+                f"{source.name} has no tokenizer.json and no plain BERT vocab.txt. Name a model that has one with "
+                "--tokenizer, or write it: `transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)`."
             )
         try:
             if path.name == "tokenizer.json":

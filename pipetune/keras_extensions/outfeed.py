@@ -47,7 +47,7 @@ class UpdateReport:
         return not math.isfinite(self.grad_norm)
 
     @classmethod
-    def from_outfeeds(cls, steps: Mapping[str, np.ndarray], update: Mapping[str, Any]) -> UpdateReport:
+    def from_outfeeds(cls, steps: Mapping[str, Any], update: Mapping[str, Any]) -> UpdateReport:
         """`steps` holds the update's micro-batches over all replicas, and `update` its one weight update."""
         return cls(
             *(total(steps[name]) for name in ("loss", "correct", "counted")),

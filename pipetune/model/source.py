@@ -60,7 +60,7 @@ class ModelSource:
             return read_json(path)
         if self.folder:
             raise UserError(
-                f"{self.option} {self.name} has no config.json. Give a Hugging Face model's folder, or a finished run's."
+                f"{self.option} {self.name} has no config.json. Give the folder of a model, or of a finished run."
             )
         raise UserError(
             f"{self.option} {self.name} is neither a folder nor a model on the Hugging Face Hub. "
@@ -74,10 +74,10 @@ class ModelSource:
         index = self.find("model.safetensors.index.json")
         if index is None:
             raise UserError(
-                f"{self.name} has no model.safetensors. Weights in a pickle (pytorch_model.bin) can run code, so they are "
-                "never loaded. If you trust the model, convert it with transformers, as in "
-                "`AutoModel.from_pretrained(NAME).save_pretrained(FOLDER)` (AutoModelForSequenceClassification keeps a "
-                f"trained head), copy the tokenizer's files there, and give that folder to {self.option}."
+                f"{self.name} has no model.safetensors. Weights in a pickle (pytorch_model.bin) can run code, so they "
+                "are never loaded. If you trust the model, convert it with transformers, as in "
+                "`AutoModel.from_pretrained(NAME).save_pretrained(FOLDER)` (AutoModelForSequenceClassification keeps "
+                f"a trained head), copy the tokenizer's files there, and give that folder to {self.option}."
             )
         shards = {name: self.find(name) for name in sorted(set(read_json(index).get("weight_map", {}).values()))}
         missing = [name for name, path in shards.items() if path is None]

@@ -46,8 +46,8 @@ def assign(blocks: Sequence[BlockSpec], listed: Sequence[Sequence[str]]) -> Stag
     for kind in dict.fromkeys(kinds):
         if everything.count(kind) < kinds.count(kind):
             raise UserError(
-                f"pipeline.stages lists '{kind}' {everything.count(kind)} times, but the model has {kinds.count(kind)}. "
-                + advice
+                f"pipeline.stages lists '{kind}' {everything.count(kind)} times, but the model has "
+                f"{kinds.count(kind)}. {advice}"
             )
 
     stages: Stages = [[] for _ in listed]

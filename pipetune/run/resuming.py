@@ -10,7 +10,7 @@ from pipetune.backends.plan_summary import plan_from_record
 from pipetune.run.checkpoints import Checkpoint
 from pipetune.run.setup import Setup
 from pipetune.utilities import nested
-from pipetune.utilities.config_files import anchor_paths, overlay, read_config
+from pipetune.utilities.config_files import INPUT_PATHS, anchor_paths, overlay, read_config
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.loading import validate
 from pipetune.utilities.option_fields import leaves
@@ -27,6 +27,14 @@ _FREE_NAMES = (
     *("stop_after_updates", "do_test", "dataset_dir", "optimizer_opts.loss_scaling"),
     *(f"data.{name}" for name in ("train_file", "validation_file", "test_file", "submission_template")),
 )
+_RECIPE = [leaf.name for leaf in leaves(Options) if leaf.group not in _FREE_GROUPS and leaf.name not in _FREE_NAMES]
+
+
+def shared_values(options: Options) -> list[object]:
+    """What all workers of a run must have in common, apart from paths, which may differ between machines."""
+    values = options.model_dump()
+    names = [name for name in (*_RECIPE, "stop_after_updates") if name not in INPUT_PATHS]
+    return [value for value in (nested.get(values, name) for name in names) if value is not nested.MISSING]
 
 
 def _saved_options(folder: RunFolder) -> Options:
@@ -55,8 +63,7 @@ def resumed_options(given: Options) -> Options:
     values = nested.without(saved.model_dump(exclude_unset=True), "stop_after_updates")
     # A moved training file does not retire the saved validation file, as it would in a new run.
     options = validate(Options, nested.merge(overlay(values, nested.without(own, "data")), own))
-    free = [leaf.name for leaf in leaves(Options) if leaf.group in _FREE_GROUPS or leaf.name in _FREE_NAMES]
-    refused = [change for name, change in _changed(saved, options).items() if name not in free]
+    refused = [change for name, change in _changed(saved, options).items() if name in _RECIPE]
     if refused:
         raise UserError(
             f"A resumed run keeps its recipe, but {'; '.join(refused)}. Drop that change, or start a new run from "

@@ -8,9 +8,11 @@ import logging
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
+from pipetune.backends import selection
 from pipetune.backends.cluster import this_cluster
 from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.backends.plan_summary import plan_record
@@ -24,7 +26,7 @@ from pipetune.run.setup import Setup, set_up
 from pipetune.run.signals import stop_requests
 from pipetune.utilities import nested, terminal
 from pipetune.utilities.config_files import anchor_paths
-from pipetune.utilities.errors import Interrupted, TrainingError
+from pipetune.utilities.errors import Interrupted, TrainingError, UserError
 from pipetune.utilities.idle_options import effective_values
 from pipetune.utilities.loading import as_options
 from pipetune.utilities.options import Options
@@ -41,10 +43,11 @@ def train(
     `callbacks` are Keras callbacks. A dry or compile-only run returns its `layout` alone.
     """
     given = as_options(options)
+    given = resuming.resumed_options(given) if given.resume else given
+    selection.runs_on_ipu(given)
     is_chief = this_cluster().is_chief
     with terminal.logging_to(sys.stdout, given.logging if is_chief or given.logging == "DEBUG" else "ERROR"):
         if given.resume:
-            given = resuming.resumed_options(given)
             folder = RunFolder(Path(str(given.resume)).expanduser())
             results = folder.finished_results()
             if results:
@@ -104,6 +107,7 @@ def _run(setup: Setup, callbacks: Sequence[Any]) -> dict[str, Any]:
             folder.write_config(_saved_values(setup))
         with contextlib.closing(setup.start_engine()) as engine:
             progress = _load(setup, engine, start)
+            _check_workers_agree(setup, engine, progress)
             results = _train_and_finish(setup, engine, folder, checkpoints, progress, callbacks)
     return {**results, "run_dir": str(folder.path)}
 
@@ -118,6 +122,22 @@ def _load(setup: Setup, engine: Engine, start: Checkpoint | StartingWeights) -> 
         log.warning("Nothing is trained, so the scores of this untrained head mean nothing")
     engine.assign(WEIGHTS, start)
     return Progress()
+
+
+def _check_workers_agree(setup: Setup, engine: Engine, progress: Progress) -> None:
+    """Workers that differ would sum gradients of different things, and nothing else would show it."""
+    if setup.cluster.size == 1:
+        return
+    parts = {
+        "layouts (use --layout exact on unlike machines)": plan_record(setup.plan),
+        "data": setup.task.fingerprint(),
+        "options": resuming.shared_values(setup.options),
+        "checkpoints (--resume needs a folder that all can read)": progress.update,
+    }
+    for what, value in parts.items():
+        bits = [bit == "1" for bit in f"{zlib.crc32(repr(value).encode()):032b}"]
+        if sum(engine.agree(*bits, *(not bit for bit in bits))) > len(bits):
+            raise UserError(f"The workers have different {what}. Start each with the same command and files.")
 
 
 def _train_and_finish(
@@ -142,6 +162,7 @@ def _train_and_finish(
             raise Interrupted(f"Saved after update {progress.update}. To go on: {folder.resume_command}")
         outcome = finish(setup, engine, folder, checkpoints, progress, supervisor.validations)
         audience.tell("on_results", outcome.results, outcome.findings)
+    engine.agree(False)  # no worker leaves before the chief has written everything
     log_outcome(setup, outcome, folder)
     return outcome.results
 

@@ -106,9 +106,8 @@ def open_run_folder(options: Options, task_name: str) -> Iterator[RunFolder]:
             f"Another process is running in {exact}. Wait for it, stop it, or use another --run-dir."
         ) from None
     except OSError as error:
-        raise UserError(
-            f"Cannot write to {error.filename}: {error.strerror}. Choose another {'--run-dir' if exact else '--output-dir'}."
-        ) from None
+        option = "--run-dir" if exact else "--output-dir"
+        raise UserError(f"Cannot write to {error.filename}: {error.strerror}. Choose another {option}.") from None
     try:
         if not options.resume:
             folder.check_unused()

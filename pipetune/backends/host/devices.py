@@ -41,7 +41,8 @@ def configure(plan: Plan, local_replicas: int) -> None:
 def stage_devices(plan: Plan, local_replicas: int) -> list[list[str]]:
     """[replica][stage]. A CPU's replicas share devices, and so the weights."""
     with native_noise_hidden():
-        names = [device.name for device in tf.config.list_logical_devices(plan.backend.upper())]
+        count = len(tf.config.list_logical_devices(plan.backend.upper()))
+    names = [f"/device:{plan.backend.upper()}:{index}" for index in range(count)]  # of this process, in a cluster too
     stride = plan.devices_per_replica if plan.backend == "gpu" else 0
     return [
         [names[(replica * stride + device) % len(names)] for device in plan.device_mapping]

@@ -18,11 +18,12 @@ from pipetune.backends.host.pipeline import Pipeline
 from pipetune.backends.host.programs import Program, spec_of
 from pipetune.backends.host.stage import cut_model
 from pipetune.backends.host.updater import Updater
+from pipetune.backends.host.workers import Workers
 from pipetune.backends.plan import Plan
 from pipetune.data_utils.batches import MicroBatch, TrainingFeed
 from pipetune.keras_extensions import optimizers
 from pipetune.keras_extensions.loss_scale import LossScale
-from pipetune.keras_extensions.outfeed import OutfeedQueue, UpdateReport
+from pipetune.keras_extensions.outfeed import OutfeedQueue, UpdateReport, total
 from pipetune.model.block import BlockFactory
 
 _STATISTICS = ("loss", "correct", "counted")
@@ -34,6 +35,7 @@ class HostEngine:
         self._plan, self._job = plan, job
         self._replicas = cluster.own_replicas(plan.batching.replicas)
         devices.configure(plan, len(self._replicas))
+        self._workers = Workers() if cluster.size > 1 else None
         self._devices = devices.stage_devices(plan, len(self._replicas))
         home, stage_of = self._devices[0], plan.stage_of_block
         factory = BlockFactory(plan.precision, placement=lambda block: tf.device(home[stage_of[block]]))
@@ -101,7 +103,16 @@ class HostEngine:
 
     def gradients(self, shares: Sequence[Sequence[MicroBatch]]) -> dict[str, tf.Tensor]:
         """The gradient of one update's loss, times the loss scale."""
-        return self._updater.totals(self._pipeline.gradients(shares, self._current_weights(), self._loss_gradient))
+        totals = self._updater.totals(self._pipeline.gradients(shares, self._current_weights(), self._loss_gradient))
+        return dict(zip(totals, self._workers.sum(list(totals.values())))) if self._workers else totals
+
+    def _over_workers(self, values: Sequence[float]) -> Sequence[float]:
+        return self._workers.sum([tf.constant(values, tf.float64)])[0].numpy().tolist() if self._workers else values
+
+    def _report(self) -> UpdateReport:
+        steps = self._step_outfeed.dequeue()  # empty on a worker that a short update left without examples
+        sums = self._over_workers([total(steps.get(name, np.zeros(0))) for name in _STATISTICS])
+        return UpdateReport.from_outfeeds(dict(zip(_STATISTICS, sums)), self._update_outfeed.dequeue())
 
     def _update(self, update: int, shares: Sequence[Sequence[MicroBatch]]) -> None:
         rates = self._job.rates
@@ -154,7 +165,7 @@ class HostEngine:
                 if update + 1 < stop:
                     coming = ahead.submit(feed.micro_batches, update + 1, self._replicas)
                 self._update(update, shares)
-                if listener([UpdateReport.from_outfeeds(self._step_outfeed.dequeue(), self._update_outfeed.dequeue())]):
+                if listener([self._report()]):
                     return
 
     def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, np.ndarray]]:
@@ -166,7 +177,7 @@ class HostEngine:
             yield from zip(chunk, self._pipeline.outputs(chunk, self._current_weights()))
 
     def agree(self, *wishes: bool) -> list[bool]:
-        return list(wishes)
+        return [votes > 0 for votes in self._over_workers([float(wish) for wish in wishes])]
 
     def close(self) -> None:
         self._pipeline.threads.shutdown(wait=False)

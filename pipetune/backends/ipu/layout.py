@@ -38,7 +38,7 @@ def _replicas(options: Options, cluster: Cluster) -> int:
     if asked and asked != cluster.poprun_replicas:
         raise UserError(
             f"poprun started {cluster.poprun_replicas} replicas, but global_batch.replicas is {asked}. Pass "
-            f"--global-batch.replicas {cluster.poprun_replicas}, with --global-batch.size to keep the examples per update."
+            f"--global-batch.replicas {cluster.poprun_replicas}, and --global-batch.size to keep the recipe."
         )
     return cluster.poprun_replicas
 

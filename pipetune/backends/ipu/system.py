@@ -12,6 +12,7 @@ from tensorflow.python.ipu.gradient_accumulation import GradientAccumulationRedu
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.ipu import rules, sdk
 from pipetune.backends.plan import Plan
+from pipetune.backends.tensorflow_start import native_noise_hidden
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.options import Options
 
@@ -55,6 +56,7 @@ def _configuration(plan: Plan, options: Options) -> Any:
     return config
 
 
+@native_noise_hidden(show_on_failure=False)
 def start(plan: Plan, options: Options, cluster: Cluster) -> Any:
     """Configures the IPUs, and returns the strategy in whose scope the model must be built."""
     if not hasattr(keras, "ipu"):

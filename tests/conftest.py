@@ -1,0 +1,41 @@
+import os
+import sys
+
+import pytest
+
+from pipetune.backends.tensorflow_start import prepare_environment
+from tests import kit
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
+os.environ.pop("TF_CONFIG", None)
+prepare_environment()
+
+# The IPU tests run in the SDK's environment and all others in the host's; `make test-ipu` builds the former.
+if sys.version_info < (3, 10):
+    collect_ignore_glob = ["test_*.py", "files/*"]
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return kit.write_small_bert(tmp_path_factory.mktemp("small_bert"))
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """43 training rows and 23 validation rows: prime, so that no batch size divides them."""
+    folder = tmp_path_factory.mktemp("rows")
+    return {
+        "train_file": kit.write_rows(folder / "train.csv", kit.made_up_rows(43, seed=1)),
+        "validation_file": kit.write_rows(folder / "validation.csv", kit.made_up_rows(23, seed=2)),
+    }
+
+
+@pytest.fixture
+def options(model, files, tmp_path):
+    """Makes the options of a small run, with dotted names such as options(**{"global_batch.size": 4}) on top."""
+    return kit.OptionsMaker(model, files, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_options(model, files, tmp_path_factory):
+    return kit.OptionsMaker(model, files, tmp_path_factory.mktemp("module"))

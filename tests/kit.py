@@ -1,0 +1,220 @@
+"""Small models, made-up data and comparisons that the tests share. It runs on Python 3.8 and needs no PyTorch."""
+
+import contextlib
+import csv
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import pipetune
+from pipetune.backends.engine import WEIGHTS
+from pipetune.model.blueprint import parameters_of
+from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
+from pipetune.run.setup import set_up
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared_data = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")
+
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+WORDS = "red green blue river stone house paper cold open morning train quickly under seven sings a the of".split()  # noqa: SIM905
+VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *WORDS]
+SMALL_BERT = {
+    "model_type": "bert",
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 16,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+    "max_position_embeddings": 32,
+    "initializer_range": 0.3,
+}
+PLAIN_SGD = {
+    "optimizer_opts.name": "SGD",
+    "optimizer_opts.max_grad_norm": 0,
+    "optimizer_opts.weight_decay_rate": 0,
+    "optimizer_opts.learning_rate.max_learning_rate": 0.02,
+}
+
+
+def write_small_bert(folder, **config):
+    """A pretrained-looking encoder: no head, and no weight at its default, so that each one shows in the output."""
+    config = {**SMALL_BERT, **config}
+    random = np.random.RandomState(0)
+    parameters = parameters_of(classifier_blocks(EncoderSpec.from_config(config, "small"), 2)[:-1])
+    tensors = {p.name: (0.3 * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
+    return str(folder)
+
+
+def made_up_rows(count, seed, classes=("red", "green", "blue")):
+    """Texts of 2 to 20 words, whose first word tells the class."""
+    random = np.random.RandomState(seed)
+    rows = []
+    for index in range(count):
+        kind = index % len(classes)
+        words = [WORDS[kind], *random.choice(WORDS[3:], random.randint(1, 20))]
+        rows.append({"id": f"r{seed}-{index}", "text": " ".join(words), "label": classes[kind]})
+    return rows
+
+
+def write_rows(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as stream:
+        writer = csv.DictWriter(stream, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return str(path)
+
+
+def read_rows(path):
+    with open(path, newline="", encoding="utf-8") as stream:
+        return list(csv.DictReader(stream))
+
+
+def read_records(run_dir):
+    return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
+
+
+@dataclass
+class OptionsMaker:
+    model: str
+    files: dict
+    folder: Path
+
+    def values(self, **changes):
+        return {
+            "model": self.model,
+            **{f"data.{name}": path for name, path in self.files.items()},
+            "backend": "cpu",
+            "dropout": 0,
+            "num_epochs": 1,
+            "global_batch.size": 8,
+            "global_batches_per_log": 1,
+            "validation.every": "end",
+            "optimizer_opts.learning_rate.max_learning_rate": 0.003,
+            "output_dir": str(self.folder),
+            **changes,
+        }
+
+    def __call__(self, **changes):
+        return pipetune.load_options(**self.values(**changes))
+
+    def flags(self, **changes):
+        words = []
+        for name, value in self.values(**changes).items():
+            words += ["--" + name.replace("_", "-"), value if isinstance(value, str) else json.dumps(value)]
+        return words
+
+
+def exact(stages=1, **batch):
+    """The options of a layout that runs as written."""
+    return {"layout": "exact", "pipeline.stages": stages, **{f"global_batch.{name}": n for name, n in batch.items()}}
+
+
+@contextlib.contextmanager
+def started(options):
+    """(setup, engine), with the starting weights loaded."""
+    setup = set_up(options)
+    with contextlib.closing(setup.start_engine()) as engine:
+        engine.assign(WEIGHTS, setup.task.starting_weights())
+        yield setup, engine
+
+
+def shares(setup, update=0):
+    return setup.feed.micro_batches(update, range(setup.plan.batching.replicas))
+
+
+def gradients_of(engine, micro_batches):
+    return {name: tensor.numpy() for name, tensor in engine.gradients(micro_batches).items()}
+
+
+def raw_gradients(options, update=0):
+    with started(options) as (setup, engine):
+        return gradients_of(engine, shares(setup, update))
+
+
+def snapshot(engine, group=WEIGHTS):
+    return {name: np.array(value) for name, value in engine.tensors(group)}
+
+
+def fit(setup, engine, start, stop):
+    reports = []
+    engine.fit(setup.feed, start, stop, lambda heard: bool(reports.extend(heard)))
+    return reports
+
+
+def weights_in(folder):
+    return load_file(str(Path(folder, "model.safetensors")))
+
+
+def exported(run_dir):
+    return weights_in(Path(run_dir, "model"))
+
+
+def changes(run_dir, options):
+    """How far each tensor of the export is from where `options` start."""
+    start = dict(set_up(options).task.starting_weights())
+    return {name: value - start[name] for name, value in exported(run_dir).items()}
+
+
+def assert_close(actual, expected, relative=1e-4):
+    """Tensor by tensor, in norm. A tensor that should be zero must be exactly that."""
+    assert sorted(actual) == sorted(expected)
+    assert any(np.any(value) for value in expected.values())
+    for name, value in expected.items():
+        error, size = np.linalg.norm(actual[name] - value), np.linalg.norm(value)
+        assert error <= relative * size, f"{name} is off by {error:.3g}, and has the norm {size:.3g}"
+
+
+def assert_identical(actual, expected):
+    assert_close(actual, expected, relative=0)
+
+
+def start_script(*flags, script=ROOT / "run_seq_classification.py", **environment):
+    search_path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return subprocess.Popen(
+        [sys.executable, str(script), *flags],
+        env={**os.environ, "PYTHONPATH": search_path, **environment},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finished(process, status=0, timeout=600):
+    """(standard output, standard error) of a process that must end with `status`."""
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, output + errors
+    return output, errors
+
+
+def run_script(*flags, status=0, **environment):
+    return finished(start_script(*flags, **environment), status)
+
+
+def wait_for_line(process, text):
+    for line in process.stdout:
+        if text in line:
+            return
+    pytest.fail(f"The process ended without printing '{text}': {process.stderr.read()}")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,219 @@
+"""The ladder against PyTorch's `transformers`: weights, logits, gradients, updates, export and reload."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import save_file
+
+import pipetune
+from pipetune.run.setup import set_up
+from tests import kit
+
+FAMILIES = {
+    "bert": ("bert-base-uncased", {"intermediate_size": 24}),
+    "roberta": ("FacebookAI/roberta-base", {"intermediate_size": 24, "max_position_embeddings": 66}),
+    "xlm-roberta": ("FacebookAI/xlm-roberta-base", {"intermediate_size": 24, "max_position_embeddings": 66}),
+    "distilbert": ("distilbert/distilbert-base-uncased", {"hidden_dim": 24}),
+}
+PAIRS = [
+    ("The café opened at 7.", "It's OPEN — naïvely early, some say."),
+    ("Short.", "A much longer second text " * 20),
+    ("Long first text " * 20, "and a long second one " * 20),
+    ("东京 is big", "ok"),
+    ("Where is my parcel?", "It left the depot on Monday."),
+]
+
+
+def load(folder):
+    model, report = transformers.AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def reference_logits(folder, *columns, max_length=None):
+    model, tokenizer = load(folder)
+    inputs = tokenizer(*map(list, columns), padding=True, truncation=True, max_length=max_length, return_tensors="pt")
+    return model, model(**inputs).logits
+
+
+def our_logits(options):
+    with kit.started(options) as (setup, engine):
+        return setup.task.score("validation", engine, setup.plan.batching).outputs
+
+
+def small_classifier(folder, family, **changes):
+    """A real config and tokenizer of the family, with small random weights, saved by transformers."""
+    name, sizes = FAMILIES[family]
+    config = transformers.AutoConfig.from_pretrained(name, id2label={0: "no", 1: "yes"}, label2id={"no": 0, "yes": 1})
+    config.update({"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, **sizes, **changes})
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    rows = [
+        {"sentence1": a.strip(), "sentence2": b.strip(), "label": ("no", "yes")[i % 2]}
+        for i, (a, b) in enumerate(PAIRS)
+    ]
+    path = kit.write_rows(tmp_path_factory.mktemp("pairs") / "pairs.csv", rows)
+    return {"data.train_file": path, "data.validation_file": path, "max_seq_length": 64}
+
+
+COLUMNS = [[text.strip() for text in column] for column in zip(*PAIRS)]
+TARGETS = torch.tensor([0, 1, 0, 1, 0])
+
+
+def test_logits_of_a_real_checkpoint(options, tmp_path):
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    rows = [{"sentence1": a, "sentence2": b, "label": 0.5} for a, b in zip(*COLUMNS)]
+    path = kit.write_rows(tmp_path / "rows.csv", rows)
+    ours = our_logits(options(model=name, do_training=False, **{"data.train_file": [], "data.validation_file": path}))
+    np.testing.assert_allclose(ours, reference_logits(name, *COLUMNS)[1].detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_gradients_and_export_of_each_family(options, pairs, tmp_path, family):
+    folder = small_classifier(tmp_path / "start", family)
+    reference, logits = reference_logits(folder, *COLUMNS, max_length=64)
+    torch.nn.functional.cross_entropy(logits, TARGETS).backward()
+    expected = {name: parameter.grad.numpy() for name, parameter in reference.named_parameters()}
+
+    with kit.started(options(model=folder, **pairs)) as (setup, engine):
+        for batching in (setup.plan.batching, replace(setup.plan.batching, packing=False)):
+            ours = setup.task.score("validation", engine, batching).outputs
+            np.testing.assert_allclose(ours, logits.detach(), atol=1e-5, rtol=0)
+        gradients = kit.gradients_of(engine, kit.shares(setup))
+        (tmp_path / "export").mkdir()
+        setup.task.export(tmp_path / "export", engine.tensors("weights"))
+
+    for name in set(expected) - set(gradients):  # we leave out the key bias, whose gradient is zero
+        assert name.endswith(("key.bias", "k_lin.bias"))
+        assert np.abs(expected.pop(name)).max() < 1e-6
+    kit.assert_close(gradients, expected, relative=2e-4)
+    assert torch.equal(reference_logits(tmp_path / "export", *COLUMNS, max_length=64)[1], logits)
+
+
+def test_adamw_updates_with_decay_and_clipping(options, pairs, tmp_path):
+    folder = small_classifier(tmp_path / "start", "bert")
+    model, tokenizer = load(folder)
+    named = {name: p for name, p in model.named_parameters() if not name.endswith("key.bias")}
+    before = {name: parameter.detach().numpy().copy() for name, parameter in named.items()}
+    groups = [
+        {"params": [p for p in named.values() if p.ndim == rank], "weight_decay": 0.5 * (rank - 1)} for rank in (1, 2)
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=0.01)
+    inputs = tokenizer(*COLUMNS, padding=True, truncation=True, max_length=64, return_tensors="pt")
+    recipe = {
+        "num_epochs": 3,
+        "optimizer_opts": {"weight_decay_rate": 0.5, "max_grad_norm": 0.1},
+        "optimizer_opts.learning_rate": {"schedule_name": "constant", "max_learning_rate": 0.01},
+    }
+    with kit.started(options(model=folder, **pairs, **recipe)) as (setup, engine):
+        for update in range(3):
+            model.zero_grad()
+            loss = model(**inputs, labels=TARGETS).loss
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(named.values(), 0.1)
+            optimizer.step()
+            (report,) = kit.fit(setup, engine, update, update + 1)
+            assert (report.loss, report.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+            ours = kit.snapshot(engine)
+            expected = {name: parameter.detach().numpy() - before[name] for name, parameter in named.items()}
+            kit.assert_close({name: ours[name] - before[name] for name in named}, expected, relative=1e-3)
+
+
+def test_a_trained_export_of_a_real_model_loads_with_the_same_predictions(options, pairs):
+    run = pipetune.train(options(model=kit.BERT_TINY, **pairs, **kit.exact(2)))["run_dir"]
+    model, logits = reference_logits(f"{run}/model", *COLUMNS, max_length=64)
+    rows = kit.read_rows(f"{run}/predictions/validation.csv")
+    assert model.config.id2label == {0: "no", 1: "yes"}
+    np.testing.assert_allclose([float(row["prob_yes"]) for row in rows], logits.softmax(1)[:, 1].detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu"])
+def test_the_configs_activation_is_followed(options, pairs, tmp_path, activation):
+    folder = small_classifier(tmp_path / "start", "bert", hidden_act=activation)
+    expected = reference_logits(folder, *COLUMNS, max_length=64)[1].detach()
+    np.testing.assert_allclose(
+        our_logits(options(model=folder, do_training=False, **pairs)), expected, atol=1e-5, rtol=0
+    )
+
+
+def edited_copy(model, folder, rename=lambda name: name, **config):
+    shutil.copytree(model, folder)
+    tensors = {rename(name): value for name, value in kit.weights_in(model).items() if rename(name)}
+    save_file(tensors, str(folder / "model.safetensors"))
+    (folder / "config.json").write_text(json.dumps({**kit.SMALL_BERT, **config}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("prefix", ["", "bert."])
+def test_old_norm_names_load_with_or_without_the_prefix(options, model, tmp_path, prefix):
+    def rename(name):
+        return prefix + name[5:].replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+            "LayerNorm.bias", "LayerNorm.beta"
+        )
+
+    loaded = dict(set_up(options(model=edited_copy(model, tmp_path / "old", rename))).task.starting_weights())
+    stored = kit.weights_in(model)
+    kit.assert_identical({name: loaded[name] for name in stored}, stored)
+
+
+def test_a_missing_encoder_tensor_is_an_error_and_a_new_pooler_is_reported(options, model, tmp_path):
+    lost = "bert.encoder.layer.1.output.LayerNorm.bias"
+    broken = edited_copy(model, tmp_path / "broken", lambda name: name * (name != lost))
+    with pytest.raises(pipetune.UserError, match=lost):
+        pipetune.train(options(model=broken))
+    bare = edited_copy(model, tmp_path / "bare", lambda name: name * ("pooler" not in name))
+    new = set_up(options(model=bare)).task.starting_weights().new
+    assert sorted(new) == ["bert.pooler.dense.bias", "bert.pooler.dense.weight", "classifier.bias", "classifier.weight"]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"hidden_act": "mish"}, "activation 'mish'"),
+        ({"model_type": "gpt2"}, "type 'gpt2'"),
+        ({"position_embedding_type": "relative_key"}, "absolute positions"),
+        ({"intermediate_size": 32}, r"intermediate.dense.weight has the shape \[24, 16\]"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused_by_name(options, model, tmp_path, config, message):
+    with pytest.raises(pipetune.UserError, match=message):
+        pipetune.train(options(model=edited_copy(model, tmp_path / "odd", **config)))
+
+
+def test_a_pickle_is_never_loaded(options, model, tmp_path):
+    folder = tmp_path / "pickled"
+    shutil.copytree(model, folder)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(pipetune.UserError, match=r"no model.safetensors.*save_pretrained"):
+        pipetune.train(options(model=str(folder)))
+
+
+def test_sharded_bfloat16_weights_load(options, pairs, tmp_path):
+    folder = small_classifier(tmp_path / "whole", "bert")
+    model, tokenizer = load(folder)
+    model.to(torch.bfloat16).save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
+    tokenizer.save_pretrained(tmp_path / "sharded")
+    assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 1
+    loaded = dict(set_up(options(model=str(tmp_path / "sharded"), **pairs)).task.starting_weights())
+    kit.assert_identical(loaded, {name: value.detach().float().numpy() for name, value in model.named_parameters()})
+
+
+def test_robertas_position_offset_limits_the_length(options):
+    roberta = {"model": "FacebookAI/roberta-base", "dry_run": True}
+    assert set_up(options(**roberta, max_seq_length=512)).workload.max_length == 512
+    with pytest.raises(pipetune.UserError, match="at most 512 tokens"):
+        set_up(options(**roberta, max_seq_length=513))
