@@ -1,0 +1,73 @@
+"""Runs contestants in turn, each in a process of its own, and prints tables."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Callable, Dict, Mapping, Sequence
+
+BERT_BASE, BERT_TINY = "google-bert/bert-base-uncased", "google/bert_uncased_L-2_H-128_A-2"
+T5_SMALL = "google-t5/t5-small"
+ROOT = Path(__file__).resolve().parent.parent
+
+Figures = Dict[str, float]
+
+
+def run_python(*arguments: str) -> tuple[str, Figures]:
+    """A process's output, its wall time in seconds and its peak resident memory in GB."""
+    with tempfile.TemporaryFile("w+") as output:
+        started = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output, cwd=ROOT)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall, process.returncode = time.perf_counter() - started, status
+        output.seek(0)
+        text = output.read()
+    if status:
+        raise SystemExit(f"{' '.join(arguments)} failed:\n{text[-3000:]}")
+    return text, {"wall": wall, "memory": usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)}
+
+
+def run_job(module: str, job: str, **arguments: Any) -> Figures:
+    """Calls a function of benchmarks/`module`.py in a new process, and adds that process's figures to its result."""
+    code = (
+        f"import json, sys; from benchmarks.{module} import {job}; "
+        f"print('\\nFIGURES', json.dumps({job}(**json.loads(sys.argv[1]))))"
+    )
+    text, figures = run_python("-c", code, json.dumps(arguments))
+    return {**json.loads(text.rpartition("\nFIGURES")[2].splitlines()[0]), **figures}
+
+
+def run_pipetune(options: Mapping[str, Any]) -> tuple[dict[str, Any], Figures]:
+    """The real command: its results.json, and its process's figures."""
+    with tempfile.TemporaryDirectory() as folder:
+        config, run = Path(folder, "config.json"), Path(folder, "run")
+        config.write_text(json.dumps({**options, "run_dir": str(run)}))
+        _, figures = run_python("run_seq_classification.py", "--config", str(config))
+        return json.loads((run / "results.json").read_text()), figures
+
+
+def train_pipetune(options: Mapping[str, Any]) -> Figures:
+    results, figures = run_pipetune(options)
+    return {"rate": results["train"]["examples_per_second"], **figures}
+
+
+def in_turn(contestants: Mapping[str, Callable[[], Figures]], repeats: int) -> dict[str, Figures]:
+    """The median of each figure. Taking turns spreads a machine's drift over all contestants."""
+    runs: dict[str, list[Figures]] = {name: [] for name in contestants}
+    for repeat in range(repeats):
+        for name, contestant in contestants.items():
+            runs[name].append(contestant())
+            shown = ", ".join(f"{key} {value:.4g}" for key, value in runs[name][-1].items())
+            print(f"  {repeat + 1}/{repeats} {name}: {shown}", file=sys.stderr, flush=True)
+    return {name: {key: statistics.median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
+
+
+def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (columns, ["---"] * len(columns), *rows)]
+    print(f"\n{title}\n\n" + "\n".join(lines) + "\n", flush=True)

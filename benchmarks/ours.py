@@ -1,0 +1,44 @@
+"""pipetune's side of the measurements that its command does not report."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any, Iterator, Mapping
+
+import pipetune
+from benchmarks.harness import Figures
+from pipetune.backends.engine import WEIGHTS
+from pipetune.backends.host import estimates
+from pipetune.run.setup import Setup, set_up
+
+
+@contextlib.contextmanager
+def _started(options: Mapping[str, Any]) -> Iterator[tuple[Setup, Any]]:
+    setup = set_up(pipetune.load_options(**options))
+    with contextlib.closing(setup.start_engine()) as engine:
+        engine.assign(WEIGHTS, setup.task.starting_weights())
+        yield setup, engine
+
+
+def predict(options: Mapping[str, Any]) -> Figures:
+    """Rows a second of the validation file, tokenising included, after a warm-up on the test file."""
+    with _started({**options, "do_training": False}) as (setup, engine):
+        setup.task.score("test", engine, setup.plan.batching)
+        started = time.perf_counter()
+        task = set_up(pipetune.load_options(**options, do_training=False)).task
+        rows = task.score("validation", engine, setup.plan.batching).rows
+        return {"rate": rows / (time.perf_counter() - started)}
+
+
+def estimated_memory(options: Mapping[str, Any]) -> float:
+    """In GB, as --dry-run prints it."""
+    setup = set_up(pipetune.load_options(**options, dry_run=True))
+    return estimates.fullest_device_bytes(setup.plan, setup.options, setup.workload) / 2**30
+
+
+def one_update(options: Mapping[str, Any]) -> Figures:
+    """Without the checkpoint and the export, so that the process's peak memory is the update's."""
+    with _started(options) as (setup, engine):
+        engine.fit(setup.feed, 0, 1, lambda reports: True)
+    return {}

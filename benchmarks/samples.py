@@ -1,0 +1,71 @@
+"""The few updates that a speed run times, chosen so that they stand for the whole training set."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+from benchmarks.harness import run_job
+from pipetune.data_utils.encoding import encode_texts
+from pipetune.data_utils.glue import load_glue
+from pipetune.data_utils.order import Order, PhaseOrder, Shuffled
+from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.model.source import ModelSource
+
+BATCH, SEED = 32, 1
+
+
+def _evenly_spaced(count: int, among: int) -> np.ndarray:
+    return ((np.arange(count) + 0.5) * among / count).astype(int)
+
+
+@dataclass(frozen=True)
+class Rows:
+    records: list[dict[str, Any]]
+    lengths: np.ndarray  # in tokens
+
+    @classmethod
+    def of_glue(cls, task: str, split: str, dataset_dir: str | None, model: str) -> Rows:
+        dataset = load_glue(task, dataset_dir, [split])
+        rows = dataset.phases[0] if split == "train" else dataset.held_out[split]
+        assert rows.targets is not None
+        columns = {**dict(zip(("sentence1", "sentence2"), rows.texts)), "label": rows.targets.tolist()}
+        records = [dict(zip(columns, values)) for values in zip(*columns.values())]
+        return cls(records, encode_texts(Tokenizer(ModelSource(model)), rows.texts, 128, "head").lengths)
+
+    def write(self, path: Path, rows: Sequence[int] | np.ndarray | None = None) -> str:
+        chosen = self.records if rows is None else [self.records[row] for row in rows]
+        path.write_text("".join(json.dumps(record) + "\n" for record in chosen))
+        return str(path)
+
+    def shuffled_updates(self, timed: int) -> np.ndarray:
+        """One update to warm up, and `timed` that have the whole set's spread of lengths."""
+        random = np.random.RandomState(SEED)
+        by_length = np.lexsort((random.rand(len(self.lengths)), self.lengths))
+        sample = by_length[_evenly_spaced(timed * BATCH, len(by_length))]
+        return np.concatenate([random.choice(len(by_length), BATCH, replace=False), random.permutation(sample)])
+
+    def grouped_updates(self, timed: int, folder: Path) -> np.ndarray:
+        """The same from the batches of length grouping: evenly spaced from the shortest batch to the longest."""
+        (folder / "lengths.json").write_text(json.dumps(self.lengths.tolist()))
+        order = np.array(run_job("peer", "grouped_order", lengths=str(folder / "lengths.json"))["order"])
+        batches = order[: len(order) // BATCH * BATCH].reshape(-1, BATCH)
+        batches = batches[np.argsort(self.lengths[batches].sum(1))]
+        return batches[[0, *_evenly_spaced(timed, len(batches))]].ravel()
+
+    def sorted_batches(self, count: int) -> np.ndarray:
+        """`count` evenly spaced batches of the whole set sorted by length."""
+        order = np.argsort(self.lengths, kind="stable")[: len(self.lengths) // BATCH * BATCH].reshape(-1, BATCH)
+        return order[_evenly_spaced(count, len(order))].ravel()
+
+
+def unshuffled(rows: np.ndarray) -> np.ndarray:
+    """The order of a file that pipetune's shuffle turns into `rows`, so that both trainers make the same updates."""
+    order = Order([PhaseOrder(Shuffled(np.arange(len(rows))), len(rows), BATCH)], SEED)
+    placed = np.empty_like(rows)
+    placed[np.concatenate([order.examples(update) for update in range(len(order))])] = rows
+    return placed
