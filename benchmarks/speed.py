@@ -88,7 +88,10 @@ class Bench:
         for task, batches in zip(TASKS, (7, 4)):
             rows = self.rows(task, "validation")
             chosen = rows.sorted_batches(batches)
-            path, warm_up = rows.write(self.folder / "a.jsonl", chosen), rows.write(self.folder / "b.jsonl", chosen[:64])
+            path, warm_up = (
+                rows.write(self.folder / "a.jsonl", chosen),
+                rows.write(self.folder / "b.jsonl", chosen[:64]),
+            )
             options = {"model": BERT_BASE, "backend": "cpu", "data.validation_file": path, "data.test_file": warm_up}
             contestants = {
                 "pipetune": partial(run_job, "ours", "predict", options={**options, "max_seq_length": 128}),
@@ -133,7 +136,11 @@ class Bench:
 
         records = [{"text": "many words " * 300, "label": index % 2} for index in range(4)]
         path = Rows(records, np.full(4, 512)).write(self.folder / "long.jsonl")
-        contestants = {"short": contestant(4, False), "kept": contestant(512, False), "recomputed": contestant(512, True)}
+        contestants = {
+            "short": contestant(4, False),
+            "kept": contestant(512, False),
+            "recomputed": contestant(512, True),
+        }
         medians = in_turn(contestants, self.repeats)
         without = medians.pop("short")["memory"]
         rows = [[name, f"{own['memory']:.2f}", f"{own['memory'] - without:.2f}"] for name, own in medians.items()]

@@ -117,6 +117,32 @@ class OptionsMaker:
         return words
 
 
+def graphcore_config(folder):
+    """The keys of Graphcore's GLUE configs, with their tiny one's layout on a narrower model."""
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    rates = {"schedule_name": "up_down", "max_learning_rate": 2e-5, "warmup_frac": 0.1}
+    return {
+        "bert_config": {"vocab_size": 30400, **sizes, "layer_norm_eps": 1e-12, "position_embedding_type": "absolute"},
+        "global_batch": {"replicas": 1, "micro_batch_size": 1, "grad_acc_steps_per_replica": 30},
+        "ipu_config": {
+            "pipeline_stages": [["emb"], ["hid", "hid"], ["pool", "glue_head"]],
+            "pipeline_device_mapping": [0, 1, 0],
+            "matmul_available_memory_proportion_per_pipeline_stage": [0.25, 0.23],
+            "replicated_tensor_sharding": False,
+        },
+        "optimizer_opts": {"name": "AdamW", "weight_decay_rate": 0.01, "learning_rate": rates},
+        "num_epochs": 3,
+        "seed": 1984,
+        "global_batches_per_log": 1,
+        "enable_wandb": False,
+        "wandb_tags": ["glue_fine_tuning"],
+        "do_training": True,
+        "do_validation": False,
+        "dataset_dir": "./cache/",
+        "output_dir": str(folder),
+    }
+
+
 def exact(stages=1, **batch):
     """The options of a layout that runs as written."""
     return {"layout": "exact", "pipeline.stages": stages, **{f"global_batch.{name}": n for name, n in batch.items()}}
@@ -136,7 +162,9 @@ def shares(setup, update=0):
 
 
 def gradients_of(engine, micro_batches):
-    return {name: tensor.numpy() for name, tensor in engine.gradients(micro_batches).items()}
+    import tensorflow as tf
+
+    return {name: tf.convert_to_tensor(part).numpy() for name, part in engine.gradients(micro_batches).items()}
 
 
 def raw_gradients(options, update=0):

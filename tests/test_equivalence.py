@@ -47,8 +47,8 @@ def naive(module_options):
 def test_every_layout_gives_the_same_gradients(options, naive, layout):
     with kit.started(options(**LAYOUTS[layout])) as (setup, engine):
         for update, expected in naive.items():  # lengths vary within and between the two
+            assert_close(kit.gradients_of(engine, kit.shares(setup, update)), expected)
             gradients = engine.gradients(kit.shares(setup, update))
-            assert_close({name: tensor.numpy() for name, tensor in gradients.items()}, expected)
             norm = np.sqrt(sum(np.square(value, dtype=np.float64).sum() for value in expected.values()))
             assert engine._updater.norm(gradients) == pytest.approx(norm, rel=1e-4)
 

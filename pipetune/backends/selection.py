@@ -12,7 +12,13 @@ from pipetune.backends.host.machine import Gpu, Machine, this_machine
 from pipetune.backends.ipu import sdk
 from pipetune.backends.ipu.layout import plan_ipu
 from pipetune.backends.plan import Plan, Workload
-from pipetune.backends.tensorflow_start import import_tensorflow, native_noise_hidden, prepare_environment
+from pipetune.backends.tensorflow_start import (
+    choose_matrix_library,
+    import_tensorflow,
+    native_noise_hidden,
+    prepare_environment,
+)
+from pipetune.model.blueprint import model_width
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.options import Options
 
@@ -52,6 +58,7 @@ def make_plan(options: Options, workload: Workload, cluster: Cluster) -> Plan:
 
 
 def _plan_on_host(options: Options, workload: Workload, hosts: int) -> Plan:
+    choose_matrix_library(model_width(workload.blocks))
     machine = this_machine()
     if options.backend == "cpu":
         return plan_host(options, workload, machine, "cpu", hosts)

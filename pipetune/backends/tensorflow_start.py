@@ -13,6 +13,8 @@ from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_NARROWEST_FOR_ONEDNN = 256
+
 
 @contextlib.contextmanager
 def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
@@ -39,10 +41,14 @@ def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
 def prepare_environment() -> None:
     if "tensorflow" not in sys.modules:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if log.isEnabledFor(logging.DEBUG) else "3")
-        # Off by default on some CPUs, where products with a transposed matrix then run at half the speed.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
+
+
+def choose_matrix_library(model_width: int) -> None:
+    """oneDNN doubles the speed of large products, but plans each new shape at a cost that small ones never repay."""
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(model_width >= _NARROWEST_FOR_ONEDNN)))
 
 
 def import_tensorflow() -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
@@ -25,10 +25,16 @@ def clip_factor(norm: Any, max_norm: float | None) -> Any:
     return smaller(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
 
 
+def _plus(total: tf.Tensor, gradient: Any, term: Callable[[tf.Tensor], tf.Tensor] = tf.identity) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.tensor_scatter_nd_add(total, gradient.indices[:, None], term(gradient.values))
+    return total + term(gradient)
+
+
 def updated(
     options: OptimizerOptions,
     weight: tf.Tensor,
-    gradient: tf.Tensor,
+    gradient: tf.Tensor | tf.IndexedSlices,
     moments: Sequence[tf.Tensor],
     *,
     rate: tf.Tensor,
@@ -37,14 +43,15 @@ def updated(
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """The new weight and moments. `count` numbers this update from 1, leaving out skipped ones.
 
-    Biases and norm gains do not decay, and under LAMB they are not scaled by a trust ratio either.
+    Biases and norm gains do not decay, and under LAMB they are not scaled by a trust ratio either. Slices must not
+    hold a row twice, zeros aside; the rows that they lack still decay and move, as under a dense gradient.
     """
     if options.name == "SGD":
-        moments = [options.momentum * moment + gradient for moment in moments]
-        direction = moments[0] if moments else gradient
+        moments = [_plus(options.momentum * moment, gradient) for moment in moments]
+        direction = moments[0] if moments else _plus(tf.zeros_like(weight), gradient)
     else:
-        mean = options.beta1 * moments[0] + (1 - options.beta1) * gradient
-        square = options.beta2 * moments[1] + (1 - options.beta2) * tf.square(gradient)
+        mean = _plus(options.beta1 * moments[0], gradient, lambda part: (1 - options.beta1) * part)
+        square = _plus(options.beta2 * moments[1], gradient, lambda part: (1 - options.beta2) * tf.square(part))
         moments = [mean, square]
         spread = tf.sqrt(square) * tf.math.rsqrt(debiasing(options.beta2, count)) + options.resolved_epsilon
         direction = mean * (1 / debiasing(options.beta1, count)) / spread

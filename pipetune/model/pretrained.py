@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
+import re
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
@@ -140,5 +142,8 @@ def save_tensors(path: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
     try:
         save_file(arrays, str(path), metadata={"format": "pt"})  # the layout of the matrices is PyTorch's
     except SafetensorError as error:
-        raise OSError(f"{path}: {error}") from error
+        number = re.search(r"os error (\d+)", str(error))  # so that a full disk is known for one
+        if number is None:
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
     path.chmod(usual_mode)  # the library's file is readable by its owner alone

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
-from typing import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +18,7 @@ from pipetune.backends.engine import WEIGHTS, ExecutionListener, Job, Span
 from pipetune.backends.host import devices
 from pipetune.backends.host.pipeline import Pipeline
 from pipetune.backends.host.programs import Program, spec_of
-from pipetune.backends.host.stage import cut_model
+from pipetune.backends.host.stage import Node, cut_model
 from pipetune.backends.host.updater import Updater
 from pipetune.backends.host.workers import Workers
 from pipetune.backends.plan import Plan
@@ -50,11 +52,21 @@ class HostEngine:
         self.is_chief = cluster.is_chief
         self.timeline: Sequence[Span] = ()
         if job.rates is not None:
-            self._updater = Updater(plan, job.options, self._weights, home, self._pipeline.threads)
+            for node in self._nodes:
+                node.programs.prepare_training()
             self._loss = self._loss_program()
-            for graph in self._graphs:
-                for node in graph.nodes:
-                    node.programs.prepare_training()
+            self._updater = Updater(plan, job.options, self._weights, home, self._pipeline.threads, self._sparse())
+
+    @property
+    def _nodes(self) -> list[Node]:
+        return [node for graph in self._graphs for node in graph.nodes]
+
+    def _sparse(self) -> set[str]:
+        """The tables that are only looked up. Static shapes and collectives need dense gradients."""
+        if self._plan.xla or self._workers:
+            return set()
+        dense = {n for node in self._nodes for n in set(node.trainable) - node.programs.sparse_among(node.trainable)}
+        return {name for node in self._nodes for name in node.trainable} - dense
 
     def _loss_program(self) -> Program:
         def loss(outputs: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, scale: tf.Tensor) -> list[tf.Tensor]:
@@ -101,7 +113,7 @@ class HostEngine:
         self._step_outfeed.enqueue(dict(zip(_STATISTICS, statistics)))
         return gradient
 
-    def gradients(self, shares: Sequence[Sequence[MicroBatch]]) -> dict[str, tf.Tensor]:
+    def gradients(self, shares: Sequence[Sequence[MicroBatch]]) -> dict[str, Any]:
         """The gradient of one update's loss, times the loss scale."""
         totals = self._updater.totals(self._pipeline.gradients(shares, self._current_weights(), self._loss_gradient))
         return dict(zip(totals, self._workers.sum(list(totals.values())))) if self._workers else totals
@@ -114,7 +126,7 @@ class HostEngine:
         sums = self._over_workers([total(steps.get(name, np.zeros(0))) for name in _STATISTICS])
         return UpdateReport.from_outfeeds(dict(zip(_STATISTICS, sums)), self._update_outfeed.dequeue())
 
-    def _update(self, update: int, shares: Sequence[Sequence[MicroBatch]]) -> None:
+    def _update(self, update: int, shares: Sequence[Sequence[MicroBatch]], meanwhile: Callable[[], None]) -> None:
         rates = self._job.rates
         assert rates is not None
         started = time.perf_counter()
@@ -124,6 +136,7 @@ class HostEngine:
         norm = self._updater.norm(gradients) / self._scale.value
         rate = float(rates.encoder[update])
         self._update_outfeed.enqueue({"learning_rate": rate, "grad_norm": norm, "loss_scale": self._scale.value})
+        meanwhile()
         if math.isfinite(norm):
             self._applied_updates += 1
             clip = optimizers.clip_factor(norm, self._job.options.optimizer_opts.max_grad_norm)
@@ -139,9 +152,8 @@ class HostEngine:
 
     def _keep_timeline(self, started: float, drained: float) -> None:
         spans = self._pipeline.spans
-        if len(spans) >= sum(
-            span.kind != "update" for span in self.timeline
-        ):  # an epoch's short last update is not typical
+        # An epoch's short last update is not typical.
+        if len(spans) >= sum(span.kind != "update" for span in self.timeline):
             places = sorted({(span.replica, span.stage) for span in spans})
             spans = spans + [Span(*place, "update", drained, time.perf_counter()) for place in places]
             self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
@@ -157,21 +169,23 @@ class HostEngine:
             list(self.predict(fillers))
 
     def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
+        coming: deque[Future[list[list[MicroBatch]]]] = deque()
+
+        def prepare(update: int) -> None:
+            if update < stop:
+                coming.append(ahead.submit(feed.micro_batches, update, self._replicas))
+
         with ThreadPoolExecutor(1, thread_name_prefix="pipetune-input") as ahead:
-            coming = ahead.submit(feed.micro_batches, start, self._replicas) if start < stop else None
+            prepare(start)
             for update in range(start, stop):
-                assert coming is not None
-                shares = coming.result()
-                if update + 1 < stop:
-                    coming = ahead.submit(feed.micro_batches, update + 1, self._replicas)
-                self._update(update, shares)
+                # Packing holds the interpreter's lock, which the stages need all the time and the weight update hardly.
+                self._update(update, coming.popleft().result(), meanwhile=partial(prepare, update + 1))
                 if listener([self._report()]):
                     return
 
     def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, np.ndarray]]:
-        for graph in self._graphs:
-            for node in graph.nodes:
-                node.programs.infer  # noqa: B018 - traced here, once, and not by several stages at a time
+        for node in self._nodes:
+            node.programs.infer  # noqa: B018 - traced here, once, and not by several stages at a time
         remaining = iter(batches)
         while chunk := list(islice(remaining, _PREDICTION_DEPTH * len(self._replicas))):
             yield from zip(chunk, self._pipeline.outputs(chunk, self._current_weights()))

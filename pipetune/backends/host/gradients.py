@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
+
+_FEWEST_ROWS = 256
 
 
 class GradientSum:
@@ -36,3 +39,17 @@ def take_total(name: str, shape: Sequence[int], sums: Sequence[GradientSum], dev
     if not parts:
         return tf.zeros(shape)
     return parts[0] if len(parts) == 1 else tf.raw_ops.AddN(inputs=parts)
+
+
+def take_rows(name: str, shape: Sequence[int], sums: Sequence[GradientSum], device: str) -> tf.IndexedSlices:
+    """As `take_total` for a table that is only looked up: each row that was read, once.
+
+    Rows of zeros round their number up to a power of two, because XLA compiles the update for each number anew.
+    """
+    slices = [piece for own in sums for piece in own.sparse.pop(name, ())]
+    read, places = np.unique(np.concatenate([np.asarray(indices) for _, indices in slices]), return_inverse=True)
+    indices = np.zeros(max(_FEWEST_ROWS, 1 << (len(read) - 1).bit_length()), np.int32)
+    indices[: len(read)] = read
+    every_row = tf.concat([on_device(rows, device) for rows, _ in slices], 0)
+    rows = tf.raw_ops.UnsortedSegmentSum(data=every_row, segment_ids=places, num_segments=len(indices))
+    return tf.IndexedSlices(rows, tf.constant(indices), tf.constant(shape))

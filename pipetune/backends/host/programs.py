@@ -9,6 +9,7 @@ import functools
 from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
 
 from pipetune.model.block import Block
 
@@ -21,11 +22,16 @@ class Program:
     def __init__(self, function: Callable[..., Sequence[tf.Tensor]], like: Sequence[Any], *, xla: bool) -> None:
         """`like` holds a spec or a variable for each argument. Pass a variable's `handle` when calling."""
         self.concrete = tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*like)
-        self._call = self.concrete.inference_fn.call_flat
         self._captures = self.concrete.captured_inputs
+        self._name, self._outputs = self.concrete.inference_fn.name, len(self.concrete.outputs)
+        attributes = context.context().function_call_options.as_attrs()
+        # A stage is a thread already. Handing each of a CPU's operations on to a pool would only add waiting.
+        executor = "" if tf.config.list_logical_devices("GPU") else "SINGLE_THREADED_EXECUTOR"
+        self._attributes = ("executor_type", executor, "config_proto", attributes["config_proto"])
 
     def __call__(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        return list(self._call(*tensors, *self._captures) or ())
+        inputs = [*tensors, *self._captures]
+        return execute.execute(self._name.decode(), self._outputs, inputs, self._attributes, context.context()) or []
 
 
 def spec_of(tensor: Any) -> tf.TensorSpec:
@@ -142,6 +148,10 @@ class BlockPrograms:
         self._outputs = len(outputs)
         self._backward = _extract([*reread, *kept, *upstream], results, xla=self._xla)
         self._forward = _extract(arguments, [*outputs, *kept], xla=self._xla)
+
+    def sparse_among(self, trainable: Sequence[str]) -> set[str]:
+        """Those of the block's trainable weights whose gradients are rows of a table."""
+        return {name for name, is_sparse in zip(trainable, self._is_sparse) if is_sparse}
 
     def forward(self, arguments: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """The outputs, and what `backward` needs."""

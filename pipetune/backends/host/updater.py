@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Callable, Hashable, Mapping, Sequence
+from typing import Any, Callable, Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
-from pipetune.backends.host.gradients import GradientSum, take_total
+from pipetune.backends.host.gradients import GradientSum, take_rows, take_total
 from pipetune.backends.host.programs import Program
 from pipetune.backends.plan import Plan
 from pipetune.data_utils.batches import seed_pair
@@ -39,8 +39,10 @@ class Updater:
         weights: Mapping[str, tf.Variable],
         devices: Sequence[str],
         threads: Executor,
+        sparse: Collection[str],
     ) -> None:
-        self._plan, self._options, self._threads = plan, options, threads
+        """The gradients of the tables in `sparse` are never made dense."""
+        self._plan, self._options, self._threads, self._sparse = plan, options, threads, sparse
         self.moments: dict[str, dict[str, tf.Variable]] = {name: {} for name in options.optimizer_opts.moment_names}
         self._programs: dict[Hashable, tuple[Program, Program]] = {}
         self._groups: list[_Group] = []
@@ -60,10 +62,11 @@ class Updater:
                 with tf.device(device):
                     moments[parameter.name] = tf.Variable(tf.zeros(parameter.shape), trainable=False)
                 state.append(moments[parameter.name])
-        key = tuple((p.shape, p.decays, p.in_head) for p in parameters)
+        key = tuple((p.shape, p.decays, p.in_head, p.name in self._sparse) for p in parameters)
         if key not in self._programs:
-            gradients = [tf.TensorSpec(p.shape) for p in parameters]
-            like = [tf.TensorSpec([4]), tf.TensorSpec([2], tf.int32), *gradients, *state]
+            gradients = [tf.TensorSpec([None, *p.shape[1:]] if p.name in self._sparse else p.shape) for p in parameters]
+            indices = [tf.TensorSpec([None], tf.int32) for p in parameters if p.name in self._sparse]
+            like = [tf.TensorSpec([4]), tf.TensorSpec([2], tf.int32), *gradients, *indices, *state]
             self._programs[key] = (
                 Program(
                     lambda *parts: [2 * tf.add_n([tf.nn.l2_loss(p) for p in parts])], gradients, xla=self._plan.xla
@@ -77,12 +80,16 @@ class Updater:
         def apply(scalars: tf.Tensor, seed: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
             factor, encoder_rate, head_rate, count = tf.unstack(scalars)
             state = iter(tensors[len(parameters) :])
-            for index, (parameter, gradient) in enumerate(zip(parameters, tensors)):
+            gradients = [
+                tf.IndexedSlices(values * factor, next(state)) if parameter.name in self._sparse else values * factor
+                for parameter, values in zip(parameters, tensors)
+            ]
+            for index, (parameter, gradient) in enumerate(zip(parameters, gradients)):
                 weight, moments = next(state), [next(state) for _ in self.moments]
                 value, new_moments = optimizers.updated(
                     self._options.optimizer_opts,
                     tf.cast(weight, tf.float32),
-                    gradient * factor,
+                    gradient,
                     moments,
                     rate=head_rate if parameter.in_head else encoder_rate,
                     count=count,
@@ -103,28 +110,36 @@ class Updater:
 
         return list(self._threads.map(placed, range(len(self._groups))))
 
-    def totals(self, sums: Sequence[GradientSum]) -> dict[str, tf.Tensor]:
+    def totals(self, sums: Sequence[GradientSum]) -> dict[str, Any]:
         """Each weight's gradient over all micro-batches, replicas and stages, on the weight's device."""
-        parts = self._on_groups(
-            lambda _, group: {p.name: take_total(p.name, p.shape, sums, group.device) for p in group.parameters}
-        )
-        return {name: gradient for part in parts for name, gradient in part.items()}
 
-    def norm(self, gradients: Mapping[str, tf.Tensor]) -> float:
-        squares = self._on_groups(
-            lambda _, group: group.squared_norm(*(on_device(gradients[p.name], group.device) for p in group.parameters))
-        )
+        def work(_: int, group: _Group) -> dict[str, Any]:
+            return {
+                p.name: (take_rows if p.name in self._sparse else take_total)(p.name, p.shape, sums, group.device)
+                for p in group.parameters
+            }
+
+        return {name: gradient for part in self._on_groups(work) for name, gradient in part.items()}
+
+    def norm(self, gradients: Mapping[str, Any]) -> float:
+        def work(_: int, group: _Group) -> list[tf.Tensor]:
+            own = (gradients[p.name] for p in group.parameters)
+            return group.squared_norm(*(on_device(getattr(part, "values", part), group.device) for part in own))
+
+        squares = self._on_groups(work)
         return math.sqrt(sum(float(square[0]) for square in squares))
 
     def apply(
-        self, gradients: dict[str, tf.Tensor], *, factor: float, rates: tuple[float, float], count: int, update: int
+        self, gradients: dict[str, Any], *, factor: float, rates: tuple[float, float], count: int, update: int
     ) -> None:
         """`factor` undoes the loss scale and clips. `rates` are the encoder's and the head's."""
         scalars = np.array([factor, *rates, count], np.float32)
 
         def work(index: int, group: _Group) -> None:
             seed = seed_pair(self._options.seed, update, -1 - index)
-            own = [tf.constant(scalars), tf.constant(seed), *(gradients.pop(p.name) for p in group.parameters)]
+            parts = [gradients.pop(p.name) for p in group.parameters]
+            own = [tf.constant(scalars), tf.constant(seed), *(getattr(part, "values", part) for part in parts)]
+            own += [part.indices for part in parts if isinstance(part, tf.IndexedSlices)]
             group.apply(*(on_device(t, group.device) for t in own), *(variable.handle for variable in group.state))
 
         self._on_groups(work)
