@@ -158,7 +158,7 @@ class Bench:
             return Rows(records, np.array([len(record["source"] + record["target"]) for record in records]))
 
         train, validation, prefix = sentences("train"), sentences("val"), "translate English to German: "
-        common = {**TIMED, "task": "text_to_text", "model": T5_SMALL, "text_to_text.prefix": prefix}
+        common = {**TIMED, "task": "text_to_text", "model": T5_SMALL, "prefix": prefix}
         peer, chosen = partial(run_job, "peer", model=T5_SMALL, prefix=prefix), train.shuffled_updates(self.updates)
         path = train.write(self.folder / "ours.jsonl", unshuffled(chosen))
         contestants = {

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Callable, Sequence
 
+from pipetune.utilities.aliases import APPLY_ALIASES
 from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
 from pipetune.utilities.errors import TrainingError, UserError, suggestion
 from pipetune.utilities.flags import Parser
@@ -46,7 +47,7 @@ def _predict(arguments: Sequence[str]) -> None:
         "%(prog)s --model DIR (--input FILE [--output FILE] | --text TEXT ...)",
         "Apply a fine-tuned model. Rows keep their ids and their order.",
     )
-    parser.add_options(PredictOptions, also_under="data.")
+    parser.add_options(PredictOptions, APPLY_ALIASES, also_under="data.")
     values = parser.parse(arguments)
     options = validate(PredictOptions, values)
 
@@ -60,7 +61,7 @@ def _predict(arguments: Sequence[str]) -> None:
 
 def _evaluate(arguments: Sequence[str]) -> None:
     parser = Parser("pipetune evaluate", "%(prog)s --model DIR --input FILE", "Score a model, and print JSON.")
-    parser.add_options(EvaluateOptions, also_under="data.")
+    parser.add_options(EvaluateOptions, APPLY_ALIASES, also_under="data.")
     values = parser.parse(arguments)
     options = validate(EvaluateOptions, values)
 

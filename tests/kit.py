@@ -12,12 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file, save_file
 
 import pipetune
 from pipetune.backends.engine import WEIGHTS
 from pipetune.model.blueprint import parameters_of
 from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
+from pipetune.model.t5_spec import T5Spec, t5_blocks
 from pipetune.run.setup import set_up
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,6 +58,58 @@ def write_small_bert(folder, **config):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
     return str(folder)
+
+
+def write_small_t5(folder, *, flan):
+    """As the first T5, or as Flan-T5: gated, with an output layer of its own, and attention narrower than the model."""
+    sizes = {"vocab_size": len(WORDS) + 3, "d_model": 16, "d_ff": 24, "num_heads": 2, "d_kv": 6 if flan else 8}
+    config = {"model_type": "t5", **sizes, "num_layers": 2, "num_decoder_layers": 2 - flan, "decoder_start_token_id": 0}
+    config.update(relative_attention_num_buckets=8, relative_attention_max_distance=10)
+    config.update({"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if flan else {})
+    random = np.random.RandomState(0)
+    parameters = parameters_of(t5_blocks(T5Spec.from_config(config, "small")))
+    tensors = {p.name: (0.3 * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    vocabulary = {token: index for index, token in enumerate(["<pad>", "</s>", "<unk>", *WORDS])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def text_to_text(folder, *, flan=False):
+    """The options of a small T5 on sources whose targets are their first words."""
+    folder.mkdir(exist_ok=True)
+    changes = {"task": "text_to_text", "model": write_small_t5(folder / "t5", flan=flan)}
+    for seed, (split, count) in enumerate([("train", 43), ("validation", 11)]):
+        texts = [row["text"].split() for row in made_up_rows(count, seed)]
+        rows = [{"source": " ".join(words), "target": " ".join(words[: 1 + len(words) // 5])} for words in texts]
+        changes[f"data.{split}_file"] = write_rows(folder / f"{split}.csv", rows)
+    return {**changes, "max_seq_length": 24, "max_target_length": 8}
+
+
+def ranking(folder, ranker="vanilla_bert"):
+    """The options of a small ranker. Documents have 0 to 30 words, so up to three chunks; `red` ones are relevant."""
+    folder.mkdir(exist_ok=True)
+    random = np.random.RandomState(0)
+    queries = {f"q{index}": random.choice(WORDS[3:], 1 + index % 5) for index in range(9)}
+    sizes = [0, 1, 4, 9, 13, 17, 24, 30]
+    documents = {f"d{i}": [WORDS[i % 2], *random.choice(WORDS[3:], size)][:size] for i, size in enumerate(sizes)}
+    texts = {"query": queries, "doc": documents}
+    files = {
+        "datafiles": [f"{kind}\t{name}\t{' '.join(text)}" for kind in texts for name, text in texts[kind].items()],
+        "qrels": [f"{query} 0 d{index} 1" for query in queries if query != "q0" for index in (2, 4, 6)],
+        "train_pairs": [f"{query} {document}" for query in list(queries)[:6] for document in documents],
+        "valid_run": [f"{q} Q0 d{index} 0 {index % 2} first" for q in list(queries)[6:] for index in range(8)],
+    }
+    for name, lines in files.items():
+        (folder / name).write_text("\n".join(lines) + "\n")
+    limits = {"max_seq_length": 18, "max_query_length": 4, "max_document_length": 26, "pairs_per_epoch": 40}
+    no_tables = {"data.train_file": [], "data.validation_file": []}
+    return {**{name: str(folder / name) for name in files}, "ranker": ranker, **limits, **no_tables}
 
 
 def made_up_rows(count, seed, classes=("red", "green", "blue")):
@@ -203,6 +257,16 @@ def assert_close(actual, expected, relative=1e-4):
     for name, value in expected.items():
         error, size = np.linalg.norm(actual[name] - value), np.linalg.norm(value)
         assert error <= relative * size, f"{name} is off by {error:.3g}, and has the norm {size:.3g}"
+
+
+def without_noise(actual, expected):
+    """Both without the ranker's last bias, which cancels in a pair: all that it gets is rounding, checked here."""
+    largest = max(np.abs(value).max() for value in expected.values())
+    cancelled = [
+        name for name in expected if name.endswith(("score.bias", "classifier.bias")) and expected[name].size == 1
+    ]
+    assert all(abs(own[name][0]) < 1e-5 * largest for name in cancelled for own in (actual, expected))
+    return [{name: value for name, value in own.items() if name not in cancelled} for own in (actual, expected)]
 
 
 def assert_identical(actual, expected):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pipetune.backends.host import programs
 from pipetune.data_utils.packing import Piece, Shape, pack_fixed
 from pipetune.model.kernels import Kernels
 from tests import kit
@@ -94,10 +95,11 @@ def test_accumulation_and_stages_leave_clipped_adamw_updates_unchanged(options):
     assert_close(outcomes[1][1], outcomes[0][1])
 
 
-def test_recomputation_reuses_the_dropout_masks(options, naive):
+def test_recomputation_reuses_the_dropout_masks(options, naive, monkeypatch):
     layout = {**exact(2, micro_batch_size=4), "dropout": 0.5}
     kept = raw_gradients(options(**layout, enable_recomputation=False))
-    assert_identical(raw_gradients(options(**layout, enable_recomputation=True)), kept)  # also after a new trace
+    monkeypatch.setattr(programs, "_made", {})  # so that every block is traced anew
+    assert_identical(raw_gradients(options(**layout, enable_recomputation=True)), kept)
     with pytest.raises(AssertionError):
         assert_close(kept, naive[0], relative=0.1)
 

@@ -63,7 +63,7 @@ def test_a_bad_layout_is_refused_even_where_it_would_be_folded(layout, pipeline,
 
 @pytest.mark.parametrize(
     ("gpus", "memory", "expected"),
-    [(1, 80, (1, 1, False)), (4, 80, (1, 4, False)), (4, 2.2, (4, 1, False)), (1, 3.3, (1, 1, True))],
+    [(1, 80, (1, 1, False)), (4, 80, (1, 4, False)), (4, 2.2, (2, 2, False)), (1, 3.3, (1, 1, True))],
 )
 def test_the_automatic_layout_fits_the_devices(gpus, memory, expected):
     setup = planned(None, model="bert-base-uncased", max_seq_length=512 if gpus == 1 else 64)

@@ -28,12 +28,17 @@ def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkey
 
 def test_under_the_sequential_schedule_no_two_stages_overlap(options):
     with kit.started(options(**kit.exact(3), **{"pipeline.schedule": "sequential"})) as (setup, engine):
-        order = []
+        order, originals = [], vars(StagePass).copy()
         for kind in ("forward", "backward"):
 
-            def recording(self, micro_batch, *arguments, kind=kind, original=getattr(StagePass, kind)):
+            def recording(
+                self,
+                micro_batch,
+                *arguments,
+                kind=kind,
+            ):
                 order.append((micro_batch, kind))
-                return original(self, micro_batch, *arguments)
+                return originals[kind](self, micro_batch, *arguments)
 
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(StagePass, kind, recording)
@@ -42,14 +47,15 @@ def test_under_the_sequential_schedule_no_two_stages_overlap(options):
 
 
 def test_a_failing_stage_ends_the_update_with_its_error(options, monkeypatch):
+    originals = vars(StagePass).copy()
     with kit.started(options(**kit.exact(3, replicas=2))) as (setup, engine):
         for kind in ("forward", "backward"):
             for graph in engine._graphs:
 
-                def failing(self, micro_batch, *arguments, graph=graph, original=getattr(StagePass, kind)):
+                def failing(self, micro_batch, *arguments, graph=graph, kind=kind):
                     if self._graph is graph and micro_batch == 1:
                         raise ZeroDivisionError("this stage")
-                    return original(self, micro_batch, *arguments)
+                    return originals[kind](self, micro_batch, *arguments)
 
                 with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="this stage"):
                     patch.setattr(StagePass, kind, failing)

@@ -143,7 +143,7 @@ def test_the_report_is_whole_and_users_text_stays_text(options, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("classes", "metric", "least"), [((0.5, 1.25, 3.5), "pearson", 0.8), (("a", "a;b", "c"), "micro_f1", 0.8)]
+    ("classes", "metric", "least"), [((0.5, 1.25, 3.5), "pearson", 0.8), (("a;b", "b;c", "a"), "micro_f1", 0.8)]
 )
 def test_regression_and_multi_label_learn(options, tmp_path, classes, metric, least):
     rows = [{**row, "text": " ".join(row["text"].split()[:2])} for row in kit.made_up_rows(90, 6, classes)]

@@ -47,6 +47,7 @@ ExecutionListener = Callable[[Sequence[UpdateReport]], bool]
 class Engine(Protocol):
     model: Any
     is_chief: bool  # of the processes that share a run, the one that writes
+    host_devices: Sequence[str]  # for work outside the model's graph, one per thread that is worth running
     timeline: Sequence[Span]  # of a recent update; empty where the back end cannot measure it
 
     def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
@@ -59,8 +60,8 @@ class Engine(Protocol):
 
     def restore_counters(self, counters: Mapping[str, float]) -> None: ...
 
-    def compile(self, feed: TrainingFeed | None, *, predicts: bool) -> None:
-        """Compiles every graph of the run. The weights are worthless afterwards."""
+    def compile_training(self, feed: TrainingFeed) -> None:
+        """Compiles the graphs of an update. The weights are worthless afterwards."""
 
     def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
         """Makes the updates from `start` up to `stop`. The listener may predict, and read the state."""

@@ -19,6 +19,7 @@ class Workload:
     blocks: Sequence[BlockSpec]
     max_length: int  # of a segment
     most_segments: int = 1  # of an example
+    most_slots: int | None = None  # segments in a row of fixed shape, where each slot is dear
     float16_objection: str = ""  # why the model cannot run in float16, if it cannot
     # Known once the data is read:
     segment_lengths: tuple[int, int] | None = None  # the shortest and the longest

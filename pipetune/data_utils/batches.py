@@ -28,8 +28,8 @@ class MicroBatch:
 class Collator(Protocol):
     """How a task's examples become arrays."""
 
-    def sizes(self, example: int) -> Sequence[int]:
-        """The room that each segment of the example takes in a row."""
+    def sizes(self, example: int, shape: Shape | None = None) -> Sequence[int]:
+        """The room that each segment of the example takes in a row, of that shape or of a free one."""
 
     def loss_weights(self, examples: np.ndarray) -> np.ndarray:
         """The weight of each of one update's examples, such that the weighted sum of losses is the update's loss."""
@@ -80,7 +80,8 @@ class TrainingFeed:
     seed: int
 
     def rows(self, update: int) -> list[list[Row]]:
-        return self.batching.split({e: self.collator.sizes(e) for e in self.order.examples(update).tolist()})
+        examples = self.order.examples(update).tolist()
+        return self.batching.split({example: self.collator.sizes(example, self.batching.shape) for example in examples})
 
     def micro_batches(self, update: int, replicas: Sequence[int]) -> list[list[MicroBatch]]:
         """The share of each of `replicas`, which may be empty in a short update."""
@@ -100,7 +101,7 @@ class TrainingFeed:
 
 def prediction_batches(collator: Collator, examples: Sequence[int], batching: Batching) -> Iterator[MicroBatch]:
     """Micro-batches that hold each of `examples` once. Outputs go back in order through `MicroBatch.examples`."""
-    sizes = {example: collator.sizes(example) for example in examples}
+    sizes = {example: collator.sizes(example, batching.shape) for example in examples}
     if batching.shape:
         groups = [examples[i : i + _PREDICTION_WINDOW] for i in range(0, len(examples), _PREDICTION_WINDOW)]
         planned = (rows for group in groups for rows in pack_fixed({e: sizes[e] for e in group}, batching.shape))

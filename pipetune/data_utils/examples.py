@@ -61,6 +61,10 @@ class Examples:
         """[examples], the tokens that the model reads."""
         return np.diff(self.segment_starts[self.example_starts])
 
+    @property
+    def cut_rows(self) -> int:
+        return int(np.sum(self.lengths < self.full_lengths))
+
     def segment_lengths(self, example: int) -> list[int]:
         borders = self.segment_starts[self.example_starts[example] : self.example_starts[example + 1] + 1].tolist()
         return [end - start for start, end in zip(borders, borders[1:])]

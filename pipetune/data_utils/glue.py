@@ -112,8 +112,8 @@ def read_tsv(task: GlueTask, path: Path, *, labelled: bool) -> Split:
     ids = column(id_name) if id_name else [str(row) for row in range(len(lines))]
     targets = None
     if labelled:
-        cells = zip(lines, column(task.tsv_label))
-        targets = _targets(task, (_parse_label(task, cell, f"{path}, line {number}") for (number, _), cell in cells))
+        written = zip(lines, column(task.tsv_label))
+        targets = _targets(task, (_parse_label(task, cell, f"{path}, line {number}") for (number, _), cell in written))
     return Split(str(path), ids, [column(name) for name in task.tsv_texts], targets)
 
 

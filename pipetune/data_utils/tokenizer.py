@@ -109,7 +109,7 @@ class Tokenizer:
 
     def template(self, text_count: int) -> Template:
         """Read off an encoded sample, so that it is right for every family."""
-        sample = self._backend.encode(*["a"] * text_count)
+        sample = self._backend.encode("a", "a" if text_count == 2 else None)
         gaps: list[tuple[list[int], list[int]]] = [([], [])]
         text_types: list[int] = []
         after_text = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -20,11 +20,14 @@ def schedule(name: str, peak: float, updates: int, warmup: int) -> np.ndarray:
         rising = t / warmup if warmup else np.ones_like(t)
         return np.maximum(peak * np.where(t <= warmup, rising, (updates - t - 1) / decaying), min(_UP_DOWN_FLOOR, peak))
     rising, falling = (t + 1) / max(1, warmup), (updates - t) / decaying
-    before, after = {
+    shapes: dict[str, tuple[Any, Any]] = {
         "cosine": (rising, 0.5 - 0.5 * np.cos(np.pi * falling)),
         "constant": (1.0, 1.0),
-    }[name]
-    return peak * np.where(t < warmup, before, after)
+        "warmupconstant": (rising, 1.0),
+        "warmuplinear": (rising, falling),
+        "constantlinear": (1.0, falling),
+    }
+    return peak * np.where(t < warmup, *shapes[name])
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class LearningRates:
         """Each phase gets the whole schedule. `options` must be resolved."""
         peak, head_peak = options.max_learning_rate, options.head_learning_rate
         assert peak and head_peak
-        parts = [
-            schedule(options.schedule_name, peak, count, int(options.warmup_frac * count)) for count in phase_updates
-        ]
+        parts = []
+        for count in phase_updates:
+            warmup = int(options.warmup_frac * count) if options.warmup_updates is None else options.warmup_updates
+            parts.append(schedule(options.schedule_name, peak, count, warmup))
         return cls(np.concatenate([np.zeros(0), *parts]), head_peak / peak)

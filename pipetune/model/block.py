@@ -52,9 +52,9 @@ class Block(keras.layers.Layer):
         self.built = True
 
     @property
-    def program_key(self) -> Hashable:
+    def program_key(self) -> tuple[Any, ...]:
         tensors = tuple((role, p.shape, p.trainable) for role, p in self.spec.parameters.items())
-        return type(self), self.settings, tensors
+        return type(self), self.settings, tensors, self.dtype, self.math_dtype
 
     def weight(self, role: str, dtype: str | None = None) -> tf.Tensor:
         return tf.cast(tf.convert_to_tensor(getattr(self, f"_{role}")), dtype or self.math_dtype)

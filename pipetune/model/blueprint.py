@@ -19,6 +19,7 @@ class Parameter:
     in_head: bool = False  # may be absent from a pretrained checkpoint, and learns at the head's rate
     trainable: bool = True
     zeroed: bool = False  # dropped on request: zero whatever the checkpoint holds
+    deviation: float | None = None  # of its random values, where that is not the model's
     start: tuple[float, ...] | None = None  # starting values, where they are not random
 
     @property

@@ -46,7 +46,7 @@ class EncoderSpec:
         if model_type not in FAMILIES:
             raise UserError(
                 f"The model {name} is of type '{model_type}', which this task does not support. "
-                f"Choose a --model of type {', '.join(FAMILIES)}."
+                f"Choose a --model of type {', '.join(FAMILIES)}; a T5 needs --task text_to_text."
             )
         family = FAMILIES[model_type]
         found = {ours: config[key] for ours, key in family.config_keys.items() if config.get(key) is not None}

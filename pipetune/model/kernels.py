@@ -54,7 +54,8 @@ class Kernels:
 
     def layer_norm(self, x: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, epsilon: float) -> tf.Tensor:
         """x is [tokens, width]. Statistics are float32, since BERT's epsilon is zero in float16."""
-        return tf.cast(_normalise(*(tf.cast(t, tf.float32) for t in (x, gain, bias)), epsilon=epsilon), x.dtype)
+        wide, gain, bias = (tf.cast(tensor, tf.float32) for tensor in (x, gain, bias))
+        return tf.cast(_normalise(wide, gain, bias, epsilon), x.dtype)
 
     def activation(self, name: str, x: tf.Tensor) -> tf.Tensor:
         if name == "gelu":

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import zlib
 from pathlib import Path
-from typing import Iterator, Mapping, Protocol, Sequence
+from typing import Iterator, Protocol, Sequence
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -18,10 +18,13 @@ log = logging.getLogger(__name__)
 
 _OLD_NORM_SUFFIXES = {".gamma": ".weight", ".beta": ".bias"}
 _ENCODER_PREFIXES = ("bert.", "roberta.", "distilbert.")
+_T5_WORD_TABLES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")  # a file may keep any one name
 
 
 def comparable_name(name: str) -> str:
     """Bare encoders are saved without their family's prefix, and early files call norm weights gamma and beta."""
+    if name in _T5_WORD_TABLES:
+        return "shared.weight"
     for old, new in _OLD_NORM_SUFFIXES.items():
         if name.endswith(old):
             name = name[: -len(old)] + new
@@ -30,7 +33,7 @@ def comparable_name(name: str) -> str:
 
 class TensorStore(Protocol):
     name: str
-    shapes: Mapping[str, tuple[int, ...]]  # by comparable name
+    shapes: dict[str, tuple[int, ...]]  # by comparable name
 
     def read(self, name: str) -> np.ndarray: ...
 
@@ -66,7 +69,7 @@ def fresh_value(parameter: Parameter, seed: int, deviation: float) -> np.ndarray
     if not parameter.decays:
         return np.full(parameter.shape, parameter.kind == "gain", np.float32)
     random = np.random.RandomState([seed, zlib.crc32(parameter.name.encode())])
-    return (random.standard_normal(parameter.shape) * deviation).astype(np.float32)
+    return (random.standard_normal(parameter.shape) * (parameter.deviation or deviation)).astype(np.float32)
 
 
 class StartingWeights:

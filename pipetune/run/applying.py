@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence, Union
+from typing import Any, Callable, Iterator, Sequence, TextIO, Union
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
@@ -17,8 +17,8 @@ from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import WEIGHTS, Engine, Job
 from pipetune.backends.plan_summary import headline
 from pipetune.data_utils.batches import Batching, input_shapes
-from pipetune.model.pretrained import Pretrained
-from pipetune.tasks.classification.applying import AppliedClassifier
+from pipetune.data_utils.trec import write_run
+from pipetune.tasks.selection import open_model
 from pipetune.tasks.task import AppliedModel
 from pipetune.utilities import terminal
 from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
@@ -31,13 +31,6 @@ log = logging.getLogger(__name__)
 PathLike = Union[str, "os.PathLike[str]"]
 
 _OUTPUT_SUFFIXES = (".csv", ".tsv", ".jsonl")
-
-
-def _open_model(options: EvaluateOptions) -> AppliedModel:
-    model = AppliedClassifier(options, Pretrained(options.as_run_options(), options.model))
-    if model.weights.new:
-        raise UserError(f"{options.model} lacks {', '.join(model.weights.new)}. Give --model a fine-tuned model.")
-    return model
 
 
 @contextlib.contextmanager
@@ -73,20 +66,28 @@ def _running(options: EvaluateOptions, model: AppliedModel) -> Iterator[tuple[En
 def predicted_rows(options: PredictOptions) -> Iterator[dict[str, Any]]:
     if bool(options.input) == bool(options.text):
         raise UserError("Give either --input FILE or --text TEXT.")
-    model = _open_model(options)
+    model = open_model(options)
     with _running(options, model) as arguments:
         yield from model.predictions(*arguments)
 
 
+def _stream(options: PredictOptions, stream: TextIO, suffix: str) -> int:
+    rows = predicted_rows(options)
+    return write_run(stream, rows) if options.datafiles else write_rows(stream, rows, suffix)
+
+
 def _write(options: PredictOptions) -> int:
     path = Path(str(options.output)).expanduser()
-    if path.suffix.lower() not in _OUTPUT_SUFFIXES or path.is_dir():
+    if path.is_dir():
+        raise UserError(f"--output {path} is a folder. Name a file.")
+    if path.suffix.lower() not in _OUTPUT_SUFFIXES and not options.datafiles:
         raise UserError(f"--output {path} must be a file that ends in {', '.join(_OUTPUT_SUFFIXES)}.")
-    if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in options.input):
+    inputs = map(os.path.expanduser, (*options.input, *options.datafiles))
+    if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in inputs):
         raise UserError(f"--output {path} is the input, which would be lost. Name another file.")
     try:
         with whole_file(path) as stream:
-            count = write_rows(stream, predicted_rows(options), path.suffix.lower())
+            count = _stream(options, stream, path.suffix.lower())
     except OSError as error:
         raise UserError(f"Cannot write --output {path}: {error.strerror}. Name another place.") from None
     log.info("Wrote %s to %s", terminal.counted(count, "prediction"), path)
@@ -108,16 +109,16 @@ def evaluate(model: PathLike, input: PathLike | Sequence[PathLike], **options: A
     if not checked.input:
         raise UserError("Name the labelled file with --input.")
     with terminal.logging_to(sys.stderr, checked.logging):
-        applied = _open_model(checked)
+        applied = open_model(checked)
         with _running(checked, applied) as arguments:
             return json.loads(to_json(applied.scores(*arguments)))
 
 
 def print_predictions(options: PredictOptions) -> None:
-    """For the command line: a table for `--text`, and CSV for a file."""
+    """For the command line: a table for `--text`, and CSV or a TREC run for a file."""
     with terminal.logging_to(sys.stderr, options.logging):
         if not options.text:
-            write_rows(sys.stdout, predicted_rows(options))
+            _stream(options, sys.stdout, ".csv")
             return
         rows = []
         for row, text in zip(list(predicted_rows(options)), options.text):

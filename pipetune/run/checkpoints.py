@@ -134,7 +134,7 @@ class Checkpoints:
         """The checkpoint to resume from, and the damaged ones that are newer."""
         if any(self.folder.glob("*[0-9]" + PARTIAL_SUFFIX)):
             log.warning("A half-written checkpoint in %s is passed over", self.folder)
-        damaged = []
+        damaged: list[Path] = []
         for folder in self._newest_first():
             try:
                 return Checkpoint.open(folder), damaged

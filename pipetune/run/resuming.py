@@ -26,6 +26,8 @@ _FREE_NAMES = (
     *_BATCH_LAYOUT,
     *("stop_after_updates", "do_test", "dataset_dir", "optimizer_opts.loss_scaling"),
     *(f"data.{name}" for name in ("train_file", "validation_file", "test_file", "submission_template")),
+    *("datafiles", "qrels", "train_pairs", "valid_run", "test_run"),
+    *("train_target_file", "validation_target_file", "test_target_file"),
 )
 _RECIPE = [leaf.name for leaf in leaves(Options) if leaf.group not in _FREE_GROUPS and leaf.name not in _FREE_NAMES]
 

@@ -18,8 +18,9 @@ from pipetune.data_utils.batches import Batching, TrainingFeed, input_shapes
 from pipetune.data_utils.order import Order, PhaseOrder
 from pipetune.keras_extensions.schedules import LearningRates
 from pipetune.model.blueprint import model_width, parameter_count
-from pipetune.tasks.classification.task import ClassificationTask
+from pipetune.tasks.selection import make_task
 from pipetune.tasks.task import Reading, Task
+from pipetune.tasks.text_to_text.metrics import Evaluator
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.idle_options import idle_notes
 from pipetune.utilities.loading import replaced
@@ -39,8 +40,8 @@ def default_learning_rate(width: int) -> float:
 
 def _resolve(options: Options, task: Task) -> Options:
     """Fills in what was left to us, so that config.yml repeats the run even if our defaults change."""
-    size = options.global_batch.examples_per_update
-    chosen: dict[str, Any] = {"global_batch.size": size, **task.resolved_options}
+    options, size = replaced(options, task.resolved_options), options.global_batch.examples_per_update
+    chosen: dict[str, Any] = {"global_batch.size": size}
     if not options.bert_config:
         chosen["model"] = task.pretrained.name
     if options.do_training:
@@ -66,8 +67,12 @@ def _order(options: Options, task: Task) -> Order:
 
 
 def _check_before_work(options: Options) -> None:
-    if not (options.do_training or options.do_validation or options.do_test or options.data.test_file):
+    if not (
+        options.do_training or options.do_validation or options.do_test or options.data.test_file or options.test_run
+    ):
         raise UserError("do_training, do_validation and do_test are all off, so there is nothing to do. Turn one on.")
+    if options.task == "text_to_text" and not options.uses_own_data:
+        raise UserError("text_to_text needs your texts. Pass --data.train-file (docs/text_to_text.md).")
     if options.enable_tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UserError("--enable-tensorboard needs TensorBoard. Install it with `pip install tensorboard`.")
 
@@ -126,14 +131,14 @@ class Setup:
         return selection.start_engine(self.plan, job, self.cluster)
 
 
-def set_up(given: Options) -> Setup:
+def set_up(given: Options, evaluator: Evaluator | None = None) -> Setup:
     _check_before_work(given)
     cluster, on_ipu = this_cluster(), selection.runs_on_ipu(given)
     if on_ipu and sdk.emulator_flag_is_set():
         given = replaced(given, {"ipu_config.use_ipu_model": True})
     # The IPU compiles the depth and the schedule in, and those follow from the data.
     reading: Reading = "local" if given.dry_run else "shapes" if given.compile_only and not on_ipu else "all"
-    task = ClassificationTask(given, reading)
+    task = make_task(given, reading, evaluator)
     metric = given.validation.metric
     if metric and metric not in task.metric_names:
         raise UserError(

@@ -24,6 +24,7 @@ from pipetune.run.finishing import finish, log_outcome
 from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup, set_up
 from pipetune.run.signals import stop_requests
+from pipetune.tasks.text_to_text.metrics import Evaluator
 from pipetune.utilities import nested, terminal
 from pipetune.utilities.config_files import anchor_paths
 from pipetune.utilities.errors import Interrupted, TrainingError, UserError
@@ -36,11 +37,15 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    options: Options | Mapping[str, Any] | str | os.PathLike[str] | None = None, callbacks: Sequence[Any] = ()
+    options: Options | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Any] = (),
+    *,
+    evaluator: Evaluator | None = None,
 ) -> dict[str, Any]:
     """Runs `options` (or a mapping of them, or a config's path) and returns results.json's content, plus `run_dir`.
 
-    `callbacks` are Keras callbacks. A dry or compile-only run returns its `layout` alone.
+    `callbacks` are Keras callbacks. For text_to_text, `evaluator(sources, predictions, references)` returns a score
+    or a mapping of scores. A dry or compile-only run returns its `layout` alone.
     """
     given = as_options(options)
     given = resuming.resumed_options(given) if given.resume else given
@@ -55,7 +60,7 @@ def train(
                 return {**results, "run_dir": str(folder.path)}
         elif given.run_dir and is_chief and not given.compile_only:
             RunFolder(Path(given.run_dir).expanduser()).check_unused()
-        setup = set_up(given)
+        setup = set_up(given, evaluator)
         if not (given.dry_run or given.compile_only):
             return _run(setup, callbacks)
         setup.announce()
@@ -70,8 +75,10 @@ def _compile(setup: Setup) -> None:
     started = time.perf_counter()
     with _explained_faults(None), contextlib.closing(setup.start_engine()) as engine:
         options = setup.options
-        predicts = bool(options.do_validation or options.do_test or setup.task.splits)
-        engine.compile(setup.feed if len(setup.order) else None, predicts=predicts)
+        if options.do_training:
+            engine.compile_training(setup.feed)
+        if options.do_validation or options.do_test or setup.task.splits:
+            setup.task.compile_scoring(engine, setup.plan.batching)
     log.info("Compiled every graph of the run in %.1f s; nothing was trained or saved", time.perf_counter() - started)
 
 

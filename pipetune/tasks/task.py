@@ -10,10 +10,11 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Batching, Collator, MicroBatch
+from pipetune.data_utils.batches import Batching, Collator, prediction_batches
 from pipetune.data_utils.order import Sampler
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import StartingWeights
+from pipetune.utilities.errors import TrainingError
 
 if TYPE_CHECKING:
     from pipetune.model.block import BlockFactory
@@ -58,10 +59,10 @@ class Task(Protocol):
     workload: Workload
     collator: Collator  # of the training examples
     samplers: Sequence[Sampler]  # one per phase; none if no training data was read
-    splits: Sequence[str]  # those to score
-    metric_names: Sequence[str]  # the leading one first
+    splits: list[str]  # those to score
+    metric_names: list[str]  # the leading one first
     token_lengths: np.ndarray  # of the training examples, before any are cut
-    resolved_options: Mapping[str, Any]  # what the task chose for options that were left unset, by dotted name
+    resolved_options: dict[str, Any]  # what the task chose for options that were left unset, by dotted name
 
     def describe(self) -> None:
         """Logs a look at the data."""
@@ -74,6 +75,8 @@ class Task(Protocol):
     def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any: ...
 
     def objective(self, targets: Any, outputs: Any, weights: Any) -> Mapping[str, Any]: ...
+
+    def compile_scoring(self, engine: Engine, batching: Batching) -> None: ...
 
     def score(self, split: str, engine: Engine, batching: Batching) -> Scored: ...
 
@@ -101,10 +104,22 @@ class AppliedModel(Protocol):
     def scores(self, engine: Engine, batching: Batching, advance: Callable[[int], None]) -> dict[str, Any]: ...
 
 
-def outputs_in_order(results: Iterable[tuple[MicroBatch, np.ndarray]], count: int, width: int) -> np.ndarray:
-    """[examples, width], from micro-batches that hold each example once."""
-    ordered = np.full((count, width), np.nan, np.float32)
-    for batch, outputs in results:
+def predicted_outputs(
+    collator: Collator, examples: range, width: int, engine: Engine, batching: Batching
+) -> np.ndarray:
+    """[examples, width], in order."""
+    ordered = np.full((len(examples), width), np.nan, np.float32)
+    for batch, outputs in engine.predict(prediction_batches(collator, examples, batching)):
         held = batch.examples >= 0
-        ordered[batch.examples[held]] = outputs[held]
+        ordered[batch.examples[held] - examples.start] = outputs[held]
+    if not np.isfinite(ordered).all():
+        raise TrainingError(
+            "The model's outputs are not finite. Use --precision float32, or train it with a lower "
+            "--optimizer-opts.learning-rate.max-learning-rate."
+        )
     return ordered
+
+
+def predict_filler(collator: Collator, engine: Engine, batching: Batching) -> None:
+    """Compiles the one graph that validation and test share."""
+    list(engine.predict([collator.collate([], {}, batching.shape)] * batching.replicas))

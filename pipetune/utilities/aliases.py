@@ -1,4 +1,4 @@
-"""The one table of Graphcore's names that differ from ours."""
+"""The one table of Graphcore's and CEDR's names that differ from ours."""
 
 from __future__ import annotations
 
@@ -12,6 +12,19 @@ OPTION_ALIASES = {
     "ipu_config.pipeline_stages": "pipeline.stages",
     "ipu_config.pipeline_device_mapping": "pipeline.device_mapping",
     "ckpt_every_n_steps_per_execution": "checkpoint.every_updates",
+    "initial_bert_weights": "pretrained_ckpt_path",
+    "model_out_dir": "run_dir",
+    "data.source_column": "data.text_columns",
+    "data.target_column": "data.label_column",
+}
+
+# Flags of `predict` and `evaluate`.
+APPLY_ALIASES = {
+    "model_weights": "model",
+    "run": "input",
+    "out_path": "output",
+    **{f"{prefix}source_column": "text_columns" for prefix in ("", "data.")},
+    **{f"{prefix}target_column": "label_column" for prefix in ("", "data.")},
 }
 
 # None marks a layer of Graphcore's other applications: their GLUE configs may list it, and it matches nothing.
@@ -22,7 +35,7 @@ METRIC_ALIASES = {"loss": "glue_loss", "accuracy": "glue_accuracy", "compile_sec
 
 
 def translate_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` with Graphcore's option names replaced by ours."""
+    """`values` with other option names replaced by ours."""
     translated = dict(values)
     for old, new in OPTION_ALIASES.items():
         value = nested.get(translated, old)

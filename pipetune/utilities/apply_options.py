@@ -10,7 +10,17 @@ from typing import Literal, Optional
 from pydantic import PositiveInt
 
 from pipetune.utilities.option_fields import OneOrMore, option
-from pipetune.utilities.options import FileFormatOptions, LogLevel, Options, Precision
+from pipetune.utilities.options import FileFormatOptions, LogLevel, Options, Precision, RankerName
+
+# The options that only some tasks take.
+TASK_OPTIONS = {
+    "classification": (*FileFormatOptions.model_fields, "long_texts", "text", "text_pair"),
+    "ranking": ("datafiles", "qrels", "ranker"),
+    "text_to_text": (
+        *(*FileFormatOptions.model_fields, "long_texts", "text"),
+        *("prefix", "max_target_length", "num_beams", "target_file"),
+    ),
+}
 
 
 class EvaluateOptions(FileFormatOptions):
@@ -22,6 +32,15 @@ class EvaluateOptions(FileFormatOptions):
     precision: Literal["auto", Precision] = option("auto", "As for train.")
     logging: LogLevel = option("INFO", "How much to print.")
 
+    datafiles: OneOrMore = option(list, "The texts of the run that --input names.", group="Ranking")
+    qrels: Optional[str] = option(None, "The judgements, for evaluate.")
+    ranker: Optional[RankerName] = option(None, "Checked against the model, which knows its own head.")
+
+    prefix: Optional[str] = option(None, "Put before every source. Unset: as in training.", group="Text to text")
+    max_target_length: Optional[PositiveInt] = option(None, "Tokens to generate at most. Unset: as in training.")
+    num_beams: Optional[PositiveInt] = option(None, "The width of the search. Unset: as in training.", le=64)
+    target_file: OneOrMore = option(list, "For evaluate, the references of a file of one source a line.")
+
     def as_run_options(self) -> Options:
         return Options.model_validate(
             {"do_training": False, **self.model_dump(include={"model", "backend", "precision"})}
@@ -29,6 +48,8 @@ class EvaluateOptions(FileFormatOptions):
 
 
 class PredictOptions(EvaluateOptions):
-    output: Optional[str] = option(None, "The .csv, .tsv or .jsonl file to write. Unset: CSV on standard output.")
+    output: Optional[str] = option(
+        None, "The .csv, .tsv or .jsonl file, or the TREC run, to write. Unset: standard output.", group="Predict"
+    )
     text: OneOrMore = option(list, "One or more texts, in place of --input.")
     text_pair: OneOrMore = option(list, "For a model of pairs, the second text of each.")

@@ -22,6 +22,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_TARGET_FILES = ("train_target_file", "validation_target_file", "test_target_file")
 INPUT_PATHS = (
     "model",
     "tokenizer",
@@ -32,17 +33,23 @@ INPUT_PATHS = (
     "data.test_file",
     "data.submission_template",
     "later_phases",
+    *("datafiles", "qrels", "train_pairs", "valid_run", "test_run"),
+    *_TARGET_FILES,
 )
+
+_RATES = "optimizer_opts.learning_rate"
 
 # Setting the option on the left retires what a lower layer said about those on the right, which would contradict it.
 _REPLACES = {
     "num_epochs": ["total_num_train_samples"],
     "total_num_train_samples": ["num_epochs"],
+    f"{_RATES}.warmup_frac": [f"{_RATES}.warmup_updates"],
+    f"{_RATES}.warmup_updates": [f"{_RATES}.warmup_frac"],
     "model": ["bert_config"],
     "bert_config": ["model"],
     "glue_task": ["data", "later_phases"],
     "generated_dataset": ["data", "later_phases"],
-    "data.train_file": ["glue_task", "data.validation_file", "data.test_file", "data.hub_dataset"],
+    "data.train_file": ["glue_task", "data.validation_file", "data.test_file", "data.hub_dataset", *_TARGET_FILES],
     "data.hub_dataset": ["glue_task", "data.train_file", "data.validation_file", "data.test_file"],
     "pipeline.stages": ["pipeline.device_mapping", "ipu_config.matmul_available_memory_proportion_per_pipeline_stage"],
 }

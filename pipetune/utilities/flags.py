@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from typing import Any, Literal, NoReturn, Sequence, Union, get_args, get_origin
+from typing import Any, Literal, Mapping, NoReturn, Sequence, Union, get_args, get_origin
 
 from typing_extensions import Annotated
 
@@ -31,14 +31,16 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
-    def add_options(self, model: type[Section], *, also_under: str = "") -> None:
+    def add_options(
+        self, model: type[Section], aliases: Mapping[str, str] = OPTION_ALIASES, *, also_under: str = ""
+    ) -> None:
         groups: dict[str, Any] = {"": self}
         for leaf in leaves(model):
             if leaf.group not in groups:
                 groups[leaf.group] = self.add_argument_group(leaf.group)
             text = f"{leaf.field.description}{_default_note(leaf)}".replace("%", "%%")
             groups[leaf.group].add_argument(flag(leaf.name), dest=leaf.name, help=text, **_arity(leaf))
-            others = [old for old, new in OPTION_ALIASES.items() if new == leaf.name and not also_under]
+            others = [old for old, new in aliases.items() if new == leaf.name]
             for name in [*others, *([also_under + leaf.name] if also_under else [])]:
                 self.add_argument(flag(name), dest=leaf.name, help=argparse.SUPPRESS, **_arity(leaf))
             self._options[leaf.name] = leaf
@@ -71,7 +73,7 @@ def _members(annotation: Any) -> list[Any]:
 
 
 def value_hint(leaf: Leaf) -> str:
-    hints = []
+    hints: list[str] = []
     for member in _members(leaf.field.annotation):
         origin = get_origin(member)
         if origin is Literal:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator, Sequence
 
 from pipetune.utilities import nested
-from pipetune.utilities.option_fields import given_names
+from pipetune.utilities.option_fields import given_names, leaves
 from pipetune.utilities.options import Options
 
 _IPU_ONLY = (
@@ -20,6 +20,14 @@ _IPU_ONLY = (
 )
 _ADAM_ONLY = ("optimizer_opts.beta1", "optimizer_opts.beta2", "optimizer_opts.epsilon")
 _TRAINING_ONLY = ("optimizer_opts", "num_epochs", "total_num_train_samples", "stop_after_updates", "checkpoint")
+_NOT_FOR_T5 = (
+    *("use_qkv_bias", "use_projection_bias", "data.problem", "data.label_separator"),
+    *("data.class_weights", "data.balanced_sampling", "data.submission_template"),
+)
+
+
+def _options_of(group: str) -> list[str]:
+    return [leaf.name for leaf in leaves(Options) if leaf.group == group]
 
 
 def _rules(options: Options, backend: str, precision: str) -> Iterator[tuple[bool, Sequence[str], str]]:
@@ -27,12 +35,21 @@ def _rules(options: Options, backend: str, precision: str) -> Iterator[tuple[boo
     optimizer = options.optimizer_opts
     yield True, ("use_qkv_split",), "Q, K and V are always three tensors, which gives the same results"
     yield True, ("use_cls_layer", "use_prediction_bias", "max_predictions_per_seq"), "there is no masked-language head"
+    task = f"the task is {options.task}"
+    yield options.task != "ranking", _options_of("Ranking"), task
+    yield options.task != "text_to_text", _options_of("Text to text"), task
+    yield options.task == "ranking", (*_options_of("GLUE"), "data", "later_phases", "long_texts"), task
+    yield options.task == "text_to_text", _NOT_FOR_T5, task
     yield backend != "ipu", _IPU_ONLY, f"the back end is {backend}, not ipu"
     yield backend == "ipu", ("xla",), "the IPU always compiles static shapes"
     yield not options.replace_layers, ("embedding_serialization_factor",), "replace_layers is off"
-    yield not options.do_training, (*_TRAINING_ONLY, "save_ckpt_path", "dropout", "validation"), "do_training is off"
-    yield not options.do_validation, ("validation", "data.validation_file"), "do_validation is off"
-    yield options.do_test is False, ("data.test_file", "data.submission_template"), "do_test is off"
+    yield (
+        not options.do_training,
+        (*_TRAINING_ONLY, "save_ckpt_path", "dropout", "validation", "train_pairs"),
+        "do_training is off",
+    )
+    yield not options.do_validation, ("validation", "data.validation_file", "valid_run"), "do_validation is off"
+    yield options.do_test is False, ("data.test_file", "data.submission_template", "test_run"), "do_test is off"
     yield bool(options.model), ("bert_config",), "model is set"
     yield options.uses_own_data, ("glue_task", "dataset_dir", "generated_dataset"), "the run has its own data"
     yield not options.uses_own_data, (*_FILE_OPTIONS, "later_phases"), "the data is a GLUE task"
@@ -41,7 +58,9 @@ def _rules(options: Options, backend: str, precision: str) -> Iterator[tuple[boo
     yield optimizer.name == "SGD", _ADAM_ONLY, "the optimizer is SGD"
     yield optimizer.name != "SGD", ("optimizer_opts.momentum",), f"the optimizer is {optimizer.name}"
     is_constant = optimizer.learning_rate.schedule_name == "constant"
-    yield is_constant, ("optimizer_opts.learning_rate.warmup_frac",), "the schedule is constant"
+    warmup = "optimizer_opts.learning_rate.warmup_frac", "optimizer_opts.learning_rate.warmup_updates"
+    yield is_constant, warmup, "the schedule is constant"
+    yield optimizer.learning_rate.warmup_updates is not None, warmup[:1], "warmup_updates is set"
     yield (
         precision not in ("float16", "mixed_float16"),
         ("optimizer_opts.loss_scaling",),

@@ -39,8 +39,8 @@ def _describe(error: Mapping[str, Any], model: type[Section]) -> tuple[str, str]
         sections = sorted({option.rpartition(".")[0] for option in options} - {""})
         known = list(Phase.model_fields) if parts[0] == "later_phases" else [*options, *sections, *OPTION_ALIASES]
         return name, f"unknown option '{name}'.{nearest_option(name, known) or ' `pipetune train --help` lists them.'}"
-    name = next((n for n in (".".join(parts[:end]) for end in range(1, len(parts) + 1)) if n in options), None)
-    if name is None:
+    name = next((n for n in (".".join(parts[:end]) for end in range(1, len(parts) + 1)) if n in options), "")
+    if not name:
         section = ".".join(parts)
         inside = [option[len(section) + 1 :] for option in options if option.startswith(section + ".")]
         if not inside:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from pipetune.utilities.aliases import OPTION_ALIASES
+from pipetune.utilities.aliases import APPLY_ALIASES, OPTION_ALIASES
 from pipetune.utilities.apply_options import PredictOptions
 from pipetune.utilities.config_files import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from pipetune.utilities.flags import default_text, value_hint
-from pipetune.utilities.option_fields import Leaf, leaves
+from pipetune.utilities.option_fields import Leaf, flag, leaves
 from pipetune.utilities.options import FileFormatOptions, Options
 
 _INTRODUCTION = f"""# Options
@@ -20,8 +20,8 @@ A flag beats the config, which beats the default. An option's flag is its name w
 
 A config is YAML or JSON, of at most {MAX_BYTES // 2**20} MB, {MAX_VALUES:,} values and {MAX_DEPTH} levels. \
 `extends: other.yml` starts from another
-config or from a shipped one. An input path is looked for beside the config first, then in the working folder. An unknown
-key is an error, and an option that has no effect on the run gets a line in the log."""
+config or from a shipped one. An input path is looked for beside the config first, then in the working folder.
+An unknown key is an error, and an option that has no effect on the run gets a line in the log."""
 
 
 def _table(options: list[Leaf]) -> str:
@@ -37,7 +37,8 @@ def reference() -> str:
     parts += ["## Other names", "\n".join(f"- `{old}`: `{new}`" for old, new in OPTION_ALIASES.items())]
     shared = ", ".join(f"`{name}`" for name in FileFormatOptions.model_fields)
     own = [leaf for leaf in leaves(PredictOptions) if leaf.name not in FileFormatOptions.model_fields]
-    note = f"Both also take {shared}. `output`, `text` and `text_pair` are for `predict` alone."
+    others = ", ".join(f"`{flag(old)}`: `{flag(new)}`" for old, new in APPLY_ALIASES.items() if "." not in old)
+    note = f"Both also take {shared}. `output`, `text` and `text_pair` are for `predict` alone.\nOther names: {others}."
     return "\n\n".join([*parts, "## predict and evaluate", note, _table(own)])
 
 

@@ -13,7 +13,8 @@ from typing_extensions import Annotated
 from pipetune.utilities.aliases import translate_keys
 from pipetune.utilities.option_fields import OneOrMore, Section, any_case, option
 
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_MODEL, DEFAULT_T5 = "sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small"
+DOCUMENT_LENGTH, TARGET_LENGTH = 800, 128
 
 GlueTaskName = Annotated[
     Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"],
@@ -22,6 +23,7 @@ GlueTaskName = Annotated[
     ),
 ]
 Problem = Literal["single_label", "multi_label", "regression"]
+RankerName = Literal["vanilla_bert", "cedr_knrm", "cedr_pacrr", "cedr_drmm"]
 Precision = Literal["float32", "float16", "mixed_float16", "mixed_bfloat16"]
 LogLevel = Annotated[
     Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], any_case("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
@@ -100,13 +102,18 @@ class GlobalBatchOptions(Section):
 
 
 class LearningRateOptions(Section):
-    schedule_name: Literal["up_down", "cosine", "constant"] = option("up_down", "The shape of the schedule.")
-    max_learning_rate: Optional[PositiveFloat] = option(None, "The peak rate. Unset: chosen from the model's width.")
+    schedule_name: Literal["up_down", "cosine", "constant", "warmupconstant", "warmuplinear", "constantlinear"] = (
+        option("up_down", "The shape of the schedule.")
+    )
+    max_learning_rate: Optional[PositiveFloat] = option(
+        None, "The peak rate. Unset: chosen from the model's width; 3e-4 for T5."
+    )
     head_learning_rate: Optional[PositiveFloat] = option(
         None,
-        "The peak rate of the pooler and head. Unset: max_learning_rate if that is set, else 10 times its default.",
+        "The peak rate of the pooler and head. Unset: max_learning_rate, times 10 if that is an encoder's default.",
     )
     warmup_frac: float = option(0.1, "The share of updates over which the rate rises.", ge=0, le=1)
+    warmup_updates: Optional[NonNegativeInt] = option(None, "Their number, in place of warmup_frac.")
 
 
 class OptimizerOptions(Section):
@@ -136,7 +143,8 @@ class OptimizerOptions(Section):
 
 class PipelineOptions(Section):
     stages: Union[Literal["auto"], PositiveInt, List[List[str]]] = option(
-        "auto", "Block names per stage (emb, hid, pool, head), a number of stages to balance, or auto."
+        "auto",
+        "Blocks per stage (emb, hid, pool, head; T5: emb, enc, dec, head), a number of stages, or auto.",
     )
     device_mapping: Optional[List[NonNegativeInt]] = option(None, "The device of each stage. Unset: 0, 1, 2, ...")
     schedule: Annotated[
@@ -183,13 +191,16 @@ class IpuOptions(Section):
 class Options(Section):
     """All that a run is told. Graphcore's names are accepted too."""
 
-    model: Optional[str] = option(None, f"A hub name or a folder. Unset: {DEFAULT_MODEL}.", group="Model")
+    task: Literal["classification", "ranking", "text_to_text"] = option(
+        "classification", "Classification includes regression. Setting datafiles implies ranking.", group="Model"
+    )
+    model: Optional[str] = option(None, f"A hub name or a folder. Unset: {DEFAULT_MODEL}, or {DEFAULT_T5}.")
     tokenizer: Optional[str] = option(None, "A hub name or a folder. Unset: the model's own.")
     pretrained_ckpt_path: Optional[str] = option(
         None, "Start from these weights: a run folder, a checkpoint, an export or a Graphcore pretraining checkpoint."
     )
     dropout: Optional[float] = option(None, "Overrides all the model's dropout rates.", ge=0, lt=1)
-    max_seq_length: Optional[PositiveInt] = option(None, "Tokens per example. Unset: the model's limit.")
+    max_seq_length: Optional[PositiveInt] = option(None, "Tokens per example. Unset: the model's limit; 512 for T5.")
     long_texts: Literal["head", "head_tail", "windows"] = option(
         "head",
         "What to keep of a longer text: its start, both ends, or all of it in windows whose logits are averaged.",
@@ -204,6 +215,23 @@ class Options(Section):
 
     data: DataOptions = option(DataOptions, "", group="Your own data")
     later_phases: List[Phase] = option(list, "Files to go on training with: [{train_file: F, num_epochs: N}, ...].")
+
+    ranker: RankerName = option("vanilla_bert", "The head.", group="Ranking")
+    datafiles: OneOrMore = option(list, "Texts: lines of `query` or `doc`, an id and the text, with tabs between.")
+    qrels: Optional[str] = option(None, "TREC judgements, for all splits.")
+    train_pairs: Optional[str] = option(None, "Candidates to draw pairs from: `query document` lines, or a TREC run.")
+    valid_run: Optional[str] = option(None, "The first-stage TREC run to validate on.")
+    test_run: Optional[str] = option(None, "A TREC run to re-rank after training, and to score if it is judged.")
+    pairs_per_epoch: PositiveInt = option(512, "Pairs are drawn without end; this many count as an epoch.")
+    max_query_length: Optional[PositiveInt] = option(None, "Tokens kept of a query. Unset: 20; 64 for vanilla_bert.")
+    max_document_length: PositiveInt = option(DOCUMENT_LENGTH, "Tokens kept of a document, over all its chunks.")
+
+    prefix: Optional[str] = option(None, "Put before every source. Unset: the export's, or none.", group="Text to text")
+    max_target_length: PositiveInt = option(TARGET_LENGTH, "Tokens per target, trained on or generated.")
+    num_beams: PositiveInt = option(1, "The width of the search; 1 is greedy.", le=64)
+    train_target_file: OneOrMore = option(list, "Targets, line by line, if data.train_file holds one source a line.")
+    validation_target_file: OneOrMore = option(list, "The same for data.validation_file.")
+    test_target_file: OneOrMore = option(list, "The same for data.test_file.")
 
     do_training: bool = option(True, "Train.", group="Recipe")
     do_validation: bool = option(True, "Score the validation rows.")
@@ -261,8 +289,10 @@ class Options(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_graphcore_names(cls, values: Any) -> Any:
-        return translate_keys(values) if isinstance(values, dict) else values
+    def _accept_other_names(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return translate_keys({"task": "ranking", **values} if values.get("datafiles") else values)  # as CEDR's flags
 
     @property
     def uses_own_data(self) -> bool:

@@ -16,6 +16,7 @@ import tensorflow as tf
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import WEIGHTS, ExecutionListener, Job, Span
 from pipetune.backends.host import devices
+from pipetune.backends.host.machine import this_machine
 from pipetune.backends.host.pipeline import Pipeline
 from pipetune.backends.host.programs import Program, spec_of
 from pipetune.backends.host.stage import Node, cut_model
@@ -50,6 +51,11 @@ class HostEngine:
         self._scale = LossScale.for_precision(plan.precision, job.options.optimizer_opts.loss_scaling)
         self._applied_updates = 0
         self.is_chief = cluster.is_chief
+        # A CPU's stages are threads on the same cores and memory, so all lanes share one copy of the weights.
+        lanes = min(this_machine().cores, len(self._replicas) * len(plan.stages))
+        self.host_devices: Sequence[str] = (
+            [home[0]] * lanes if plan.backend == "cpu" else [own[0] for own in self._devices]
+        )
         self.timeline: Sequence[Span] = ()
         if job.rates is not None:
             for node in self._nodes:
@@ -158,15 +164,11 @@ class HostEngine:
             spans = spans + [Span(*place, "update", drained, time.perf_counter()) for place in places]
             self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
 
-    def compile(self, feed: TrainingFeed | None, *, predicts: bool) -> None:
-        fillers = [self._job.filler] * len(self._replicas)
-        if self._job.rates is not None:
-            gradients = self.gradients([[filler] for filler in fillers])
-            self._updater.norm(gradients)
-            self._updater.apply(gradients, factor=0, rates=(0, 0), count=1, update=0)  # moves nothing
-            self._step_outfeed.dequeue()
-        if predicts:
-            list(self.predict(fillers))
+    def compile_training(self, feed: TrainingFeed) -> None:
+        gradients = self.gradients([[self._job.filler]] * len(self._replicas))
+        self._updater.norm(gradients)
+        self._updater.apply(gradients, factor=0, rates=(0, 0), count=1, update=0)  # moves nothing
+        self._step_outfeed.dequeue()
 
     def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
         coming: deque[Future[list[list[MicroBatch]]]] = deque()

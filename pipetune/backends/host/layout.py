@@ -117,7 +117,8 @@ class _Planner:
         check_rows(rows, workload)
         by_count = -(-share // depth)
         rows = rows or max(workload.most_segments, by_count if as_written else min(by_count, tokens // length))
-        slots = max(1, min(self.size * workload.most_segments, length // _TOKENS_PER_SLOT)) if packing else 1
+        most = min(self.size * workload.most_segments, workload.most_slots or length, length // _TOKENS_PER_SLOT)
+        slots = max(1, most) if packing else 1
         return Batching(replicas, packing, Shape(rows, length, slots), depth)
 
     def _plan(self, mapping: list[int], replicas: int, tokens: int, recomputation: bool) -> Plan:

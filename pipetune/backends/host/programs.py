@@ -6,7 +6,8 @@ Weights are arguments, so all blocks with the same settings share one trace and 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterable, Sequence
+import weakref
+from typing import Any, Callable, Hashable, Iterable, Sequence, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
@@ -14,6 +15,7 @@ from tensorflow.python.eager import context, execute
 from pipetune.model.block import Block
 
 _SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
+_MOST_KEPT = 200
 
 
 class Program:
@@ -70,19 +72,39 @@ def _extract(feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor], *, xla: b
     return Program(run, [spec_of(tensor) for tensor in feeds], xla=xla)
 
 
+_Made = TypeVar("_Made")
+_made: dict[Hashable, Any] = {}
+
+
+def once(key: Hashable, make: Callable[[], _Made]) -> _Made:
+    """Programs hold no weights, so the most recent ones serve later runs of this process too."""
+    _made[key] = _made.pop(key) if key in _made else make()
+    if len(_made) > _MOST_KEPT:
+        del _made[next(iter(_made))]
+    return _made[key]
+
+
 class BlockPrograms:
     """Arguments are the block's trainable weights, its frozen weights and its inputs, in that order."""
 
     def __init__(self, block: Block, *, xla: bool) -> None:
-        self._block, self._xla = block, xla
+        self._xla = xla
+        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()  # any of them will do for a trace
         self._trainable, self._frozen = len(block.trainable_variables), len(block.non_trainable_variables)
         tensors = [*block.trainable_variables, *block.non_trainable_variables, *tf.nest.flatten(block.input)]
         self._argument_specs = [spec_of(tensor) for tensor in tensors]
         self._upstream_specs = [spec for spec in map(spec_of, tf.nest.flatten(block.output)) if spec.dtype.is_floating]
 
+    @classmethod
+    def of(cls, block: Block, *, xla: bool) -> BlockPrograms:
+        key = block.program_key, tuple(map(spec_of, tf.nest.flatten(block.input))), xla
+        programs = once(key, lambda: cls(block, xla=xla))
+        programs._blocks.add(block)
+        return programs
+
     def _call_block(self, arguments: Sequence[tf.Tensor], *, training: bool) -> list[tf.Tensor]:
         weights = self._trainable + self._frozen
-        outputs, _ = self._block.stateless_call(
+        outputs, _ = next(iter(self._blocks)).stateless_call(
             arguments[: self._trainable],
             arguments[self._trainable : weights],
             list(arguments[weights:]),

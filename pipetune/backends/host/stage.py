@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Dict, Hashable, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -42,17 +42,13 @@ class StageGraph:
 def cut_model(model: Any, variables: Mapping[str, Any], plan: Plan) -> list[StageGraph]:
     keys = {id(tensor): name for name, tensor in model.input.items()}
     names = {id(variable): name for name, variable in variables.items()}
-    shared: dict[Hashable, BlockPrograms] = {}
 
     def node_of(block: Block) -> Node:
         inputs, outputs = tf.nest.flatten(block.input), tf.nest.flatten(block.output)
         keys.update({id(tensor): f"{block.name}/{index}" for index, tensor in enumerate(outputs)})
-        key = block.program_key, tuple(map(spec_of, inputs))
-        if key not in shared:
-            shared[key] = BlockPrograms(block, xla=plan.xla)
         trainable = [names[id(variable)] for variable in block.trainable_variables]
         return Node(
-            shared[key],
+            BlockPrograms.of(block, xla=plan.xla),
             trainable + [names[id(variable)] for variable in block.non_trainable_variables],
             trainable,
             *([keys[id(t)] for t in tensors] for tensors in (inputs, outputs)),

@@ -5,19 +5,67 @@ from __future__ import annotations
 import math
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
 from pipetune.backends.host.gradients import GradientSum, take_rows, take_total
-from pipetune.backends.host.programs import Program
+from pipetune.backends.host.programs import Program, once
 from pipetune.backends.plan import Plan
 from pipetune.data_utils.batches import seed_pair
 from pipetune.keras_extensions import optimizers
 from pipetune.model.blueprint import Parameter
-from pipetune.utilities.options import Options
+from pipetune.utilities.options import OptimizerOptions, Options
+
+
+class _Kind(NamedTuple):
+    shape: tuple[int, ...]
+    decays: bool
+    in_head: bool
+    is_sparse: bool
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """All that decides a group's programs."""
+
+    options: OptimizerOptions
+    rounds_at_random: bool
+    kinds: tuple[_Kind, ...]
+
+    def programs(self, state: Sequence[tf.Variable], *, xla: bool) -> tuple[Program, Program]:
+        gradients = [tf.TensorSpec([None, *kind.shape[1:]] if kind.is_sparse else kind.shape) for kind in self.kinds]
+        indices = [tf.TensorSpec([None], tf.int32) for kind in self.kinds if kind.is_sparse]
+        like = [tf.TensorSpec([4]), tf.TensorSpec([2], tf.int32), *gradients, *indices, *state]
+        squared_norm = Program(lambda *parts: [2 * tf.add_n([tf.nn.l2_loss(p) for p in parts])], gradients, xla=xla)
+        # XLA, on a CPU too, turns the rule's dozen passes over memory into three.
+        return squared_norm, Program(self._apply, like, xla=True)
+
+    def _apply(self, scalars: tf.Tensor, seed: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
+        factor, encoder_rate, head_rate, count = tf.unstack(scalars)
+        rest = iter(tensors[len(self.kinds) :])
+        gradients = [
+            tf.IndexedSlices(values * factor, next(rest)) if kind.is_sparse else values * factor
+            for kind, values in zip(self.kinds, tensors)
+        ]
+        for index, (kind, gradient) in enumerate(zip(self.kinds, gradients)):
+            weight, moments = next(rest), [next(rest) for _ in self.options.moment_names]
+            value, new_moments = optimizers.updated(
+                self.options,
+                tf.cast(weight, tf.float32),
+                gradient,
+                moments,
+                rate=head_rate if kind.in_head else encoder_rate,
+                count=count,
+                decays=kind.decays,
+            )
+            if weight.dtype == tf.float16 and self.rounds_at_random:
+                value = optimizers.round_stochastically(value, seed + tf.constant([0, index]))
+            for variable, new in zip([weight, *moments], [value, *new_moments]):
+                variable.assign(tf.cast(new, variable.dtype), read_value=False)
+        return []
 
 
 @dataclass
@@ -44,7 +92,6 @@ class Updater:
         """The gradients of the tables in `sparse` are never made dense."""
         self._plan, self._options, self._threads, self._sparse = plan, options, threads, sparse
         self.moments: dict[str, dict[str, tf.Variable]] = {name: {} for name in options.optimizer_opts.moment_names}
-        self._programs: dict[Hashable, tuple[Program, Program]] = {}
         self._groups: list[_Group] = []
         owned: set[str] = set()
         for block in plan.blocks:
@@ -62,46 +109,14 @@ class Updater:
                 with tf.device(device):
                     moments[parameter.name] = tf.Variable(tf.zeros(parameter.shape), trainable=False)
                 state.append(moments[parameter.name])
-        key = tuple((p.shape, p.decays, p.in_head, p.name in self._sparse) for p in parameters)
-        if key not in self._programs:
-            gradients = [tf.TensorSpec([None, *p.shape[1:]] if p.name in self._sparse else p.shape) for p in parameters]
-            indices = [tf.TensorSpec([None], tf.int32) for p in parameters if p.name in self._sparse]
-            like = [tf.TensorSpec([4]), tf.TensorSpec([2], tf.int32), *gradients, *indices, *state]
-            self._programs[key] = (
-                Program(
-                    lambda *parts: [2 * tf.add_n([tf.nn.l2_loss(p) for p in parts])], gradients, xla=self._plan.xla
-                ),
-                # XLA, on a CPU too, turns the rule's dozen passes over memory into three.
-                Program(self._rule(parameters), like, xla=True),
-            )
-        return _Group(parameters, device, state, *self._programs[key])
-
-    def _rule(self, parameters: Sequence[Parameter]) -> Callable[..., list[tf.Tensor]]:
-        def apply(scalars: tf.Tensor, seed: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
-            factor, encoder_rate, head_rate, count = tf.unstack(scalars)
-            state = iter(tensors[len(parameters) :])
-            gradients = [
-                tf.IndexedSlices(values * factor, next(state)) if parameter.name in self._sparse else values * factor
-                for parameter, values in zip(parameters, tensors)
-            ]
-            for index, (parameter, gradient) in enumerate(zip(parameters, gradients)):
-                weight, moments = next(state), [next(state) for _ in self.moments]
-                value, new_moments = optimizers.updated(
-                    self._options.optimizer_opts,
-                    tf.cast(weight, tf.float32),
-                    gradient,
-                    moments,
-                    rate=head_rate if parameter.in_head else encoder_rate,
-                    count=count,
-                    decays=parameter.decays,
-                )
-                if weight.dtype == tf.float16 and self._options.enable_stochastic_rounding:
-                    value = optimizers.round_stochastically(value, seed + tf.constant([0, index]))
-                for variable, new in zip([weight, *moments], [value, *new_moments]):
-                    variable.assign(tf.cast(new, variable.dtype), read_value=False)
-            return []
-
-        return apply
+        rule = _Rule(
+            # Rates reach the program as arguments.
+            self._options.optimizer_opts.model_copy(update={"learning_rate": None, "max_grad_norm": None}),
+            self._options.enable_stochastic_rounding,
+            tuple(_Kind(p.shape, p.decays, p.in_head, p.name in self._sparse) for p in parameters),
+        )
+        programs = once((rule, state[0].dtype, self._plan.xla), lambda: rule.programs(state, xla=self._plan.xla))
+        return _Group(parameters, device, state, *programs)
 
     def _on_groups(self, work: Callable[[int, _Group], Any]) -> list[Any]:
         def placed(index: int) -> Any:

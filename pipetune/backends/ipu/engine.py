@@ -33,6 +33,7 @@ class IpuEngine:
     """An execution is `global_batches_per_log` updates, and the host hears nothing until it ends."""
 
     timeline: Sequence[Span] = ()
+    host_devices: Sequence[str] = ("/device:CPU:0",)
 
     def __init__(self, plan: Plan, job: Job, cluster: Cluster) -> None:
         self._job, self._cluster = job, cluster
@@ -151,12 +152,9 @@ class IpuEngine:
             outputs = self._predict(chunk)  # with the axes of steps, replicas and rows made into one
             yield from zip(chunk, outputs.reshape(-1, len(chunk[0].weights), *outputs.shape[1:]))
 
-    def compile(self, feed: TrainingFeed | None, *, predicts: bool) -> None:
+    def compile_training(self, feed: TrainingFeed) -> None:
         """Under PRE_COMPILE the SDK saves each executable and returns zeros, which nobody gets to see."""
-        if feed is not None:
-            self._fit(feed, 0, 1, [])
-        if predicts:  # validation and test share one executable
-            self._predict([self._job.filler])
+        self._fit(feed, 0, 1, [])
         log.info("Executables: %s", sdk.cache_folder())
 
     def agree(self, *wishes: bool) -> list[bool]:

@@ -11,7 +11,7 @@ from pipetune.backends.plan import Plan, Workload, WrittenLayout, check_precisio
 from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.packing import Shape
 from pipetune.model import stages as staging
-from pipetune.model.blueprint import BlockSpec, parameter_count
+from pipetune.model.blueprint import BlockSpec, parameter_count, parameters_of
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.options import Options
@@ -50,7 +50,7 @@ def _shape(options: Options, workload: Workload) -> Shape:
     shortest, longest = workload.segment_lengths or (1, length)
     if options.layout == "auto":
         length = min(length, max(_round_up(longest, _LENGTH_STEP), _SHORTEST_PACKED_ROW * options.packing))
-    segments = options.global_batch.examples_per_update * workload.most_segments
+    segments = min(options.global_batch.examples_per_update * workload.most_segments, workload.most_slots or length)
     slots = max(1, min(segments, length // max(shortest, _TOKENS_PER_SLOT))) if options.packing else 1
     return Shape(max(rows or 1, workload.most_segments), length, slots)
 
@@ -75,22 +75,29 @@ def _depth(options: Options, workload: Workload, batching: Batching, multiple: i
     return written
 
 
-def _balanced(blocks: Sequence[BlockSpec], count: int) -> tuple[staging.Stages, list[int]]:
+def _balanced(blocks: Sequence[BlockSpec], count: int) -> staging.Stages:
     room = _COMFORTABLE_SHARE * estimates.CHIP_BYTES
-    stages = staging.balance(
+    return staging.balance(
         blocks, count, lambda _, own: max(0, _TRAINING_BYTES_PER_PARAMETER * parameter_count(own) - room)
     )
-    return stages, list(range(count))
 
 
-def _arrangements(blocks: Sequence[BlockSpec], written: WrittenLayout) -> Iterator[tuple[staging.Stages, list[int]]]:
+def _arrangements(
+    options: Options, blocks: Sequence[BlockSpec], written: WrittenLayout
+) -> Iterator[tuple[staging.Stages, list[int]]]:
     """(stages, device mapping), from the fewest IPUs to the most"""
+    # A head that reuses the word table must come back to the first IPU.
+    comes_back = bool(set(parameters_of(blocks[:1])) & set(parameters_of(blocks[-1:])))
     if written.device_mapping:
-        yield written.stages or _balanced(blocks, len(written.device_mapping))[0], written.device_mapping
+        mapping = written.device_mapping
+        stages = written.stages or _balanced(blocks, len(mapping))
+        yield stages, [*mapping[:-1], 0] if comes_back and not options.pipeline.device_mapping else mapping
         return
-    for count in (1, 2, 4, 8, 16):
-        if count <= staging.most_stages(blocks):
-            yield _balanced(blocks, count)
+    yield [list(blocks)], [0]
+    for count in (2, 4, 8, 16):
+        if count + comes_back <= staging.most_stages(blocks):
+            stages = [*_balanced(blocks[:-1], count), [blocks[-1]]] if comes_back else _balanced(blocks, count)
+            yield stages, [*range(count), *[0] * comes_back]
 
 
 def plan_ipu(options: Options, workload: Workload, cluster: Cluster) -> Plan:
@@ -101,7 +108,7 @@ def plan_ipu(options: Options, workload: Workload, cluster: Cluster) -> Plan:
     fastest = "float32" if workload.float16_objection else "float16"
     precision = check_precision(fastest if options.precision == "auto" else options.precision, workload)
     batching = Batching(_replicas(options, cluster), options.packing, _shape(options, workload))
-    for stages, mapping in _arrangements(workload.blocks, written):
+    for stages, mapping in _arrangements(options, workload.blocks, written):
         plan = Plan(
             "ipu", stages, mapping, schedule, precision, options.enable_recomputation is not False, True, batching
         )

@@ -40,6 +40,7 @@ class Request:
     text_count: int | None = None
     text_flag: str = "--data.text-columns"
     has_own_texts: bool = False  # `given_texts` are for this split alone, whatever other files have
+    label_tiers: Sequence[AbstractSet[str]] = LABEL_TIERS
 
 
 def _matches(table: Table, name: str) -> list[int]:
@@ -161,11 +162,11 @@ def _is_marks(table: Table, column: int) -> bool:
     return all(value.casefold() in MARKS for value in table.profile(column).values)
 
 
-def _infer_labels(table: Table, free: Sequence[int], named: list[int]) -> list[int]:
+def _infer_labels(table: Table, free: Sequence[int], named: list[int], request: Request) -> list[int]:
     likely = [column for column in free if _could_be_labels(table, column)]
     if len(named) == 1:
         others = [column for column in likely if column != named[0]]
-        if others and not _best_named(table, named, LABEL_TIERS[:2]):
+        if others and not _best_named(table, named, request.label_tiers[:2]):
             logger.warning(
                 "%s: the labels are taken from %s, but could be in %s. If so, set --data.label-column.",
                 *(table.origin.name, _titles(table, named), _titles(table, others)),
@@ -207,7 +208,7 @@ def choose_columns(table: Table, request: Request) -> Columns:
         return [column for column in range(len(table.names)) if column not in taken]
 
     ids = ids or _infer_id(table, free())
-    named_labels = [] if labels else _best_named(table, free(), LABEL_TIERS)
+    named_labels = [] if labels else _best_named(table, free(), request.label_tiers)
     texts = texts or _infer_texts(table, free(*named_labels), request)
     if len(texts) != (request.text_count or min(len(texts), 2)):
         raise UserError(
@@ -217,9 +218,9 @@ def choose_columns(table: Table, request: Request) -> Columns:
     if request.labels == "ignored":
         labels = []
     elif not labels and needs_labels:
-        labels = _infer_labels(table, free(), named_labels)
+        labels = _infer_labels(table, free(), named_labels, request)
     elif not labels and not request.given_labels:
-        labels = _best_named(table, named_labels, LABEL_TIERS[:2])[:1]
+        labels = _best_named(table, named_labels, request.label_tiers[:2])[:1]
     return Columns(texts, labels, ids[0] if ids else None)
 
 

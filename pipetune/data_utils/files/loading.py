@@ -28,7 +28,7 @@ _SPLIT_STEM = re.compile(r"(train(ing)?|valid(ation)?|val|dev|eval|test|data)([-
 _TOTALS = ("total", "totals", "sum", "grand total", "average", "mean")
 
 
-def _files_by_split(options: Options) -> dict[str, list[str]]:
+def files_by_split(options: Options) -> dict[str, list[str]]:
     """Training first, since the first file decides the columns. Files that are named outrank those of a Hub set."""
     data = options.data
     named = {"train": data.train_file, "validation": data.validation_file, "test": data.test_file}
@@ -51,7 +51,7 @@ def _files_by_split(options: Options) -> dict[str, list[str]]:
     )
 
 
-def _dataset_name(options: Options, first_path: str) -> str:
+def dataset_name(options: Options, first_path: str) -> str:
     if options.data.hub_dataset:
         name = options.data.hub_dataset.rpartition("/")[2]
     else:
@@ -111,7 +111,7 @@ def _test_split(rows: Rows, encoder: TargetEncoder | None) -> Split:
     return split
 
 
-def _hold_out(options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split]) -> None:
+def hold_out(options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split]) -> None:
     """Moves rows between `phases` and `held_out` until no later phase trains on a validation row."""
     fraction, seed = options.data.validation_fraction, options.seed
     if phases and options.do_validation and "validation" not in held_out:
@@ -126,7 +126,7 @@ def _hold_out(options: Options, labels: LabelSpace, phases: list[Split], held_ou
 
 def load_dataset(options: Options, known: LabelSpace | None = None) -> Dataset:
     """The user's own data. `known` is the label space of a fine-tuned model, which is kept if the labels fit it."""
-    files = _files_by_split(options)
+    files = files_by_split(options)
     reader = SplitReader(options.data)
     rows = {split: reader.read(paths, _request(options, split)) for split, paths in files.items()}
     phase_rows = [rows.pop("train")] if "train" in rows else []
@@ -159,12 +159,12 @@ def load_dataset(options: Options, known: LabelSpace | None = None) -> Dataset:
 
     phases = [_labelled_split(phase, encoder) for phase in phase_rows]
     held_out = {split: _labelled_split(validation, encoder) for split, validation in rows.items()}
-    _hold_out(options, encoder.labels, phases, held_out)
+    hold_out(options, encoder.labels, phases, held_out)
     for split, test in tests.items():
         held_out[split] = _test_split(test, encoder if split in scored_tests else None)
     if not options.do_training:
         phases = []
     warn_of_unseen_classes(encoder.labels, phases, list(held_out.values()))
     return Dataset(
-        _dataset_name(options, first_path), encoder.labels, phases, held_out, text_columns=reader.text_columns
+        dataset_name(options, first_path), encoder.labels, phases, held_out, text_columns=reader.text_columns
     )

@@ -22,6 +22,10 @@ LABEL_TIERS = _tiers(
     "category categories sentiment intent topic topics tag tags emotion emotions polarity score rating stars "
     "labeltext labelname kategorie klasse catégorie categoria categoría etiqueta",
 )
+TARGET_TIERS = (
+    *_tiers("target targets targettext tgt output", "summary highlights translation answer response completion"),
+    *LABEL_TIERS,
+)
 TEXT_TIERS = _tiers(
     "text texts texte texto",
     "sentence content body message review reviewtext reviewbody comment commenttext tweet tweettext fulltext "

@@ -33,8 +33,8 @@ def _has_same_layout(table: Table, first: Table, columns: Columns) -> bool:
 class SplitReader:
     """Remembers the columns of the first table that it reads, and looks for them in every later one."""
 
-    def __init__(self, options: FileFormatOptions) -> None:
-        self._options = options
+    def __init__(self, options: FileFormatOptions, usual_names: Sequence[str] = ()) -> None:
+        self._options, self._usual_names = options, usual_names
         self._first: tuple[Table, Columns] | None = None
         self._descriptions: set[str] = set()
         self.has_met_id_column = False
@@ -85,7 +85,7 @@ class SplitReader:
             )
 
     def _table_chunks(self, path: str, request: Request, first_index: int, chunk_rows: int) -> Iterator[Rows]:
-        likely_names = [*request.given_texts, *request.preferred_texts, *request.preferred_labels]
+        likely_names = [*self._usual_names, *request.given_texts, *request.preferred_texts, *request.preferred_labels]
         likely_names += self._first[0].names if self._first else []
         table = open_table(path, self._options, likely_names, needs_labels=request.labels == "required")
         id_column = self._options.id_column

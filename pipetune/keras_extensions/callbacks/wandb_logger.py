@@ -10,7 +10,7 @@ import os
 import shlex
 import uuid
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Literal, Mapping
 
 import wandb
 
@@ -49,16 +49,14 @@ class WandbLogger(RunCallback):
         try:
             yield
         except Exception as error:
-            log.warning(
-                "wandb could not %s (%s); metrics.jsonl has everything", action, str(error).splitlines()[:1] or error
-            )
+            log.warning("wandb could not %s (%s); metrics.jsonl has everything", action, str(error).partition("\n")[0])
             self._run = None
 
-    def _start(self, mode: str) -> None:
+    def _start(self, mode: Literal["online", "offline"], run_id: str) -> None:
         options = self._options
         limits = {"finish_timeout": FINISH_SECONDS} if "finish_timeout" in wandb.Settings.model_fields else {}
         self._run = wandb.init(
-            id=self._state["id"],
+            id=run_id,
             resume="allow" if mode == "online" else None,
             mode=mode,
             name=self._folder.resolve().name,
@@ -76,17 +74,19 @@ class WandbLogger(RunCallback):
     def on_train_begin(self, logs: Any = None) -> None:
         with self._forgiving("start"):
             mode = wandb.setup(wandb.Settings(silent=True)).settings.mode
+            run_id = self._state["id"]
             if mode == "online":
                 try:
                     if _has_login():
-                        self._start(mode)
+                        self._start("online", run_id)
                         log.info("wandb: %s", self._run.url)
                         return
                     log.info("wandb has no login here; `wandb login` lets you watch runs live")
                 except Exception as error:
                     log.warning("wandb cannot be reached (%s)", (str(error) or type(error).__name__).splitlines()[0])
+                    run_id += "-offline"  # the client keeps the failed start's id taken, and would write nothing
             if mode != "disabled":
-                self._start("offline")
+                self._start("offline", run_id)
                 log.info(
                     "wandb is offline. To upload later: wandb sync %s", shlex.quote(str(Path(self._run.dir).parent))
                 )

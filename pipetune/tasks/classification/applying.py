@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import unicodedata
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
@@ -15,31 +13,16 @@ from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.files import estimate_rows, stream_split
 from pipetune.model.pretrained import Pretrained
+from pipetune.tasks.checks import sequence_limit, typed_texts, warn_of_cut_rows
 from pipetune.tasks.classification import metrics, outputs
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.labels import labels_of_model
-from pipetune.tasks.encoder import encoder_spec, sequence_limit
+from pipetune.tasks.encoder import encoder_spec
 from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
 from pipetune.utilities.errors import UserError
 
 if TYPE_CHECKING:
     from pipetune.model.block import BlockFactory
-
-log = logging.getLogger(__name__)
-
-
-def typed_texts(options: PredictOptions, text_count: int | None) -> Split:
-    """`--text` and `--text-pair`, cleaned as a file's cells are."""
-    if options.text_pair and len(options.text_pair) != len(options.text):
-        raise UserError(
-            f"--text has {len(options.text)} texts and --text-pair {len(options.text_pair)}. Give as many of each."
-        )
-    columns = [column for column in (options.text, options.text_pair) if column]
-    if text_count and text_count != len(columns):
-        fix = "Give each second text with --text-pair" if text_count == 2 else "Drop --text-pair"
-        raise UserError(f"This model was trained on {'pairs of' if text_count == 2 else 'single'} texts. {fix}.")
-    texts = [[unicodedata.normalize("NFC", text.strip()) for text in column] for column in columns]
-    return Split("--text", [str(row) for row in range(len(options.text))], texts, None)
 
 
 class AppliedClassifier:
@@ -51,7 +34,9 @@ class AppliedClassifier:
                 "`pipetune train`, and give --model the folder that the run prints."
             )
         settings = pretrained.settings
-        max_length = sequence_limit(options.max_seq_length or settings.get("max_seq_length"), spec, pretrained.name)
+        max_length = sequence_limit(
+            options.max_seq_length or settings.get("max_seq_length"), spec.max_length, pretrained.name
+        )
         long_texts = options.long_texts or settings.get("long_texts", "head")
         self._classifier = Classifier(pretrained, spec, labels, max_length, long_texts)
         self.workload = self._classifier.workload()
@@ -71,6 +56,8 @@ class AppliedClassifier:
         self._chunks = chain([next(chunks)], chunks)  # a mistake in the file shows before the model loads
         self.expected_rows = estimate_rows(options.input) if options.input else None
         self.weights = self._classifier.starting_weights()
+        if self.weights.new:
+            raise UserError(f"{pretrained.name} lacks {', '.join(self.weights.new)}. Give --model a fine-tuned model.")
 
     def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any:
         return self._classifier.build_model(factory, input_shapes)
@@ -81,13 +68,10 @@ class AppliedClassifier:
         cut = 0
         for chunk in self._chunks:
             examples = self._classifier.encode(chunk)
-            cut += int(np.sum(examples.lengths < examples.full_lengths))
+            cut += examples.cut_rows
             yield chunk, self._classifier.logits(examples, engine, batching)
             advance(len(chunk))
-        if cut:
-            log.warning(
-                "%d rows were cut at %d tokens; --long-texts windows reads them whole", cut, self.workload.max_length
-            )
+        warn_of_cut_rows(cut, self.workload.max_length, "--long-texts windows reads them whole")
 
     def predictions(
         self, engine: Engine, batching: Batching, advance: Callable[[int], None]

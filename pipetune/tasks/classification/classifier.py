@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Batching, prediction_batches
+from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.dataset import LabelSpace, Split
 from pipetune.data_utils.encoding import MAX_WINDOWS, encode_texts
 from pipetune.data_utils.examples import Examples
@@ -18,16 +17,14 @@ from pipetune.model.blueprint import BlockSpec, parameters_of
 from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import StartingWeights
+from pipetune.tasks.checks import check_vocabulary
 from pipetune.tasks.classification.collator import ClassificationCollator
 from pipetune.tasks.classification.labels import head_fits, labels_of_model
-from pipetune.tasks.encoder import check_vocabulary
-from pipetune.tasks.task import outputs_in_order
-from pipetune.utilities.errors import TrainingError, UserError
+from pipetune.tasks.task import predicted_outputs
+from pipetune.utilities.errors import UserError
 
 if TYPE_CHECKING:
     from pipetune.model.block import BlockFactory
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,11 +81,6 @@ class Classifier:
         return ClassificationCollator(examples, self.labels, targets, weights, self.long_texts == "windows")
 
     def logits(self, examples: Examples, engine: Engine, batching: Batching) -> np.ndarray:
-        batches = prediction_batches(self.collator(examples), range(len(examples)), batching)
-        logits = outputs_in_order(engine.predict(batches), len(examples), len(self.labels.names))
-        if not np.isfinite(logits).all():
-            raise TrainingError(
-                "The model's outputs are not finite. Use --precision float32, or train it with a lower "
-                "--optimizer-opts.learning-rate.max-learning-rate."
-            )
-        return logits
+        return predicted_outputs(
+            self.collator(examples), range(len(examples)), len(self.labels.names), engine, batching
+        )

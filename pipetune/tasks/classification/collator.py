@@ -22,7 +22,7 @@ class ClassificationCollator:
     example_weights: np.ndarray | None = None  # from class weights
     windows: bool = False
 
-    def sizes(self, example: int) -> Sequence[int]:
+    def sizes(self, example: int, shape: Shape | None = None) -> Sequence[int]:
         return self.examples.segment_lengths(example)
 
     def loss_weights(self, examples: np.ndarray) -> np.ndarray:

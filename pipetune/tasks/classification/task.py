@@ -20,11 +20,12 @@ from pipetune.data_utils.order import Balanced, Sampler, Shuffled
 from pipetune.model.encoder_spec import classifier_blocks
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import StartingWeights
+from pipetune.tasks.checks import digest, phase_names, sequence_limit
 from pipetune.tasks.classification import findings, metrics, outputs, overview
 from pipetune.tasks.classification import labels as labelling
 from pipetune.tasks.classification.classifier import Classifier
-from pipetune.tasks.encoder import digest, encoder_spec, sequence_limit
-from pipetune.tasks.task import Findings, Reading, Scored
+from pipetune.tasks.encoder import encoder_spec
+from pipetune.tasks.task import Findings, Reading, Scored, predict_filler
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.options import DEFAULT_MODEL, Options
 from pipetune.utilities.writing import whole_file, write_rows
@@ -55,14 +56,14 @@ class ClassificationTask:
         self._options = options
         self.pretrained = Pretrained(options, DEFAULT_MODEL)
         spec = encoder_spec(options, self.pretrained)
-        max_length = sequence_limit(options.max_seq_length, spec, self.pretrained.name)
+        max_length = sequence_limit(options.max_seq_length, spec.max_length, self.pretrained.name)
         written_layout(options, classifier_blocks(spec, 1))  # before the data, which may take a while
         self._dataset = dataset = _read(options, reading, labelling.labels_of_model(self.pretrained.head_config))
         self._labels = dataset.labels
         self._classifier = Classifier(self.pretrained, spec, dataset.labels, max_length, options.long_texts)
 
         phases = dataset.phases if options.do_training else []
-        names = ["train", *(f"phase {number}" for number in range(2, len(phases) + 1))]
+        names = phase_names(len(phases))
         self._training = {name: self._classifier.encode(split) for name, split in zip(names, phases)}
         self._held_out = {name: self._classifier.encode(split) for name, split in dataset.held_out.items()}
         labelled = [split.targets for split in phases if split.targets is not None]
@@ -74,8 +75,8 @@ class ClassificationTask:
         self.metric_names = metrics.metric_names(dataset.labels, dataset.metrics)
         self.workload = self._classifier.workload([*self._training.values(), *self._held_out.values()])
         self.token_lengths = examples.full_lengths
-        self.resolved_options = {"max_seq_length": max_length}
-        self.samplers = self._samplers([len(split) for split in phases])
+        self.resolved_options: dict[str, Any] = {"max_seq_length": max_length}
+        self.samplers: Sequence[Sampler] = self._samplers([len(split) for split in phases])
         self._positive_weights: list[float] | None = None
         self.collator: Collator = self._classifier.collator(examples, self._targets, self._example_weights())
         self._submission = self._read_submission_template() if dataset.held_out or reading == "all" else None
@@ -143,6 +144,9 @@ class ClassificationTask:
         from pipetune.tasks.classification.objective import classification_objective
 
         return classification_objective(self._labels.problem, self._positive_weights, targets, outputs, weights)
+
+    def compile_scoring(self, engine: Engine, batching: Batching) -> None:
+        predict_filler(self.collator, engine, batching)
 
     def score(self, split: str, engine: Engine, batching: Batching) -> Scored:
         rows = self._dataset.held_out[split]

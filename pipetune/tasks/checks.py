@@ -1,0 +1,95 @@
+"""What every task checks, and tells the user, about its texts."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import unicodedata
+from typing import Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from pipetune.data_utils.dataset import Split
+from pipetune.data_utils.examples import Examples
+from pipetune.utilities import terminal
+from pipetune.utilities.apply_options import PredictOptions
+from pipetune.utilities.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def sequence_limit(wanted: int | None, most: int, model_name: str) -> int:
+    if wanted and wanted > most:
+        raise UserError(
+            f"max_seq_length is {wanted}, but {model_name} reads at most {most} tokens. "
+            f"Lower --max-seq-length to {most}; a classifier reads longer texts in parts with `--long-texts windows`."
+        )
+    return wanted or most
+
+
+def phase_names(count: int) -> list[str]:
+    return ["train", *(f"phase {number}" for number in range(2, count + 1))][:count]
+
+
+def log_lengths(data_name: str, encoded: Mapping[str, Examples], limit: object) -> dict[str, int]:
+    """Returns how many rows of each were cut."""
+    rows = []
+    for name, examples in encoded.items():
+        low, middle, high = np.percentile(examples.full_lengths, [0, 50, 100]).astype(int)
+        rows.append([name, f"{len(examples):,}", f"{low} / {middle} / {high}", f"{examples.cut_rows:,}"])
+    columns = ["split", "rows", "tokens: min / median / max", f"cut at {limit}"]
+    log.info("Data: %s\n%s", data_name, terminal.table(columns, rows))
+    return {name: examples.cut_rows for name, examples in encoded.items()}
+
+
+def warn_of_cut_rows(count: int, limit: int, remedy: str) -> None:
+    if count:
+        log.warning("%s cut at %d tokens; %s", terminal.counted(count, "row was", "rows were"), limit, remedy)
+
+
+def _contents(split: Split) -> Iterator[Hashable]:
+    tokens = split.tokens
+    if tokens is not None:
+        return (tokens.segment(row, 0)[0].tobytes() for row in range(len(split)))
+    return zip(*((text.strip() for text in column) for column in split.texts))
+
+
+def warn_of_shared_rows(name: str, held_out: Split, training: Sequence[Split]) -> None:
+    own = list(_contents(held_out))
+    wanted = set(own)
+    seen = {content for split in training for content in _contents(split) if content in wanted}
+    if seen:
+        log.warning(
+            "%s of the %s %s rows have the text of a training row, which flatters the score",
+            *(f"{sum(content in seen for content in own):,}", f"{len(held_out):,}", name),
+        )
+
+
+def check_vocabulary(token_ids: np.ndarray, vocabulary: int, source: str, model_name: str) -> None:
+    if token_ids.size and not 0 <= token_ids.min() <= token_ids.max() < vocabulary:
+        worst = token_ids.min() if token_ids.min() < 0 else token_ids.max()
+        raise UserError(
+            f"{source} has the token id {worst}, but the vocabulary of {model_name} has {vocabulary:,} tokens. "
+            "Use the --model that this tokenizer or file was made for."
+        )
+
+
+def digest(*arrays: np.ndarray | None) -> str:
+    state = hashlib.sha256()
+    for array in arrays:
+        state.update(b"-" if array is None else np.ascontiguousarray(array).tobytes())
+    return state.hexdigest()[:16]
+
+
+def typed_texts(options: PredictOptions, text_count: int | None) -> Split:
+    """`--text` and `--text-pair`, cleaned as a file's cells are."""
+    if options.text_pair and len(options.text_pair) != len(options.text):
+        raise UserError(
+            f"--text has {len(options.text)} texts and --text-pair {len(options.text_pair)}. Give as many of each."
+        )
+    columns = [column for column in (options.text, options.text_pair) if column]
+    if text_count and text_count != len(columns):
+        fix = "Give each second text with --text-pair" if text_count == 2 else "Drop --text-pair"
+        raise UserError(f"This model was trained on {'pairs of' if text_count == 2 else 'single'} texts. {fix}.")
+    texts = [[unicodedata.normalize("NFC", text.strip()) for text in column] for column in columns]
+    return Split("--text", [str(row) for row in range(len(options.text))], texts, None)

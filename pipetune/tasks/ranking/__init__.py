@@ -1,0 +1,1 @@
+"""Re-ranking a first-stage run."""

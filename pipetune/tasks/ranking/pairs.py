@@ -1,0 +1,41 @@
+"""Training pairs: for each query in turn, a relevant candidate and one of the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+import numpy as np
+
+from pipetune.data_utils.trec import Candidates, Qrels
+from pipetune.utilities.errors import UserError
+
+
+@dataclass(frozen=True)
+class PairSampler:
+    queries: Sequence[tuple[list[int], list[int]]]  # the relevant candidates of each, and the others
+    candidates: int
+    epoch_size: int
+    without_relevant: int
+    without_other: int
+
+    @classmethod
+    def of(cls, candidates: Candidates, qrels: Qrels, epoch_size: int) -> PairSampler:
+        """A candidate that nobody judged counts as not relevant."""
+        by_query: dict[str, tuple[list[int], list[int]]] = {}
+        for index, (query, document) in enumerate(candidates.pairs):
+            by_query.setdefault(query, ([], []))[qrels.get(query, {}).get(document, 0) <= 0].append(index)
+        usable = [kinds for kinds in by_query.values() if all(kinds)]
+        lacking = [sum(not kinds[side] for kinds in by_query.values()) for side in (0, 1)]
+        if not usable:
+            raise UserError(
+                f"No query in {candidates.path} can be trained on: {lacking[0]:,} have no relevant candidate, and "
+                f"{lacking[1]:,} have no other. Check that --qrels uses the same ids, and list both kinds."
+            )
+        return cls(usable, len(candidates), epoch_size, lacking[0], lacking[1])
+
+    def draw(self, random: np.random.RandomState) -> np.ndarray:
+        passes = -(-self.epoch_size // len(self.queries))
+        turns = np.concatenate([random.permutation(len(self.queries)) for _ in range(passes)])[: self.epoch_size]
+        pairs = np.array([[kind[random.randint(len(kind))] for kind in self.queries[turn]] for turn in turns], np.int64)
+        return pairs[:, 0] * self.candidates + pairs[:, 1]

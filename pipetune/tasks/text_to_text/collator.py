@@ -1,0 +1,65 @@
+"""Micro-batches of sources and their targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.examples import Examples
+from pipetune.data_utils.packing import Row, Shape
+
+
+@dataclass(frozen=True)
+class TextPairCollator:
+    """A fixed shape's length is that of the source side. The target side is in the proportion of the two limits."""
+
+    sources: Examples
+    targets: Examples
+    max_source: int
+    max_target: int
+    start_id: int
+
+    def _sides(self, example: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.sources.segment(example, 0)[0], self.targets.segment(example, 0)[0]
+
+    def sizes(self, example: int, shape: Shape | None = None) -> Sequence[int]:
+        source, target = map(len, self._sides(example))
+        return [max(source, -(-target * self.max_source // self.max_target)) if shape else source + target]
+
+    def loss_weights(self, examples: np.ndarray) -> np.ndarray:
+        """Each target token gets its example's weight, so the loss is the mean over the update's tokens."""
+        return np.full(len(examples), 1 / sum(len(self._sides(example)[1]) for example in examples))
+
+    def collate(self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None) -> MicroBatch:
+        texts = [[self._sides(piece.example) for piece in row] for row in rows]
+        if shape:
+            count, lengths = shape.rows, [shape.length, -(-shape.length * self.max_target // self.max_source)]
+        else:
+            count = max(1, len(rows))
+            lengths = [max((sum(len(pair[side]) for pair in row) for row in texts), default=1) for side in (0, 1)]
+        source_ids, source_segments = np.zeros((2, count, lengths[0]), np.int32)
+        target_ids, target_segments, labels = np.zeros((3, count, lengths[1]), np.int32)
+        loss_weights, examples = np.zeros(labels.shape, np.float32), np.full(labels.shape, -1, np.int64)
+        for index, row in enumerate(rows):
+            source_end = target_end = 0
+            for segment, (piece, (source, target)) in enumerate(zip(row, texts[index]), 1):
+                source_end, target_end = source_end + len(source), target_end + len(target)
+                left, right = (
+                    np.s_[index, source_end - len(source) : source_end],
+                    np.s_[index, target_end - len(target) : target_end],
+                )
+                source_ids[left], source_segments[left], target_segments[right] = source, segment, segment
+                target_ids[right], labels[right] = [self.start_id, *target[:-1]], target
+                loss_weights[right], examples[right] = weights.get(piece.example, 0), piece.example
+        inputs = {
+            "source_ids": source_ids,
+            "source_segments": source_segments,
+            "target_ids": target_ids,
+            "target_segments": target_segments,
+            "seed": np.zeros((1, 2), np.int32),
+        }
+        real_tokens = int(np.count_nonzero(source_segments) + np.count_nonzero(target_segments))
+        return MicroBatch(inputs, labels, loss_weights, examples, real_tokens, source_ids.size + labels.size)

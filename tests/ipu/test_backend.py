@@ -1,0 +1,178 @@
+"""The real entry script on the IPU back end, against the host back end that HOST_PYTHON runs.
+
+With the stand-in on PYTHONPATH these run on the CPU. With a Poplar SDK they run on its IPUs, or on its emulator under
+TF_POPLAR_FLAGS=--use_ipu_model; those that read the stand-in's log then skip.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pipetune.backends.ipu import sdk
+from tests import kit
+
+pytestmark = [pytest.mark.ipu, pytest.mark.skipif(not sdk.is_installed(), reason="needs a Poplar SDK or the stand-in")]
+
+# 6 updates in executions of 4, so that two updates only pad the last one.
+ON_IPU = {"backend": "ipu", "precision": "float32", "global_batches_per_log": 4}
+RECIPES = {
+    "SGD": {**kit.PLAIN_SGD, "optimizer_opts.learning_rate.schedule_name": "constant"},
+    "AdamW": {"optimizer_opts.weight_decay_rate": 0.3, "optimizer_opts.learning_rate.head_learning_rate": 0.006},
+    "LAMB": {"optimizer_opts.name": "LAMB", "optimizer_opts.max_grad_norm": 0.1},
+}
+
+
+class Runner:
+    def __init__(self, options):
+        self.options, self.log = options, options.folder / "events.jsonl"
+        self.environment = {"POPLAR_STANDIN_LOG": str(self.log), "XDG_CACHE_HOME": str(options.folder / "cache")}
+        self.environment["HF_HOME"] = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+
+    def flags(self, name, **changes):
+        return self.options.flags(**changes, run_dir=str(self.options.folder / name))
+
+    def script(self, *flags, status=0):
+        return "".join(kit.run_script(*flags, status=status, **self.environment))
+
+    def ipu(self, name="ipu", **changes):
+        self.output = self.script(*self.flags(name, **{**ON_IPU, **changes}))
+        return self.options.folder / name
+
+    def host_script(self, *flags):
+        if "HOST_PYTHON" not in os.environ:
+            pytest.skip("HOST_PYTHON must name the Python of an environment with the host back end")
+        command = [os.environ["HOST_PYTHON"], str(kit.ROOT / "run_seq_classification.py"), *flags]
+        subprocess.run(command, env={**os.environ, "PYTHONPATH": ""}, check=True)
+
+    def host(self, name="host", **changes):
+        if not (self.options.folder / name).exists():
+            self.host_script(*self.flags(name, **changes))
+        return self.options.folder / name
+
+    def events(self, kind):
+        if not self.log.exists():
+            pytest.skip("reads the stand-in's log")
+        return [event for event in map(json.loads, self.log.read_text().splitlines()) if event["event"] == kind]
+
+
+@pytest.fixture
+def run(options):
+    return Runner(options)
+
+
+@pytest.fixture(scope="module")
+def shared_run(module_options):
+    return Runner(module_options)
+
+
+def results(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def assert_same_training(folder, expected, start):
+    kit.assert_close(*kit.without_noise(kit.changes(folder, start), kit.changes(expected, start)), relative=1e-3)
+    assert results(folder)["train"]["updates"] == results(expected)["train"]["updates"]
+    assert results(folder)["validation"]["rows"] == results(expected)["validation"]["rows"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "stages", "replicas", "schedule"),
+    [
+        ("SGD", 1, 1, None),
+        ("SGD", 1, 2, None),
+        ("SGD", 3, 1, "1f1b"),
+        ("SGD", 3, 2, None),
+        ("AdamW", 3, 2, "sequential"),
+        ("LAMB", 3, 1, None),
+    ],
+)
+def test_training_matches_the_host(run, shared_run, optimizer, stages, replicas, schedule):
+    recipe = RECIPES[optimizer]
+    layout = {"pipeline.stages": stages, "global_batch.replicas": replicas, "pipeline.schedule": schedule}
+    ours, expected = run.ipu(**recipe, **layout), shared_run.host(optimizer, **recipe)
+    assert_same_training(ours, expected, run.options())
+    assert results(ours)["validation"]["loss"] == pytest.approx(results(expected)["validation"]["loss"], rel=1e-3)
+
+    logged, each = kit.read_records(ours)[0], kit.read_records(expected)[:4]
+    assert logged["loss"] == pytest.approx(sum(record["loss"] for record in each) / 4, rel=1e-3)
+    assert logged["accuracy"] == sum(record["accuracy"] for record in each) / 4
+    assert [logged[n] for n in ("learning_rate", "grad_norm")] == pytest.approx(
+        [each[-1][n] for n in ("learning_rate", "grad_norm")], rel=1e-3
+    )
+    for moment in Path(expected).glob("checkpoints/update-00000006/*_moment.safetensors"):
+        kit.assert_close(
+            *(kit.load_file(str(f / moment.relative_to(expected))) for f in (ours, expected)), relative=1e-3
+        )
+
+
+@pytest.mark.parametrize("task", ["vanilla_bert", "cedr_knrm", "cedr_pacrr", "cedr_drmm", "t5"])
+def test_the_other_tasks_match_the_host(run, tmp_path, task):
+    changes = kit.text_to_text(tmp_path / "data") if task == "t5" else kit.ranking(tmp_path / "data", task)
+    changes.update(RECIPES["SGD"], stop_after_updates=2)
+    changes["optimizer_opts.learning_rate.max_learning_rate"] = 0.02 if task == "t5" else 0.1
+    ours, expected = run.ipu(**changes, **{"pipeline.stages": 3}), run.host(**changes)
+    assert_same_training(ours, expected, run.options(**changes))
+    assert results(ours)["validation"] == results(expected)["validation"]
+
+
+def test_a_run_moves_from_the_host_to_the_ipu_and_back(run, shared_run):
+    folder = run.host("moving", **RECIPES["AdamW"], stop_after_updates=2)
+    resume = ["--resume", str(folder), "--precision", "float32"]
+    run.script(*resume, "--backend", "ipu", "--pipeline.stages", "2", "--stop-after-updates", "5")
+    run.host_script(*resume, "--backend", "cpu")
+    assert_same_training(folder, shared_run.host("AdamW", **RECIPES["AdamW"]), run.options())
+
+
+def test_compile_only_fills_the_cache_with_the_real_runs_graphs(run):
+    changes = {"pipeline.stages": 3, "validation.every": 4, "data.test_file": run.options.files["validation_file"]}
+    changes.update(precision="auto", dropout=0.1)
+    assert not run.ipu("compiled", **changes, compile_only=True, enable_wandb=True).exists()
+    assert "loss" not in run.output
+    compiled = run.events("compilation")
+    assert [event["cached"] for event in compiled] == [False, False]
+
+    folder = run.ipu(**changes)
+    again = run.events("compilation")[2:]  # two validations and a test share one
+    assert [(event["hash"], event["cached"]) for event in again] == [(event["hash"], True) for event in compiled]
+    assert "float16" in run.output
+    assert kit.read_records(folder)[0]["loss_scale"] == 1024
+    assert (results(folder)["train"]["skipped_updates"], results(folder)["test"]["rows"]) == (0, 23)
+
+
+def test_an_overflow_shows_and_changes_nothing(run):
+    changes = {**ON_IPU, "precision": "float16", "optimizer_opts.loss_scaling": 1e9, "checkpoint.every_updates": 4}
+    assert "has not been finite" in run.script(*run.flags("ipu", **changes), status=1)
+    saved = run.options.folder / "ipu/checkpoints/update-00000004"
+    start = kit.weights_in(run.options.model)
+    kit.assert_identical(
+        {n: kit.weights_in(saved)[n] for n in start}, {n: v.astype("float16") for n, v in start.items()}
+    )
+
+
+def test_graphcores_config_runs_unchanged_and_auto_picks_the_ipu(run, tmp_path):
+    (tmp_path / "tiny.json").write_text(json.dumps(kit.graphcore_config(tmp_path)))
+    flags = "--generated-dataset true --total-num-train-samples 30 --max-seq-length 16"
+    output = run.script("--config", str(tmp_path / "tiny.json"), *flags.split())
+    assert "Layout: ipu, 3 stages" in output
+    assert " samples/sec" in output
+
+
+@kit.needs_shared_data
+def test_mrpc_validation_scores_408_rows(run):
+    glue = {"data.train_file": [], "data.validation_file": [], "dataset_dir": str(kit.SHARED / "glue")}
+    folder = run.ipu(**glue, do_training=False, **{"pipeline.stages": 3, "global_batch.replicas": 2})
+    assert results(folder)["validation"]["rows"] == len(kit.read_rows(folder / "predictions/validation.csv")) == 408
+
+
+def test_two_popdist_instances_match_the_host(run, shared_run, tmp_path):
+    pytest.importorskip("poplar_standin", reason="a real launch needs poprun")
+    (tmp_path / "exchange").mkdir()
+    launch = {f"POPLAR_STANDIN_{name}": "2" for name in ("REPLICAS", "INSTANCES")}
+    launch.update(run.environment, POPLAR_STANDIN_EXCHANGE=str(tmp_path / "exchange"))
+    flags = run.flags("ipu", **ON_IPU, **RECIPES["SGD"], **{"pipeline.stages": 2})
+    for process in [kit.start_script(*flags, **launch, POPLAR_STANDIN_INSTANCE=index) for index in "01"]:
+        kit.finished(process)
+    assert_same_training(tmp_path / "ipu", shared_run.host("SGD", **RECIPES["SGD"]), run.options())
