@@ -9,11 +9,12 @@ from tests import kit
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
 os.environ.pop("TF_CONFIG", None)
 prepare_environment()
-choose_matrix_library(768)  # the same in this process and its children, whose weights are compared bit for bit
 
 # The IPU tests run in the SDK's environment and all others in the host's; `make test-ipu` builds the former.
 if sys.version_info < (3, 10):
     collect_ignore_glob = ["test_*.py", "files/*"]
+else:
+    choose_matrix_library(768)  # the same in this process and its children, whose weights are compared bit for bit
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """T5 against transformers, its files, and whole runs."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -180,3 +181,15 @@ def test_lines_stay_aligned(tmp_path):
         read(tmp_path, {"a.en": "a\nb\n", "a.de": "a\nb\nc\n"}, **pair)
     with pytest.raises(pipetune.UserError, match="--train-target-file"):
         read(tmp_path, files, **{"data.train_file": "a.en"})
+
+
+@kit.needs_shared_data
+@pytest.mark.skipif("PIPETUNE_LONG_TESTS" not in os.environ, reason="takes a minute; set PIPETUNE_LONG_TESTS=1")
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_greedy_output_on_100_sentences_of_multi30k(name):
+    sources = (kit.SHARED / "translation/multi30k/val.en").read_text().splitlines()[:100]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer([f"{PREFIX} {source}" for source in sources], padding=True, return_tensors="pt")
+    expected = tokenizer.batch_decode(load(name).generate(**inputs, max_new_tokens=48), skip_special_tokens=True)
+    ours = pipetune.predict(name, text=sources, prefix=PREFIX, max_target_length=48)
+    assert [row["prediction"] for row in ours] == [text.strip() for text in expected]

@@ -154,6 +154,7 @@ class TextToTextTask:
                 "scale_decoder_outputs": writer.spec.scales_output,
                 "tie_word_embeddings": writer.spec.scales_output,  # which is where transformers reads the scaling
                 "decoder_start_token_id": writer.spec.start_id,
+                "eos_token_id": writer.spec.end_id,
             },
             settings={
                 "task": "text_to_text",
