@@ -125,9 +125,7 @@ PARTS: dict[str, Callable[[Recipes], Iterator[Row]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="See docs/benchmarks.md.")
-    parser.add_argument(
-        "--runs", type=Path, default=Path("runs/accuracy"), help="Runs in it are not repeated."
-    )
+    parser.add_argument("--runs", type=Path, default=Path("runs/accuracy"), help="Runs in it are not repeated.")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
     arguments.runs.mkdir(parents=True, exist_ok=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
-from typing import Callable, Sequence
+from typing import Callable, NoReturn, Sequence
 
 from pipetune.utilities.aliases import APPLY_ALIASES
 from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
@@ -88,6 +89,13 @@ def _complain(message: str) -> None:
 
     sys.stdout.flush()
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    """`main` for a process of its own."""
+    status = main(arguments)
+    gc.freeze()  # or Python would spend seconds at exit on looking for cycles among TensorFlow's objects
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

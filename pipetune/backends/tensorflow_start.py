@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -38,6 +39,18 @@ def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
             os.close(terminal)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """An import makes a million objects and no garbage, and Python's collector would look through them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def prepare_environment() -> None:
     if "tensorflow" not in sys.modules:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if log.isEnabledFor(logging.DEBUG) else "3")
@@ -54,7 +67,7 @@ def choose_matrix_library(model_width: int) -> None:
 def import_tensorflow() -> Any:
     prepare_environment()
     try:
-        with native_noise_hidden():
+        with native_noise_hidden(), _collector_paused():
             import keras
             import tensorflow as tf
     except ModuleNotFoundError as error:

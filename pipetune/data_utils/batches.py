@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from pipetune.data_utils.order import Order
 from pipetune.data_utils.packing import Row, Shape, Sizes, one_per_row, pack_fixed, pack_free
 
-_PREDICTION_TOKENS = 768  # per micro-batch of free shape: enough for fast products, and still in cache
+_PREDICTION_TOKENS = 1280  # per micro-batch of free shape: enough for fast products, and still in cache
 _PREDICTION_WINDOW = 256  # examples packed together into fixed shapes
 
 
@@ -106,22 +107,19 @@ def prediction_batches(collator: Collator, examples: Sequence[int], batching: Ba
         groups = [examples[i : i + _PREDICTION_WINDOW] for i in range(0, len(examples), _PREDICTION_WINDOW)]
         planned = (rows for group in groups for rows in pack_fixed({e: sizes[e] for e in group}, batching.shape))
     else:
-        planned = (batching.arrange(group, 1)[0] for group in _by_similar_length(sizes))
+        planned = (batching.arrange(group, 1)[0] for group in _by_similar_length(sizes, batching.replicas))
     for rows in planned:
         yield collator.collate(rows, {}, batching.shape)
 
 
-def _by_similar_length(sizes: Sizes) -> Iterator[Sizes]:
-    group: dict[int, Sequence[int]] = {}
-    tokens = 0
-    for example in sorted(sizes, key=lambda example: -max(sizes[example])):
-        group[example] = sizes[example]
-        tokens += sum(sizes[example])
-        if tokens >= _PREDICTION_TOKENS:
-            yield group
-            group, tokens = {}, 0
-    if group:
-        yield group
+def _by_similar_length(sizes: Sizes, replicas: int) -> Iterator[Sizes]:
+    """Groups with nearly equal numbers of tokens, and as many for each replica, so that all finish together."""
+    examples = sorted(sizes, key=lambda example: -max(sizes[example]))
+    tokens = np.array([sum(sizes[example]) for example in examples])
+    count = replicas * -(-tokens.sum() // (replicas * _PREDICTION_TOKENS))
+    turns = (np.cumsum(tokens) - tokens / 2) * count // tokens.sum()
+    for _, group in groupby(zip(turns, examples), lambda pair: pair[0]):
+        yield {example: sizes[example] for _, example in group}
 
 
 def input_shapes(collator: Collator, shape: Shape | None) -> dict[str, tuple[int | None, ...]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import sys
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,6 +33,17 @@ from pipetune.model.block import BlockFactory
 
 _STATISTICS = ("loss", "correct", "counted")
 _PREDICTION_DEPTH = 32  # micro-batches per replica between two drains of the pipeline
+
+
+@contextlib.contextmanager
+def _prompt_thread_switches() -> Iterator[None]:
+    """By default, a thread that packs keeps one that only wants to start a program waiting for 5 ms."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, 2e-4))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 class HostEngine:
@@ -177,7 +190,7 @@ class HostEngine:
             if update < stop:
                 coming.append(ahead.submit(feed.micro_batches, update, self._replicas))
 
-        with ThreadPoolExecutor(1, thread_name_prefix="pipetune-input") as ahead:
+        with ThreadPoolExecutor(1, thread_name_prefix="pipetune-input") as ahead, _prompt_thread_switches():
             prepare(start)
             for update in range(start, stop):
                 # Packing holds the interpreter's lock, which the stages need all the time and the weight update hardly.

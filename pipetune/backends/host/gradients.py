@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import chain, islice
 from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
+from pipetune.backends.host.programs import Program, once
+from pipetune.model.blueprint import Parameter
 
 _FEWEST_ROWS = 256
 
@@ -29,20 +32,34 @@ class GradientSum:
                 self.dense[name] = gradient
 
 
-def take_total(name: str, shape: Sequence[int], sums: Sequence[GradientSum], device: str) -> tf.Tensor:
-    """The whole gradient of one weight on `device`, added up in the order of `sums`, which give it up."""
+def _take_parts(name: str, shape: Sequence[int], sums: Sequence[GradientSum], device: str) -> list[tf.Tensor]:
     parts = [on_device(own.dense.pop(name), device) for own in sums if name in own.dense]
     slices = [piece for own in sums for piece in own.sparse.pop(name, ())]
     if slices:
         rows, indices = (tf.concat([on_device(piece[side], device) for piece in slices], 0) for side in (0, 1))
         parts.append(tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=indices, num_segments=shape[0]))
-    if not parts:
-        return tf.zeros(shape)
-    return parts[0] if len(parts) == 1 else tf.raw_ops.AddN(inputs=parts)
+    return parts or [tf.zeros(shape)]
+
+
+def take_totals(parameters: Sequence[Parameter], sums: Sequence[GradientSum], device: str) -> dict[str, tf.Tensor]:
+    """The whole gradient of each weight on `device`, added up in the order of `sums`, which give them up."""
+    parts = {p.name: _take_parts(p.name, p.shape, sums, device) for p in parameters}
+    several = {name: own for name, own in parts.items() if len(own) > 1}
+    counts = tuple(map(len, several.values()))
+
+    def add(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        rest = iter(tensors)
+        return [tf.add_n(list(islice(rest, count))) for count in counts]
+
+    totals = {name: own[0] for name, own in parts.items()}
+    if several:  # one call, since a small model would spend longer on a call per tensor than on the sums
+        program = once(("sums", counts), lambda: Program(add, [tf.TensorSpec(None)] * sum(counts), xla=False))
+        totals.update(zip(several, program(*chain.from_iterable(several.values()))))
+    return totals
 
 
 def take_rows(name: str, shape: Sequence[int], sums: Sequence[GradientSum], device: str) -> tf.IndexedSlices:
-    """As `take_total` for a table that is only looked up: each row that was read, once.
+    """The same for a table that is only looked up: each row that was read, once.
 
     Rows of zeros round their number up to a power of two, because XLA compiles the update for each number anew.
     """

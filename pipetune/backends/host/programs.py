@@ -6,6 +6,7 @@ Weights are arguments, so all blocks with the same settings share one trace and 
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from typing import Any, Callable, Hashable, Iterable, Sequence, TypeVar
 
@@ -74,14 +75,16 @@ def _extract(feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor], *, xla: b
 
 _Made = TypeVar("_Made")
 _made: dict[Hashable, Any] = {}
+_making = threading.RLock()
 
 
 def once(key: Hashable, make: Callable[[], _Made]) -> _Made:
     """Programs hold no weights, so the most recent ones serve later runs of this process too."""
-    _made[key] = _made.pop(key) if key in _made else make()
-    if len(_made) > _MOST_KEPT:
-        del _made[next(iter(_made))]
-    return _made[key]
+    with _making:
+        _made[key] = _made.pop(key) if key in _made else make()
+        if len(_made) > _MOST_KEPT:
+            del _made[next(iter(_made))]
+        return _made[key]
 
 
 class BlockPrograms:

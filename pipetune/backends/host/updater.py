@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
-from pipetune.backends.host.gradients import GradientSum, take_rows, take_total
+from pipetune.backends.host.gradients import GradientSum, take_rows, take_totals
 from pipetune.backends.host.programs import Program, once
 from pipetune.backends.plan import Plan
 from pipetune.data_utils.batches import seed_pair
@@ -129,10 +129,12 @@ class Updater:
         """Each weight's gradient over all micro-batches, replicas and stages, on the weight's device."""
 
         def work(_: int, group: _Group) -> dict[str, Any]:
-            return {
-                p.name: (take_rows if p.name in self._sparse else take_total)(p.name, p.shape, sums, group.device)
+            rows = {
+                p.name: take_rows(p.name, p.shape, sums, group.device)
                 for p in group.parameters
+                if p.name in self._sparse
             }
+            return {**rows, **take_totals([p for p in group.parameters if p.name not in rows], sums, group.device)}
 
         return {name: gradient for part in self._on_groups(work) for name, gradient in part.items()}
 
