@@ -90,8 +90,8 @@ class Recipes:
             files[option] = self._runs / f"cranfield.{option}"
             files[option].write_text("".join(line for line in lines if int(line.split()[0]) % 5 in rests))
         common = {
-            **{"model": BERT_TINY, "qrels": folder / "qrels.txt", "global_batch.size": 16, "num_epochs": 3},
-            **{"datafiles": [folder / "documents.tsv", folder / "queries.tsv"], "validation.metric": "ndcg_at_20"},
+            **{"model": BERT_TINY, "qrels": folder / "qrels.txt", "global_batch.size": 16, "num_epochs": 2},
+            **{"datafiles": [folder / "documents.tsv", folder / "queries.tsv"], "validation.every": "end"},
             **{"optimizer_opts.weight_decay_rate": 0, "optimizer_opts.max_grad_norm": 0, **files},
             _RATES: {"schedule_name": "constant", "max_learning_rate": 1e-4, "head_learning_rate": 1e-3},
         }

@@ -12,7 +12,7 @@ from pipetune.backends.host.devices import on_device
 from pipetune.backends.host.programs import Program, once
 from pipetune.model.blueprint import Parameter
 
-_FEWEST_ROWS = 256
+_FEWEST_ROWS = 1024
 
 
 class GradientSum:
@@ -65,7 +65,7 @@ def take_rows(name: str, shape: Sequence[int], sums: Sequence[GradientSum], devi
     """
     slices = [piece for own in sums for piece in own.sparse.pop(name, ())]
     read, places = np.unique(np.concatenate([np.asarray(indices) for _, indices in slices]), return_inverse=True)
-    indices = np.zeros(max(_FEWEST_ROWS, 1 << (len(read) - 1).bit_length()), np.int32)
+    indices = np.zeros(min(shape[0], max(_FEWEST_ROWS, 1 << (len(read) - 1).bit_length())), np.int32)
     indices[: len(read)] = read
     every_row = tf.concat([on_device(rows, device) for rows, _ in slices], 0)
     rows = tf.raw_ops.UnsortedSegmentSum(data=every_row, segment_ids=places, num_segments=len(indices))
