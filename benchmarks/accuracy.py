@@ -89,9 +89,11 @@ class Recipes:
         for option, rests in {"train_pairs": (1, 2, 3), "valid_run": (4,), "test_run": (0,)}.items():
             files[option] = self._runs / f"cranfield.{option}"
             files[option].write_text("".join(line for line in lines if int(line.split()[0]) % 5 in rests))
+        stray = self._runs / "cranfield.stray"  # the run's author indexed a record marker as a document
+        stray.write_text("doc\t.I\t\n")
         common = {
             **{"model": BERT_TINY, "qrels": folder / "qrels.txt", "global_batch.size": 16, "num_epochs": 2},
-            **{"datafiles": [folder / "documents.tsv", folder / "queries.tsv"], "validation.every": "end"},
+            **{"datafiles": [folder / "documents.tsv", folder / "queries.tsv", stray], "validation.every": "end"},
             **{"optimizer_opts.weight_decay_rate": 0, "optimizer_opts.max_grad_norm": 0, **files},
             _RATES: {"schedule_name": "constant", "max_learning_rate": 1e-4, "head_learning_rate": 1e-3},
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -118,6 +119,8 @@ def print_predictions(options: PredictOptions) -> None:
     """For the command line: a table for `--text`, and CSV or a TREC run for a file."""
     with terminal.logging_to(sys.stderr, options.logging):
         if not options.text:
+            if isinstance(sys.stdout, io.TextIOWrapper):  # a file's worth of data, whatever the locale
+                sys.stdout.reconfigure(encoding="utf-8", errors="replace")
             _stream(options, sys.stdout, ".csv")
             return
         rows = []

@@ -32,6 +32,7 @@ from pipetune.keras_extensions.outfeed import OutfeedQueue, UpdateReport, total
 from pipetune.model.block import BlockFactory
 
 _STATISTICS = ("loss", "correct", "counted")
+_TYPICAL_SHARE = 0.9
 _PREDICTION_DEPTH = 32  # micro-batches per replica between two drains of the pipeline
 
 
@@ -62,7 +63,7 @@ class HostEngine:
         self._read = Program(lambda: [variable.value() for variable in self._weights.values()], [], xla=False)
         self._step_outfeed, self._update_outfeed = OutfeedQueue(), OutfeedQueue()
         self._scale = LossScale.for_precision(plan.precision, job.options.optimizer_opts.loss_scaling)
-        self._applied_updates = 0
+        self._applied_updates = self._timeline_tokens = 0
         self.is_chief = cluster.is_chief
         # A CPU's stages are threads on the same cores and memory, so all lanes share one copy of the weights.
         lanes = min(this_machine().cores, len(self._replicas) * len(plan.stages))
@@ -167,15 +168,15 @@ class HostEngine:
                 update=update,
             )
         self._scale.record(overflowed=not math.isfinite(norm))
-        self._keep_timeline(started, drained)
+        tokens = sum(batch.real_tokens for share in shares for batch in share)
+        if tokens >= _TYPICAL_SHARE * self._timeline_tokens:  # an epoch's short last update is not typical
+            self._timeline_tokens = tokens
+            self._keep_timeline(started, drained)
 
     def _keep_timeline(self, started: float, drained: float) -> None:
-        spans = self._pipeline.spans
-        # An epoch's short last update is not typical.
-        if len(spans) >= sum(span.kind != "update" for span in self.timeline):
-            places = sorted({(span.replica, span.stage) for span in spans})
-            spans = spans + [Span(*place, "update", drained, time.perf_counter()) for place in places]
-            self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
+        places = sorted({(span.replica, span.stage) for span in self._pipeline.spans})
+        spans = self._pipeline.spans + [Span(*place, "update", drained, time.perf_counter()) for place in places]
+        self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
 
     def compile_training(self, feed: TrainingFeed) -> None:
         gradients = self.gradients([[self._job.filler]] * len(self._replicas))
