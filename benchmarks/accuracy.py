@@ -67,10 +67,10 @@ class Recipes:
         yield self._row("banking77, defaults", banking, ["accuracy"], "test")
 
         emotions = _files(self._data / "tables/goemotions", train="train.tsv", validation="dev.tsv")
-        yield self._row("GoEmotions", {**_tiny(3, 1e-3), **emotions}, ["micro_f1", "macro_f1", "roc_auc"])
+        yield self._row("GoEmotions", {**_tiny(2, 1e-3), **emotions}, ["micro_f1", "macro_f1", "roc_auc"])
 
         records = _files(self._data / "tfrecord/mrpc", train="train.tf_record", validation="eval.tf_record")
-        yield from self._over_seeds("mrpc, TFRecords", {**_tiny(4, 1e-4), **records}, ["accuracy", "f1"])
+        yield self._row("mrpc 1, TFRecords", {**_tiny(4, 1e-4), **records, "seed": 1}, ["accuracy", "f1"])
 
     def phases(self) -> Iterator[Row]:
         nusax = self._data / "tables/nusax"

@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from benchmarks.samples import BATCH, SEED, Rows, unshuffled
 from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
 from pipetune.model.source import ModelSource
 
+PEERS = ("full", "dynamic", "grouping")
 TASKS = ("sst2", "mrpc")
 RECIPE = {
     "backend": "cpu",
@@ -34,6 +35,7 @@ class Bench:
     data: Path | None
     repeats: int
     updates: int
+    peers: Sequence[str]
     folder: Path
 
     @property
@@ -51,6 +53,7 @@ class Bench:
             shuffled, grouped = rows.shuffled_updates(self.updates), rows.grouped_updates(self.updates, self.folder)
             # Fully padded updates all cost the same, so one of them is enough.
             peers = {"full padding": shuffled[: 2 * BATCH], "dynamic padding": shuffled, "length grouping": grouped}
+            peers = {name: chosen for name, chosen in peers.items() if any(word in name for word in self.peers)}
             options = {**TIMED, "data.train_file": rows.write(self.folder / "ours.jsonl", unshuffled(shuffled))}
             contestants = {"pipetune": partial(train_pipetune, options)}
             for name, chosen in peers.items():
@@ -189,12 +192,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=lambda path: Path(path).resolve(), help="See docs/benchmarks.md.")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="Of the training part.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--updates", type=int, default=4, help="Timed updates per run, after one to warm up.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for part in arguments.parts:
-            PARTS[part](Bench(arguments.data, arguments.repeats, arguments.updates, Path(folder)))
+            PARTS[part](Bench(arguments.data, arguments.repeats, arguments.updates, arguments.peers, Path(folder)))
 
 
 if __name__ == "__main__":
