@@ -1,23 +1,20 @@
-# Teaches Flan-T5 to write a subject line for a customer's message.
+# Teaches Flan-T5 to answer with a support message's class, as a word. Translations and summaries differ only in the data.
 task: text_to_text
 model: google/flan-t5-small
-prefix: "subject:"
+prefix: "Is this message about billing, delivery, account or product?"
 max_seq_length: 128
-max_target_length: 32
+max_target_length: 8
 
 data:
-  train_file: samples/subjects/train.csv
-  validation_file: samples/subjects/validation.csv
+  train_file: samples/tickets/train.csv
+  validation_file: samples/tickets/validation.csv
 
-num_epochs: 6
+num_epochs: 2
 global_batch:
-  size: 8
+  size: 16
 
 optimizer_opts:
   learning_rate:
     schedule_name: warmuplinear
-    max_learning_rate: 1e-3
-    warmup_updates: 3
-
-validation:
-  every: 15
+    max_learning_rate: 5e-4
+    warmup_updates: 4
