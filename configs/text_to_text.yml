@@ -1,4 +1,5 @@
-# Teaches Flan-T5 to answer with a support message's class, as a word. Translations and summaries differ only in the data.
+# Teaches Flan-T5 to answer with a support message's class, as a word.
+# Translations and summaries differ only in the data.
 task: text_to_text
 model: google/flan-t5-small
 prefix: "Is this message about billing, delivery, account or product?"

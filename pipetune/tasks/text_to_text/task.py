@@ -85,7 +85,8 @@ class TextToTextTask:
         # Tried on a few rows, so that its names are known, and its faults are found, before training.
         trial = [column[:2] for column in (sample[0], sample[1], sample[1])]
         own_names = list(metrics.own_scores(evaluator, *trial)) if evaluator and sample[1] else []
-        self.metric_names = list(dict.fromkeys([*own_names, *["exact_match"] * self._as_labels, "bleu", "exact_match"]))
+        has_bleu = not self._as_labels or options.validation.metric == "bleu"
+        self.metric_names = list(dict.fromkeys([*own_names, *["bleu"] * has_bleu, "exact_match"]))
         self.resolved_options: dict[str, Any] = {"max_seq_length": writer.max_source, "prefix": writer.prefix}
         if options.do_training and not options.optimizer_opts.learning_rate.max_learning_rate:
             self.resolved_options["optimizer_opts.learning_rate.max_learning_rate"] = _DEFAULT_RATE
