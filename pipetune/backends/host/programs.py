@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from itertools import chain
 from typing import Any, Callable, Hashable, Iterable, Sequence, TypeVar
 
 import tensorflow as tf
@@ -27,10 +28,8 @@ class Program:
         self.concrete = tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*like)
         self._captures = self.concrete.captured_inputs
         self._name, self._outputs = self.concrete.inference_fn.name, len(self.concrete.outputs)
-        attributes = context.context().function_call_options.as_attrs()
-        # A stage is a thread already. Handing each of a CPU's operations on to a pool would only add waiting.
-        executor = "" if tf.config.list_logical_devices("GPU") else "SINGLE_THREADED_EXECUTOR"
-        self._attributes = ("executor_type", executor, "config_proto", attributes["config_proto"])
+        # Keep the default executor: the single-threaded one deadlocks when more stages run than the pool has threads.
+        self._attributes = tuple(chain(*context.context().function_call_options.as_attrs().items()))
 
     def __call__(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         inputs = [*tensors, *self._captures]
