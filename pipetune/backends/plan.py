@@ -37,6 +37,7 @@ class Plan:
     recomputation: bool
     xla: bool
     batching: Batching
+    fused: bool = False  # whether the blocks that have fused CPU kernels use them
     notes: tuple[str, ...] = ()
 
     @property

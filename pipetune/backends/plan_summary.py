@@ -29,6 +29,7 @@ def headline(plan: Plan) -> str:
         *([f"micro-batches of {shape.rows} x {shape.length} tokens"] if shape else []),
         *[f"depth {plan.batching.micro_batches}"] * (plan.backend == "ipu"),
         *["XLA"] * (plan.xla and plan.backend != "ipu"),
+        *["fused kernels"] * plan.fused,
         *["recomputation"] * plan.recomputation,
     ]
     return f"{plan.backend}, {', '.join(parts)}"
@@ -66,6 +67,7 @@ def plan_record(plan: Plan) -> dict[str, Any]:
         "precision": plan.precision,
         "recomputation": plan.recomputation,
         "xla": plan.xla,
+        "fused": plan.fused,
         "batching": asdict(plan.batching),
     }
 

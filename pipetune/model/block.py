@@ -23,7 +23,7 @@ DTYPES = {
     "mixed_bfloat16": ("float32", "bfloat16"),
 }
 
-_SEEDS_PER_BLOCK = 8
+SEEDS_PER_BLOCK = 8
 _MASKED_SCORE = -1e9  # scores are float32 in every precision
 
 
@@ -83,7 +83,7 @@ class Block(keras.layers.Layer):
 
     @staticmethod
     def next_seed(seed: tf.Tensor) -> tf.Tensor:
-        return seed + tf.constant([[0, _SEEDS_PER_BLOCK]])
+        return seed + tf.constant([[0, SEEDS_PER_BLOCK]])
 
 
 def _product(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:

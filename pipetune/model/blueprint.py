@@ -40,6 +40,7 @@ class BlockSpec:
     saved_per_token: float = 0  # values kept for the backward pass, attention weights aside
     attention_heads: int = 0  # each keeps weights in proportion to the row's length
     width: int = 0  # values per token that the block hands on
+    is_gelu_encoder: bool = False  # an `EncoderBlock` with the exact GELU, for which a back end may have faster code
 
 
 def parameters_of(blocks: Iterable[BlockSpec]) -> list[Parameter]:

@@ -111,10 +111,11 @@ def encoder_block(spec: EncoderSpec, index: int, *, first_tokens_only: bool = Fa
     parameters["key_bias"] = replace(parameters["key_bias"], trainable=False)
     for role in spec.zeroed_biases:
         parameters[f"{role}_bias"] = replace(parameters[f"{role}_bias"], trainable=False, zeroed=True)
+    block = BlockSpec(f"hid_{index}", "hid", parameters, width=width, is_gelu_encoder=spec.activation == "gelu")
     if first_tokens_only:
-        return BlockSpec(f"hid_{index}", "hid", parameters, 4.5 * width**2, 3 * width, width=width)
+        return replace(block, flops_per_token=4.5 * width**2, saved_per_token=3 * width)
     flops = 8 * width**2 + 4 * width * inner
-    return BlockSpec(f"hid_{index}", "hid", parameters, flops, 10 * width + 3 * inner, spec.heads, width)
+    return replace(block, flops_per_token=flops, saved_per_token=10 * width + 3 * inner, attention_heads=spec.heads)
 
 
 def classifier_blocks(spec: EncoderSpec, outputs: int) -> list[BlockSpec]:

@@ -18,6 +18,7 @@ import tensorflow as tf
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import WEIGHTS, ExecutionListener, Job, Span
 from pipetune.backends.host import devices
+from pipetune.backends.host.implementations import Implementations
 from pipetune.backends.host.machine import this_machine
 from pipetune.backends.host.pipeline import Pipeline
 from pipetune.backends.host.programs import Program, spec_of
@@ -58,7 +59,8 @@ class HostEngine:
         factory = BlockFactory(plan.precision, placement=lambda block: tf.device(home[stage_of[block]]))
         self.model = job.build_model(factory)
         self._weights: dict[str, tf.Variable] = {name: variable.value for name, variable in factory.variables.items()}
-        self._graphs = cut_model(self.model, factory.variables, plan)
+        self._implementations = Implementations(plan, len(self._replicas) * len(plan.stages))
+        self._graphs = cut_model(self.model, factory.variables, plan, self._implementations.of)
         self._pipeline = Pipeline(plan, self._graphs, self._devices)
         self._read = Program(lambda: [variable.value() for variable in self._weights.values()], [], xla=False)
         self._step_outfeed, self._update_outfeed = OutfeedQueue(), OutfeedQueue()
@@ -135,7 +137,10 @@ class HostEngine:
 
     def gradients(self, shares: Sequence[Sequence[MicroBatch]]) -> dict[str, Any]:
         """The gradient of one update's loss, times the loss scale."""
-        totals = self._updater.totals(self._pipeline.gradients(shares, self._current_weights(), self._loss_gradient))
+        with self._implementations.running():
+            totals = self._updater.totals(
+                self._pipeline.gradients(shares, self._current_weights(), self._loss_gradient)
+            )
         return dict(zip(totals, self._workers.sum(list(totals.values())))) if self._workers else totals
 
     def _over_workers(self, values: Sequence[float]) -> Sequence[float]:
@@ -201,13 +206,16 @@ class HostEngine:
 
     def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, np.ndarray]]:
         for node in self._nodes:
-            node.programs.infer  # noqa: B018 - traced here, once, and not by several stages at a time
+            node.programs.prepare_inference()
         remaining = iter(batches)
         while chunk := list(islice(remaining, _PREDICTION_DEPTH * len(self._replicas))):
-            yield from zip(chunk, self._pipeline.outputs(chunk, self._current_weights()))
+            with self._implementations.running():
+                outputs = self._pipeline.outputs(chunk, self._current_weights())
+            yield from zip(chunk, outputs)
 
     def agree(self, *wishes: bool) -> list[bool]:
         return [votes > 0 for votes in self._over_workers([float(wish) for wish in wishes])]
 
     def close(self) -> None:
         self._pipeline.threads.shutdown(wait=False)
+        self._implementations.close()

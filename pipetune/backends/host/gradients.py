@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from itertools import chain, islice
-from typing import Any, Sequence
+from typing import Any, Callable, Optional, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from pipetune.backends.host.arrays import as_tensor
 from pipetune.backends.host.devices import on_device
 from pipetune.backends.host.programs import Program, once
 from pipetune.model.blueprint import Parameter
 
 _FEWEST_ROWS = 1024
+
+# A gradient that is still to be computed. It adds itself to a total in place, or given none makes one.
+Addend = Callable[[Optional[np.ndarray]], np.ndarray]
 
 
 class GradientSum:
@@ -21,19 +25,48 @@ class GradientSum:
     def __init__(self) -> None:
         self.dense: dict[str, tf.Tensor] = {}
         self.sparse: dict[str, list[tuple[tf.Tensor, tf.Tensor]]] = {}
+        self.arrays: dict[str, np.ndarray] = {}  # from fused blocks
+        # An addend is about as large as the activations that it replaces, so those of a lone micro-batch can wait
+        # for the update. All replicas then add to one copy of the gradients, and any idle thread can do the work.
+        self.may_put_off = False
+        self.put_off: dict[str, list[Addend]] = {}
 
     def add(self, names: Sequence[str], gradients: Sequence[Any]) -> None:
         for name, gradient in zip(names, gradients):
             if isinstance(gradient, tuple):
                 self.sparse.setdefault(name, []).append(gradient)
+            elif callable(gradient) and self.may_put_off:
+                self.put_off.setdefault(name, []).append(gradient)
+            elif callable(gradient):
+                self.arrays[name] = gradient(self.arrays.get(name))
+            elif isinstance(gradient, np.ndarray):
+                self.arrays[name] = _plus(self.arrays.get(name), gradient)
             elif name in self.dense:
                 self.dense[name] = tf.raw_ops.AddV2(x=self.dense[name], y=gradient)
             else:
                 self.dense[name] = gradient
 
 
+def _plus(total: np.ndarray | None, part: np.ndarray) -> np.ndarray:
+    return part if total is None else np.add(total, part, out=total)
+
+
+def finish_addends(name: str, sums: Sequence[GradientSum]) -> None:
+    """Computes what was put off, and leaves the sum of all arrays of this weight with the first of `sums`."""
+    total = None
+    for own in sums:
+        total = _plus(total, own.arrays.pop(name)) if name in own.arrays else total
+        for addend in own.put_off.pop(name, ()):
+            total = addend(total)
+    if total is not None:
+        sums[0].arrays[name] = total
+
+
 def _take_parts(name: str, shape: Sequence[int], sums: Sequence[GradientSum], device: str) -> list[tf.Tensor]:
+    finish_addends(name, sums)
     parts = [on_device(own.dense.pop(name), device) for own in sums if name in own.dense]
+    if name in sums[0].arrays:
+        parts.append(on_device(as_tensor(sums[0].arrays.pop(name)), device))
     slices = [piece for own in sums for piece in own.sparse.pop(name, ())]
     if slices:
         rows, indices = (tf.concat([on_device(piece[side], device) for piece in slices], 0) for side in (0, 1))

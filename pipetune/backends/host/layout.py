@@ -49,6 +49,11 @@ class _Planner:
         self.exact = options.layout == "exact"
         self.size = options.global_batch.examples_per_update
         self.xla = backend == "gpu" if options.xla is None else options.xla
+        self.fused = (
+            options.fused_kernels
+            and (backend, self._precision(), self.xla) == ("cpu", "float32", False)
+            and any(block.is_gelu_encoder for block in workload.blocks)
+        )
         self.memory = _USABLE_MEMORY * (machine.memory if backend == "cpu" else min(g.memory for g in machine.gpus))
 
     def candidates(self) -> Iterator[Plan]:
@@ -112,6 +117,8 @@ class _Planner:
         depth = depth or (-(-share // rows) if rows else 1 if stages == 1 else _MICRO_BATCHES_PER_STAGE * stages)
         if not self.xla:
             scale = 2 * model_width(workload.blocks) + 150  # measured on BERT-Tiny and BERT-base
+            if self.fused and not as_written:
+                rows = 1  # fused attention costs the same in any row, and a single row needs no padding
             return Batching(replicas, packing, None, depth, rows, None if as_written else tokens, scale)
         length = workload.max_length
         check_rows(rows, workload)
@@ -133,6 +140,7 @@ class _Planner:
             recomputation=recomputation,
             xla=self.xla,
             batching=self._batching(len(mapping), replicas, tokens),
+            fused=self.fused,
         )
         if listed or self.backend == "cpu":
             return plan

@@ -95,6 +95,7 @@ class Pipeline:
 
         def work(replica: int, stage: int, own: StagePass, links: _Links) -> GradientSum:
             batches = shares[replica]
+            own.gradients.may_put_off = len(batches) == 1 and not self._plan.recomputation
             from_loss: dict[int, Values] = {}
             for kind, index in schedules.steps(self._plan.schedule, stage, stages, len(batches)):
                 has_own = kind == schedules.BACKWARD and stage == stages - 1

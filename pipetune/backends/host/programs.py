@@ -118,6 +118,9 @@ class BlockPrograms:
     def infer(self) -> Program:
         return Program(lambda *tensors: self._call_block(tensors, training=False), self._argument_specs, xla=self._xla)
 
+    def prepare_inference(self) -> None:
+        self.infer  # noqa: B018 - traced here, once, and not by several stages at a time
+
     def prepare_training(self) -> None:
         """Traces both passes as one graph, and cuts it where the backward pass reads from the forward one."""
         if hasattr(self, "_forward"):

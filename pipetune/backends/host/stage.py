@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Dict, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping
 
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
 from pipetune.backends.host.gradients import GradientSum
-from pipetune.backends.host.programs import BlockPrograms, spec_of
+from pipetune.backends.host.programs import spec_of
 from pipetune.backends.plan import Plan
 from pipetune.model.block import Block
+
+if TYPE_CHECKING:
+    from pipetune.backends.host.fused.encoder import FusedEncoder
+    from pipetune.backends.host.programs import BlockPrograms
 
 # Tensors of the functional graph, or their gradients, by key: a model input's name, or block/output number.
 Values = Dict[str, tf.Tensor]
@@ -19,7 +23,7 @@ Values = Dict[str, tf.Tensor]
 
 @dataclass(frozen=True)
 class Node:
-    programs: BlockPrograms
+    programs: BlockPrograms | FusedEncoder
     weights: list[str]  # Hugging Face names, in the order of the programs' arguments
     trainable: list[str]
     inputs: list[str]
@@ -39,7 +43,9 @@ class StageGraph:
         return list(dict.fromkeys(name for node in self.nodes for name in node.weights))
 
 
-def cut_model(model: Any, variables: Mapping[str, Any], plan: Plan) -> list[StageGraph]:
+def cut_model(
+    model: Any, variables: Mapping[str, Any], plan: Plan, programs_of: Callable[[Block], Any]
+) -> list[StageGraph]:
     keys = {id(tensor): name for name, tensor in model.input.items()}
     names = {id(variable): name for name, variable in variables.items()}
 
@@ -48,7 +54,7 @@ def cut_model(model: Any, variables: Mapping[str, Any], plan: Plan) -> list[Stag
         keys.update({id(tensor): f"{block.name}/{index}" for index, tensor in enumerate(outputs)})
         trainable = [names[id(variable)] for variable in block.trainable_variables]
         return Node(
-            BlockPrograms.of(block, xla=plan.xla),
+            programs_of(block),
             trainable + [names[id(variable)] for variable in block.non_trainable_variables],
             trainable,
             *([keys[id(t)] for t in tensors] for tensors in (inputs, outputs)),
@@ -71,7 +77,7 @@ class StagePass:
     def __init__(self, graph: StageGraph, device: str, weights: Mapping[str, tf.Tensor], *, recompute: bool) -> None:
         self._graph, self._device, self._recompute = graph, device, recompute
         self._weights = [[on_device(weights[name], device) for name in node.weights] for node in graph.nodes]
-        self._saved: dict[int, list[Sequence[tf.Tensor]]] = {}
+        self._saved: dict[int, list[Any]] = {}
         self.gradients = GradientSum()
 
     def _local(self, tensors: Values) -> Values:

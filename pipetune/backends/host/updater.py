@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
-from pipetune.backends.host.gradients import GradientSum, take_rows, take_totals
+from pipetune.backends.host.gradients import GradientSum, finish_addends, take_rows, take_totals
 from pipetune.backends.host.programs import Program, once
 from pipetune.backends.plan import Plan
 from pipetune.data_utils.batches import seed_pair
@@ -136,6 +136,10 @@ class Updater:
             }
             return {**rows, **take_totals([p for p in group.parameters if p.name not in rows], sums, group.device)}
 
+        # Matrix by matrix and the largest first, so that all threads finish together.
+        sizes = {p.name: p.size for group in self._groups for p in group.parameters}
+        waiting = sorted({name for own in sums for name in own.put_off}, key=lambda name: -sizes[name])
+        list(self._threads.map(lambda name: finish_addends(name, sums), waiting))
         return {name: gradient for part in self._on_groups(work) for name, gradient in part.items()}
 
     def norm(self, gradients: Mapping[str, Any]) -> float:

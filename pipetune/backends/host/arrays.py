@@ -1,0 +1,22 @@
+"""NumPy arrays that become CPU tensors without a copy. The other way, `np.asarray` gives a read-only view."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+_ALIGNMENT = 64  # bytes; TensorFlow's kernels insist on it
+
+
+def aligned(shape: Sequence[int], dtype: type = np.float32) -> np.ndarray:
+    """Like `np.empty`."""
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
+
+
+def as_tensor(array: np.ndarray) -> tf.Tensor:
+    """Takes over an `aligned` array, which must not be written to afterwards."""
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
