@@ -28,6 +28,7 @@ class Job:
     objective: Callable[[Any, Any, Any], Mapping[str, Any]]
     filler: MicroBatch  # shows the arrays' ranks and types
     rates: LearningRates | None  # None if nothing is trained
+    lends_model: bool = False  # to users' callbacks, which may set its weights or keep their values
 
 
 class Span(NamedTuple):
@@ -53,7 +54,8 @@ class Engine(Protocol):
     def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
         """Sets weights or moments by their Hugging Face names."""
 
-    def tensors(self, group: str) -> Iterator[tuple[str, np.ndarray]]: ...
+    def tensors(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
+        """Perhaps views, which the next update changes."""
 
     def counters(self) -> dict[str, float]:
         """The optimizer's scalars: `applied_updates`, and the loss scale's state where it has any."""

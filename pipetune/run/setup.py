@@ -115,7 +115,7 @@ class Setup:
             )
         log_plan(self.plan, options, self.workload)
 
-    def start_engine(self) -> Engine:
+    def start_engine(self, *, lends_model: bool = False) -> Engine:
         task, shape = self.task, self.plan.batching.shape
         rates = None
         if self.options.do_training:
@@ -127,6 +127,7 @@ class Setup:
             task.objective,
             task.collator.collate([], {}, shape),
             rates,
+            lends_model,
         )
         return selection.start_engine(self.plan, job, self.cluster)
 

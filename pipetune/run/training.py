@@ -112,7 +112,7 @@ def _run(setup: Setup, callbacks: Sequence[Any]) -> dict[str, Any]:
         log.info("Run folder: %s", folder.path)
         if is_chief:
             folder.write_config(_saved_values(setup))
-        with contextlib.closing(setup.start_engine()) as engine:
+        with contextlib.closing(setup.start_engine(lends_model=bool(callbacks))) as engine:
             progress = _load(setup, engine, start)
             _check_workers_agree(setup, engine, progress)
             results = _train_and_finish(setup, engine, folder, checkpoints, progress, callbacks)

@@ -8,15 +8,15 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
-_ALIGNMENT = 64  # bytes; TensorFlow's kernels insist on it
+ALIGNMENT = 64  # bytes; TensorFlow's kernels insist on it
 
 
 def aligned(shape: Sequence[int], dtype: type = np.float32) -> np.ndarray:
     """Like `np.empty`."""
-    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
 
 
 def as_tensor(array: np.ndarray) -> tf.Tensor:
-    """Takes over an `aligned` array, which must not be written to afterwards."""
+    """The tensor shares the memory of `array`, which must be `aligned`."""
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())

@@ -19,11 +19,9 @@ from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import WEIGHTS, ExecutionListener, Job, Span
 from pipetune.backends.host import devices
 from pipetune.backends.host.implementations import Implementations
-from pipetune.backends.host.machine import this_machine
 from pipetune.backends.host.pipeline import Pipeline
 from pipetune.backends.host.programs import Program, spec_of
 from pipetune.backends.host.stage import Node, cut_model
-from pipetune.backends.host.updater import Updater
 from pipetune.backends.host.workers import Workers
 from pipetune.backends.plan import Plan
 from pipetune.data_utils.batches import MicroBatch, TrainingFeed
@@ -59,7 +57,7 @@ class HostEngine:
         factory = BlockFactory(plan.precision, placement=lambda block: tf.device(home[stage_of[block]]))
         self.model = job.build_model(factory)
         self._weights: dict[str, tf.Variable] = {name: variable.value for name, variable in factory.variables.items()}
-        self._implementations = Implementations(plan, len(self._replicas) * len(plan.stages))
+        self._implementations = Implementations(plan, len(self._replicas))
         self._graphs = cut_model(self.model, factory.variables, plan, self._implementations.of)
         self._pipeline = Pipeline(plan, self._graphs, self._devices)
         self._read = Program(lambda: [variable.value() for variable in self._weights.values()], [], xla=False)
@@ -68,16 +66,17 @@ class HostEngine:
         self._applied_updates = self._timeline_tokens = 0
         self.is_chief = cluster.is_chief
         # A CPU's stages are threads on the same cores and memory, so all lanes share one copy of the weights.
-        lanes = min(this_machine().cores, len(self._replicas) * len(plan.stages))
         self.host_devices: Sequence[str] = (
-            [home[0]] * lanes if plan.backend == "cpu" else [own[0] for own in self._devices]
+            [home[0]] * self._implementations.lanes if plan.backend == "cpu" else [own[0] for own in self._devices]
         )
         self.timeline: Sequence[Span] = ()
         if job.rates is not None:
             for node in self._nodes:
                 node.programs.prepare_training()
             self._loss = self._loss_program()
-            self._updater = Updater(plan, job.options, self._weights, home, self._pipeline.threads, self._sparse())
+            self._updater = self._implementations.updater(
+                job.options, self._weights, home, self._pipeline.threads, self._sparse()
+            )
 
     @property
     def _nodes(self) -> list[Node]:
@@ -102,17 +101,23 @@ class HostEngine:
         arrays = [tf.TensorSpec([*output.shape[:2], *a.shape[2:]], a.dtype) for a in (filler.targets, filler.weights)]
         return Program(loss, [output, *arrays, tf.TensorSpec([])], xla=self._plan.xla)
 
-    def _variables(self, group: str) -> Mapping[str, tf.Variable]:
-        return self._weights if group == WEIGHTS else self._updater.moments[group]
+    def _release_weights(self) -> None:
+        if self._job.rates is not None:
+            self._updater.release_weights()
 
     def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-        variables = self._variables(group)
+        self._release_weights()
         for name, value in tensors:
-            variables[name].assign(value.astype(variables[name].dtype.as_numpy_dtype, copy=False), read_value=False)
+            if group == WEIGHTS:
+                variable = self._weights[name]
+                variable.assign(value.astype(variable.dtype.as_numpy_dtype, copy=False), read_value=False)
+            else:
+                self._updater.set_moment(group, name, value)
 
     def tensors(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
-        for name, variable in self._variables(group).items():
-            yield name, np.asarray(variable.value())
+        if group != WEIGHTS:
+            return self._updater.moments(group)
+        return ((name, np.asarray(variable.value())) for name, variable in self._weights.items())
 
     def counters(self) -> dict[str, float]:
         scale = {"loss_scale": self._scale.value, "clean_updates": self._scale.clean_updates}
@@ -201,6 +206,8 @@ class HostEngine:
             for update in range(start, stop):
                 # Packing holds the interpreter's lock, which the stages need all the time and the weight update hardly.
                 self._update(update, coming.popleft().result(), meanwhile=partial(prepare, update + 1))
+                if self._job.lends_model:
+                    self._release_weights()
                 if listener([self._report()]):
                     return
 
@@ -218,4 +225,3 @@ class HostEngine:
 
     def close(self) -> None:
         self._pipeline.threads.shutdown(wait=False)
-        self._implementations.close()

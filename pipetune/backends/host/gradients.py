@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import abc
 from itertools import chain, islice
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from pipetune.backends.host.arrays import as_tensor
+from pipetune.backends.host.arrays import aligned, as_tensor
 from pipetune.backends.host.devices import on_device
 from pipetune.backends.host.programs import Program, once
 from pipetune.model.blueprint import Parameter
 
 _FEWEST_ROWS = 1024
 
-# A gradient that is still to be computed. It adds itself to a total in place, or given none makes one.
-Addend = Callable[[Optional[np.ndarray]], np.ndarray]
+
+class Addend(abc.ABC):
+    """A gradient that is still to be computed."""
+
+    shape: tuple[int, ...]
+
+    @abc.abstractmethod
+    def add_to(self, total: np.ndarray, *, overwrite: bool) -> None: ...
 
 
 class GradientSum:
@@ -35,38 +42,40 @@ class GradientSum:
         for name, gradient in zip(names, gradients):
             if isinstance(gradient, tuple):
                 self.sparse.setdefault(name, []).append(gradient)
-            elif callable(gradient) and self.may_put_off:
+            elif isinstance(gradient, Addend) and self.may_put_off:
                 self.put_off.setdefault(name, []).append(gradient)
-            elif callable(gradient):
-                self.arrays[name] = gradient(self.arrays.get(name))
+            elif isinstance(gradient, Addend):
+                is_first = name not in self.arrays
+                if is_first:
+                    self.arrays[name] = np.empty(gradient.shape, np.float32)
+                gradient.add_to(self.arrays[name], overwrite=is_first)
             elif isinstance(gradient, np.ndarray):
-                self.arrays[name] = _plus(self.arrays.get(name), gradient)
+                self.arrays[name] = self.arrays[name] + gradient if name in self.arrays else gradient
             elif name in self.dense:
                 self.dense[name] = tf.raw_ops.AddV2(x=self.dense[name], y=gradient)
             else:
                 self.dense[name] = gradient
 
 
-def _plus(total: np.ndarray | None, part: np.ndarray) -> np.ndarray:
-    return part if total is None else np.add(total, part, out=total)
-
-
-def finish_addends(name: str, sums: Sequence[GradientSum]) -> None:
-    """Computes what was put off, and leaves the sum of all arrays of this weight with the first of `sums`."""
-    total = None
+def take_array(name: str, sums: Sequence[GradientSum], total: np.ndarray) -> bool:
+    """Whether fused blocks gave anything for this weight. If so, `total` becomes its sum."""
+    is_first = True
     for own in sums:
-        total = _plus(total, own.arrays.pop(name)) if name in own.arrays else total
+        if name in own.arrays:
+            np.add(0 if is_first else total, own.arrays.pop(name), out=total)
+            is_first = False
         for addend in own.put_off.pop(name, ()):
-            total = addend(total)
-    if total is not None:
-        sums[0].arrays[name] = total
+            addend.add_to(total, overwrite=is_first)
+            is_first = False
+    return not is_first
 
 
 def _take_parts(name: str, shape: Sequence[int], sums: Sequence[GradientSum], device: str) -> list[tf.Tensor]:
-    finish_addends(name, sums)
     parts = [on_device(own.dense.pop(name), device) for own in sums if name in own.dense]
-    if name in sums[0].arrays:
-        parts.append(on_device(as_tensor(sums[0].arrays.pop(name)), device))
+    if any(name in own.arrays or name in own.put_off for own in sums):
+        array = aligned(shape)
+        take_array(name, sums, array)
+        parts.append(on_device(as_tensor(array), device))
     slices = [piece for own in sums for piece in own.sparse.pop(name, ())]
     if slices:
         rows, indices = (tf.concat([on_device(piece[side], device) for piece in slices], 0) for side in (0, 1))

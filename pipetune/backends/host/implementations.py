@@ -1,35 +1,55 @@
-"""Chooses what runs each block: its traced programs, or fused kernels where the plan has them."""
+"""Chooses what runs each block and the update: traced programs, or fused kernels where the plan has them.
+
+The kernels are imported only then, since that loads a compiler.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, ContextManager
+from concurrent.futures import Executor
+from typing import Any, Collection, ContextManager, Mapping, Sequence
+
+import tensorflow as tf
 
 from pipetune.backends.host.machine import this_machine
 from pipetune.backends.host.programs import BlockPrograms
+from pipetune.backends.host.updater import Updater
 from pipetune.backends.plan import Plan
 from pipetune.model.block import Block
+from pipetune.model.blueprint import parameters_of
+from pipetune.utilities.options import Options
 
 
 class Implementations:
-    def __init__(self, plan: Plan, lanes: int) -> None:
-        """`lanes` threads run blocks at the same time."""
-        self._xla, self._multiplier = plan.xla, None
-        if plan.fused:  # only then, since these imports load a compiler
-            from pipetune.backends.host.fused.products import Multiplier
-
-            self._multiplier = Multiplier(this_machine().cores, lanes)
+    def __init__(self, plan: Plan, local_replicas: int) -> None:
+        self._plan, self._cores = plan, this_machine().cores
+        self.lanes = min(self._cores, local_replicas * len(plan.stages))  # the threads that work at the same time
 
     def of(self, block: Block) -> Any:
-        if self._multiplier and block.spec.is_gelu_encoder:
-            from pipetune.backends.host.fused.encoder import FusedEncoder
+        if not (self._plan.fused and block.spec.is_gelu_encoder):
+            return BlockPrograms.of(block, xla=self._plan.xla)
+        from pipetune.backends.host.fused.encoder import FusedEncoder
 
-            return FusedEncoder(block, self._multiplier)
-        return BlockPrograms.of(block, xla=self._xla)
+        return FusedEncoder(block, self._cores // self.lanes)
+
+    def updater(
+        self,
+        options: Options,
+        weights: Mapping[str, tf.Variable],
+        devices: Sequence[str],
+        threads: Executor,
+        sparse: Collection[str],
+    ) -> Any:
+        if not (self._plan.fused and options.optimizer_opts.name == "AdamW"):
+            return Updater(self._plan, options, weights, devices, threads, sparse)
+        from pipetune.backends.host.fused.updater import FusedUpdater
+
+        trainable = [parameter for parameter in parameters_of(self._plan.blocks) if parameter.trainable]
+        return FusedUpdater(options.optimizer_opts, trainable, weights, threads, self.lanes, sparse)
 
     def running(self) -> ContextManager[Any]:
-        return self._multiplier.in_charge() if self._multiplier else contextlib.nullcontext()
+        if not self._plan.fused:
+            return contextlib.nullcontext()
+        from pipetune.backends.host.fused.products import blas_on_one_thread
 
-    def close(self) -> None:
-        if self._multiplier:
-            self._multiplier.close()
+        return blas_on_one_thread()

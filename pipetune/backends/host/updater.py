@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.host.devices import on_device
-from pipetune.backends.host.gradients import GradientSum, finish_addends, take_rows, take_totals
+from pipetune.backends.host.gradients import GradientSum, take_rows, take_totals
 from pipetune.backends.host.programs import Program, once
 from pipetune.backends.plan import Plan
 from pipetune.data_utils.batches import seed_pair
@@ -91,7 +91,7 @@ class Updater:
     ) -> None:
         """The gradients of the tables in `sparse` are never made dense."""
         self._plan, self._options, self._threads, self._sparse = plan, options, threads, sparse
-        self.moments: dict[str, dict[str, tf.Variable]] = {name: {} for name in options.optimizer_opts.moment_names}
+        self._moments: dict[str, dict[str, tf.Variable]] = {name: {} for name in options.optimizer_opts.moment_names}
         self._groups: list[_Group] = []
         owned: set[str] = set()
         for block in plan.blocks:
@@ -105,7 +105,7 @@ class Updater:
         state = []
         for parameter in parameters:
             state.append(weights[parameter.name])
-            for moments in self.moments.values():
+            for moments in self._moments.values():
                 with tf.device(device):
                     moments[parameter.name] = tf.Variable(tf.zeros(parameter.shape), trainable=False)
                 state.append(moments[parameter.name])
@@ -117,6 +117,15 @@ class Updater:
         )
         programs = once((rule, state[0].dtype, self._plan.xla), lambda: rule.programs(state, xla=self._plan.xla))
         return _Group(parameters, device, state, *programs)
+
+    def moments(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
+        return ((name, np.asarray(variable.value())) for name, variable in self._moments[group].items())
+
+    def set_moment(self, group: str, name: str, value: np.ndarray) -> None:
+        self._moments[group][name].assign(value.astype(np.float32, copy=False), read_value=False)
+
+    def release_weights(self) -> None:
+        """TensorFlow sees to it that those who keep a variable's value, or set it, do not collide with an update."""
 
     def _on_groups(self, work: Callable[[int, _Group], Any]) -> list[Any]:
         def placed(index: int) -> Any:
@@ -136,10 +145,6 @@ class Updater:
             }
             return {**rows, **take_totals([p for p in group.parameters if p.name not in rows], sums, group.device)}
 
-        # Matrix by matrix and the largest first, so that all threads finish together.
-        sizes = {p.name: p.size for group in self._groups for p in group.parameters}
-        waiting = sorted({name for own in sums for name in own.put_off}, key=lambda name: -sizes[name])
-        list(self._threads.map(lambda name: finish_addends(name, sums), waiting))
         return {name: gradient for part in self._on_groups(work) for name, gradient in part.items()}
 
     def norm(self, gradients: Mapping[str, Any]) -> float:

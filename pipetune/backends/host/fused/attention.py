@@ -12,26 +12,24 @@ from pipetune.backends.host.fused.compiling import MATRIX, MATRIX_OUT, VECTOR, V
 from pipetune.backends.host.fused.products import gemm
 from pipetune.backends.host.fused.scalars import MASK, drop, exp_of_negative
 
-_SPANS = types.Array(types.int64, 2, "C", readonly=True)
+SPANS = types.Array(types.int64, 2, "C", readonly=True)
 
 
-def spans_of(segments: np.ndarray, picked: np.ndarray | None) -> np.ndarray:
-    """[spans, 4]: where each run of queries starts and ends, and where its keys do, in the flattened rows.
+def spans_of(segments: np.ndarray, picked: np.ndarray | None) -> tuple[np.ndarray, int]:
+    """[spans, 4]: where a run of queries starts and ends, and where its keys do; and the scores that a head makes.
 
-    A segment's tokens are adjacent. The queries are all tokens, or the `picked` ones, each a span of its own.
+    Places count through all rows, and a segment's tokens are adjacent. The queries are all tokens, or the `picked`
+    ones, each a span of its own.
     """
     is_border = np.ones(segments.size + 1, bool)
     is_border[:-1].reshape(segments.shape)[:, 1:] = segments[:, 1:] != segments[:, :-1]
-    borders = np.flatnonzero(is_border)
+    borders = is_border.nonzero()[0]
     if picked is None:
-        return np.stack([borders[:-1], borders[1:]] * 2, 1)
-    queries, ends = np.arange(len(picked)), np.searchsorted(borders, picked, "right")
-    return np.stack([queries, queries + 1, borders[ends - 1], borders[ends]], 1)
-
-
-def score_counts(spans: np.ndarray) -> np.ndarray:
-    """Of each span, for one head."""
-    return (spans[:, 1] - spans[:, 0]) * (spans[:, 3] - spans[:, 2])
+        edges = [borders[:-1], borders[1:]] * 2
+    else:
+        queries, ends = np.arange(len(picked) + 1), borders.searchsorted(picked, "right")
+        edges = [queries[:-1], queries[1:], borders[ends - 1], borders[ends]]
+    return np.array(edges, np.int64).T.copy(), int((edges[1] - edges[0]) @ (edges[3] - edges[2]))
 
 
 @helper
@@ -59,18 +57,16 @@ def _softmax_gradient(shares: Any, gradient: Any) -> None:
             row[key] = share[key] * (row[key] - expected)
 
 
-@kernel(MATRIX, MATRIX, MATRIX, _SPANS, types.int64, MASK, VECTOR_OUT, VECTOR_OUT, MATRIX_OUT)
-def attend(
-    queries: Any, keys: Any, values: Any, spans: Any, heads: int, mask: Any, shares: Any, scratch: Any, out: Any
-) -> None:
-    """`shares` gets the attention weights before dropout, by span and head. `scratch` holds the largest span's."""
+@kernel(MATRIX, MATRIX, MATRIX, SPANS, types.int64, MASK, VECTOR_OUT, MATRIX_OUT)
+def attend(queries: Any, keys: Any, values: Any, spans: Any, heads: int, mask: Any, shares: Any, out: Any) -> None:
+    """`shares` gets the attention weights before dropout, by span and head."""
     size, first = queries.shape[1] // heads, 0
     scale = float32(size**-0.5)
     for span in range(len(spans)):
         asking, asked = slice(spans[span, 0], spans[span, 1]), slice(spans[span, 2], spans[span, 3])
         shape = spans[span, 1] - spans[span, 0], spans[span, 3] - spans[span, 2]
         count = shape[0] * shape[1]
-        kept = scratch[:count]
+        kept = np.empty(count, float32)
         for head in range(heads):
             own, flat = slice(head * size, (head + 1) * size), shares[first : first + count]
             gemm(queries[asking, own], False, keys[asked, own], True, scale, 0, flat.reshape(shape))
@@ -80,7 +76,7 @@ def attend(
             first += count
 
 
-@kernel(*[MATRIX] * 4, _SPANS, types.int64, MASK, VECTOR, MATRIX_OUT, *[MATRIX_OUT] * 3)
+@kernel(*[MATRIX] * 4, SPANS, types.int64, MASK, VECTOR, *[MATRIX_OUT] * 3)
 def attend_gradients(
     upstream: Any,
     queries: Any,
@@ -90,19 +86,20 @@ def attend_gradients(
     heads: int,
     mask: Any,
     shares: Any,
-    scratch: Any,
     of_queries: Any,
     of_keys: Any,
     of_values: Any,
 ) -> None:
-    """`of_keys` and `of_values` are added to, since spans may share their keys. `scratch` has two rows."""
+    for token in range(len(keys)):  # these two are sums, since spans may share their keys
+        for column in range(keys.shape[1]):
+            of_keys[token, column] = of_values[token, column] = 0
     size, first = queries.shape[1] // heads, 0
     scale = float32(size**-0.5)
     for span in range(len(spans)):
         asking, asked = slice(spans[span, 0], spans[span, 1]), slice(spans[span, 2], spans[span, 3])
         shape = spans[span, 1] - spans[span, 0], spans[span, 3] - spans[span, 2]
         count = shape[0] * shape[1]
-        kept, gradient = scratch[0, :count], scratch[1, :count]
+        kept, gradient = np.empty(count, float32), np.empty(count, float32)
         for head in range(heads):
             own, flat = slice(head * size, (head + 1) * size), shares[first : first + count]
             drop(flat, mask, first, kept)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ContextManager
 
@@ -13,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 from pipetune.backends.host.fused.compiling import kernel
 
-_SMALLEST_SHARE = 2**22  # of a product's multiplications; a smaller one is done before another thread has woken
+_SMALLEST_SHARE = 2**23  # of a product's multiplications; a smaller one is done before another thread has woken
 _COLUMN_MULTIPLE = 16  # a cache line
 
 # Called by name, since a kernel that held the address could not be cached.
@@ -22,6 +23,7 @@ llvmlite.binding.add_symbol(
 )
 _sgemm = types.ExternalFunction("pipetune_sgemm", types.void(*[types.voidptr] * 13))
 _LIBRARIES = ThreadpoolController()
+_HELPERS = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pipetune-product")  # started as they are needed
 
 
 @extending.intrinsic
@@ -58,39 +60,35 @@ def gemm(left: Any, turn_left: bool, right: Any, turn_right: bool, scale: float,
     )
 
 
-class Multiplier:
-    """Gives each of `lanes` callers its share of the cores. BLAS's own pool would serve one caller at a time."""
+def blas_on_one_thread() -> ContextManager[Any]:
+    """Its own pool would serve one stage or replica at a time."""
+    return _LIBRARIES.limit(limits=1, user_api="blas")
 
-    def __init__(self, cores: int, lanes: int) -> None:
-        self._threads = max(1, cores // lanes)
-        self._pool = ThreadPoolExecutor(max(1, lanes * (self._threads - 1)), thread_name_prefix="pipetune-product")
 
-    def in_charge(self) -> ContextManager[Any]:
-        """Keeps BLAS from using threads of its own."""
-        return _LIBRARIES.limit(limits=1, user_api="blas")
+def useful_threads(multiplications: int, threads: int) -> int:
+    return max(1, min(threads, multiplications // _SMALLEST_SHARE))
 
-    def __call__(
-        self,
-        left: np.ndarray,
-        right: np.ndarray,
-        out: np.ndarray,
-        *,
-        add: bool,
-        turn_left: bool = False,
-        turn_right: bool = False,
-    ) -> np.ndarray:
-        def part(columns: slice) -> None:
-            own = right[columns] if turn_right else right[:, columns]
-            gemm(left, turn_left, own, turn_right, 1.0, float(add), out[:, columns])
 
-        width = out.shape[1]
-        shares = max(1, min(self._threads, left.size * width // _SMALLEST_SHARE))
-        step = -(-width // (shares * _COLUMN_MULTIPLE)) * _COLUMN_MULTIPLE
-        others = [self._pool.submit(part, slice(start, start + step)) for start in range(step, width, step)]
-        part(slice(step))
-        for other in others:
-            other.result()
-        return out
+def multiply(left: Any, turn_left: bool, right: Any, turn_right: bool, add: bool, out: Any, threads: int) -> None:
+    """Writes a product to `out`, or adds it. Each thread takes some of the columns; a kernel uses its own alone."""
+    width = out.shape[1]
 
-    def close(self) -> None:
-        self._pool.shutdown(wait=False)
+    def part(start: int) -> None:
+        columns = slice(start, start + step)
+        gemm(left, turn_left, right[columns] if turn_right else right[:, columns], turn_right, 1, add, out[:, columns])
+
+    step = -(-width // (useful_threads(left.size * width, threads) * _COLUMN_MULTIPLE)) * _COLUMN_MULTIPLE
+    others = [_HELPERS.submit(part, start) for start in range(step, width, step)]
+    part(0)
+    for other in others:
+        other.result()
+
+
+@extending.overload(multiply)
+def _multiply_in_kernel(
+    left: Any, turn_left: Any, right: Any, turn_right: Any, add: Any, out: Any, threads: Any
+) -> Any:
+    def on_own_thread(left: Any, turn_left: Any, right: Any, turn_right: Any, add: Any, out: Any, threads: Any) -> Any:
+        gemm(left, turn_left, right, turn_right, 1, add, out)
+
+    return on_own_thread

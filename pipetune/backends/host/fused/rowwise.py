@@ -8,8 +8,32 @@ import numpy as np
 from numba import types
 from numpy import float32
 
-from pipetune.backends.host.fused.compiling import MATRIX, MATRIX_OUT, VECTOR, VECTOR_OUT, kernel
+from pipetune.backends.host.fused.compiling import INDICES, MATRIX, MATRIX_OUT, VECTOR, VECTOR_OUT, kernel
 from pipetune.backends.host.fused.scalars import MASK, drop, normal_distribution
+
+
+@kernel(VECTOR, MATRIX_OUT)
+def repeat_row(row: Any, out: Any) -> None:
+    for token in range(len(out)):
+        for column in range(len(row)):
+            out[token, column] = row[column]
+
+
+@kernel(MATRIX, VECTOR_OUT)
+def sum_rows(rows: Any, total: Any) -> None:
+    """Adds to `total`."""
+    for token in range(len(rows)):
+        for column in range(len(total)):
+            total[column] += rows[token, column]
+
+
+@kernel(MATRIX, INDICES, MATRIX_OUT)
+def add_rows(rows: Any, places: Any, totals: Any) -> None:
+    """Places may repeat."""
+    for token in range(len(rows)):
+        place = places[token]
+        for column in range(rows.shape[1]):
+            totals[place, column] += rows[token, column]
 
 
 @kernel(MATRIX_OUT, MATRIX_OUT)
@@ -28,11 +52,19 @@ def gelu(x: Any, slopes: Any) -> None:
                 row[column] *= normal_distribution(row[column])[0]
 
 
+@kernel(MATRIX, MATRIX_OUT)
+def gelu_gradient(slopes: Any, gradient: Any) -> None:
+    """In place."""
+    for token in range(len(slopes)):
+        for column in range(slopes.shape[1]):
+            gradient[token, column] *= slopes[token, column]
+
+
 @kernel(MATRIX, MATRIX, MASK, VECTOR, VECTOR, types.float32, MATRIX_OUT, VECTOR_OUT, MATRIX_OUT)
 def add_and_norm(
     residual: Any, branch: Any, mask: Any, gain: Any, bias: Any, epsilon: float, units: Any, inverses: Any, out: Any
 ) -> None:
-    """out = layer norm of (residual + dropout of branch). The gradient needs `units` and `inverses`."""
+    """out = layer norm of (residual + dropout of branch), and may be `branch`. The gradient needs `units` and `inverses`."""
     width = residual.shape[1]
     for token in range(len(residual)):
         unit, own, result = units[token], residual[token], out[token]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 from numba import types
@@ -43,11 +43,13 @@ def normal_distribution(x: Any) -> Any:
     return (tail if x < 0 else float32(1) - tail), bell * float32(1 / math.sqrt(2 * math.pi))
 
 
-def dropout_mask(rate: float, seed: np.ndarray, site: int) -> np.ndarray:
-    """Three numbers that stand for a mask of any size, so that the backward pass draws it again and stores none."""
+def dropout_masks(rates: Sequence[float], seed: np.ndarray) -> np.ndarray:
+    """For each rate, three numbers that stand for a mask of any size. The backward pass draws it again from them."""
     first, second = seed.tolist()
-    dropped_values = min(round(rate * _DRAW_VALUES), _DRAW_VALUES - 1)
-    return np.array([first % _DRAW_VALUES, (second + site) % _DRAW_VALUES, dropped_values], uint32)
+    masks = [
+        (first, second + site, min(round(rate * _DRAW_VALUES), _DRAW_VALUES - 1)) for site, rate in enumerate(rates)
+    ]
+    return np.array(masks, np.int64).astype(uint32)
 
 
 @helper
