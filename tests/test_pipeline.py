@@ -8,7 +8,8 @@ from pipetune.backends.host.stage import StagePass
 from tests import kit
 
 
-def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkeypatch):
+@pytest.mark.parametrize("fused", [False, True])
+def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkeypatch, fused):
     both_at_work, forward = threading.Barrier(2, timeout=60), StagePass.forward
     met = []
 
@@ -18,11 +19,12 @@ def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkey
         return forward(self, micro_batch, received, inputs)
 
     monkeypatch.setattr(StagePass, "forward", meeting)
-    with kit.started(options(**kit.exact(2, grad_acc_steps_per_replica=4))) as (setup, engine):
+    with kit.started(options(**kit.exact(2, grad_acc_steps_per_replica=4), fused_kernels=fused)) as (setup, engine):
         kit.fit(setup, engine, 0, 1)
         assert sorted(met) == [0, 1]
-        for group in ("weights", "first_moment"):
-            places = {name: variable.device[-5:] for name, variable in engine._variables(group).items()}
+        # The fused update keeps its moments in NumPy, on no device.
+        for variables in [engine._weights] if fused else [engine._weights, engine._updater._moments["first_moment"]]:
+            places = {name: variable.device[-5:] for name, variable in variables.items()}
             assert (places["bert.embeddings.LayerNorm.bias"], places["classifier.bias"]) == ("CPU:0", "CPU:1")
 
 

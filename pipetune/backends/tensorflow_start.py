@@ -40,7 +40,7 @@ def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """An import makes a million objects and no garbage, and Python's collector would look through them many times."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -67,7 +67,7 @@ def choose_matrix_library(model_width: int) -> None:
 def import_tensorflow() -> Any:
     prepare_environment()
     try:
-        with native_noise_hidden(), _collector_paused():
+        with native_noise_hidden(), collector_paused():
             import keras
             import tensorflow as tf
     except ModuleNotFoundError as error:

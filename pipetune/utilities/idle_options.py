@@ -42,6 +42,7 @@ def _rules(options: Options, backend: str, precision: str) -> Iterator[tuple[boo
     yield options.task == "text_to_text", _NOT_FOR_T5, task
     yield backend != "ipu", _IPU_ONLY, f"the back end is {backend}, not ipu"
     yield backend == "ipu", ("xla",), "the IPU always compiles static shapes"
+    yield backend != "cpu", ("fused_kernels",), f"the back end is {backend}, not cpu"
     yield not options.replace_layers, ("embedding_serialization_factor",), "replace_layers is off"
     yield (
         not options.do_training,

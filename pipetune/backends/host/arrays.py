@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,9 +11,8 @@ import tensorflow as tf
 ALIGNMENT = 64  # bytes; TensorFlow's kernels insist on it
 
 
-def aligned(shape: Sequence[int], dtype: type = np.float32) -> np.ndarray:
-    """Like `np.empty`."""
-    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+def aligned(shape: Sequence[int], dtype: type = np.float32, make: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
+    room = make(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
 
 

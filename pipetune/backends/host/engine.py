@@ -101,12 +101,9 @@ class HostEngine:
         arrays = [tf.TensorSpec([*output.shape[:2], *a.shape[2:]], a.dtype) for a in (filler.targets, filler.weights)]
         return Program(loss, [output, *arrays, tf.TensorSpec([])], xla=self._plan.xla)
 
-    def _release_weights(self) -> None:
-        if self._job.rates is not None:
-            self._updater.release_weights()
-
     def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-        self._release_weights()
+        if self._job.rates is not None:
+            self._updater.weights_exposed()
         for name, value in tensors:
             if group == WEIGHTS:
                 variable = self._weights[name]
@@ -207,7 +204,7 @@ class HostEngine:
                 # Packing holds the interpreter's lock, which the stages need all the time and the weight update hardly.
                 self._update(update, coming.popleft().result(), meanwhile=partial(prepare, update + 1))
                 if self._job.lends_model:
-                    self._release_weights()
+                    self._updater.weights_exposed()
                 if listener([self._report()]):
                     return
 

@@ -12,6 +12,7 @@ from pipetune.utilities.options import Options
 RUNTIME_BYTES = 900 * 2**20  # TensorFlow, the other libraries and the traced programs
 _ATTENTION_COPIES = 3  # the weights, their dropout mask and their product
 _TYPICAL_FREE_ROW = 192
+_KEPT_WHEN_FUSED = 8 / 11  # of a block's saved values
 
 
 def _update_tokens(options: Options, workload: Workload) -> float:
@@ -38,21 +39,24 @@ def stage_bytes(plan: Plan, options: Options, workload: Workload, stage: int, bl
     else:
         tokens = _update_tokens(options, workload) / (batching.replicas * count)
         example = min(workload.tokens_per_example or workload.max_length, workload.max_length)
-        row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing else example
+        row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing and not plan.fused else example
 
     weights = parameter_count(blocks) * (2 if plan.precision == "float16" else 4)
-    saved = [block.saved_per_token + _ATTENTION_COPIES * block.attention_heads * row for block in blocks]
+    kept, attention_copies = (_KEPT_WHEN_FUSED, 1) if plan.fused else (1, _ATTENTION_COPIES)
+    saved = [kept * block.saved_per_token + attention_copies * block.attention_heads * row for block in blocks]
     value_bytes = tokens * (4 if plan.precision == "float32" else 2.5)  # norms and softmax stay float32
     if not options.do_training:
         return weights + copies * value_bytes * max(saved)
     trained = [p for p in parameters_of(blocks) if p.trainable]
     moments = 4 * len(options.optimizer_opts.moment_names) * sum(p.size for p in trained)
-    gradients = 4 * sum(p.size * (1 if p.kind == "table" else copies) for p in trained)  # tables' stay sparse
+    # Fused blocks keep one total, and need a sum on each replica only if they cannot put their products off.
+    sums = 1 + copies * (count > 1 or plan.recomputation) if plan.fused else copies
+    gradients = 4 * sum(p.size * (not plan.fused if p.kind == "table" else sums) for p in trained)  # tables' are sparse
     held = sum(block.width for block in blocks) if plan.recomputation else sum(saved)
     in_flight = schedules.in_flight(plan.schedule, stage, len(plan.stages), count)
     activations = copies * value_bytes * (in_flight * held + (2 if plan.recomputation else 1) * max(saved))
     # With one micro-batch, a block's gradient takes the place of its activations as the backward pass goes.
-    return weights + moments + (gradients + activations if count > 1 else max(gradients, activations))
+    return weights + moments + (gradients + activations if count > 1 or plan.fused else max(gradients, activations))
 
 
 def bytes_per_stage(plan: Plan, options: Options, workload: Workload) -> list[float]:

@@ -6,6 +6,7 @@ The kernels are imported only then, since that loads a compiler.
 from __future__ import annotations
 
 import contextlib
+import importlib
 from concurrent.futures import Executor
 from typing import Any, Collection, ContextManager, Mapping, Sequence
 
@@ -15,15 +16,31 @@ from pipetune.backends.host.machine import this_machine
 from pipetune.backends.host.programs import BlockPrograms
 from pipetune.backends.host.updater import Updater
 from pipetune.backends.plan import Plan
+from pipetune.backends.tensorflow_start import collector_paused
 from pipetune.model.block import Block
 from pipetune.model.blueprint import parameters_of
+from pipetune.utilities.errors import UserError
 from pipetune.utilities.options import Options
+
+
+def _load_kernels() -> None:
+    try:
+        with collector_paused():
+            for module in ("encoder", "updater"):
+                importlib.import_module(f"pipetune.backends.host.fused.{module}")
+    except ImportError as error:
+        raise UserError(
+            f"The fused CPU kernels cannot be loaded: {error}. Install pipetune's requirements again, or do without "
+            "them, at some cost in speed: --fused-kernels false."
+        ) from None
 
 
 class Implementations:
     def __init__(self, plan: Plan, local_replicas: int) -> None:
         self._plan, self._cores = plan, this_machine().cores
         self.lanes = min(self._cores, local_replicas * len(plan.stages))  # the threads that work at the same time
+        if plan.fused:
+            _load_kernels()
 
     def of(self, block: Block) -> Any:
         if not (self._plan.fused and block.spec.is_gelu_encoder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from dataclasses import replace
 from typing import Iterator
 
@@ -49,11 +50,12 @@ class _Planner:
         self.exact = options.layout == "exact"
         self.size = options.global_batch.examples_per_update
         self.xla = backend == "gpu" if options.xla is None else options.xla
-        self.fused = (
+        self.wants_fusing = (
             options.fused_kernels
             and (backend, self._precision(), self.xla) == ("cpu", "float32", False)
             and any(block.is_gelu_encoder for block in workload.blocks)
         )
+        self.fused = self.wants_fusing and importlib.util.find_spec("numba") is not None
         self.memory = _USABLE_MEMORY * (machine.memory if backend == "cpu" else min(g.memory for g in machine.gpus))
 
     def candidates(self) -> Iterator[Plan]:
@@ -154,6 +156,8 @@ class _Planner:
 
     def explained(self, plan: Plan) -> Plan:
         """With a note, if the plan is not what the options spell out."""
+        if self.wants_fusing and not self.fused:
+            plan = replace(plan, notes=("Training on a CPU is faster with fused kernels: pip install numba",))
         batch, written = self.options.global_batch, self.written
         asked = []
         if written.device_mapping and written.device_mapping != plan.device_mapping:
@@ -173,4 +177,4 @@ class _Planner:
             f"The config asks for {'; '.join(asked)}. Folded onto {here}, with the same {self.size} examples per "
             "update; --layout exact runs it as written."
         )
-        return replace(plan, notes=(note,))
+        return replace(plan, notes=(*plan.notes, note))

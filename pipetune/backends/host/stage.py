@@ -109,11 +109,10 @@ class StagePass:
         upstream = self._local(received)
         saved = self._saved.pop(micro_batch)
         for node in reversed(self._graph.nodes):
-            of_weights, of_inputs = node.programs.backward(
-                node.programs.forward(saved.pop())[1] if self._recompute else saved.pop(),
-                [upstream.pop(key) for key in node.float_outputs],
-            )
+            kept: Any = node.programs.forward(saved.pop())[1] if self._recompute else saved.pop()
+            of_weights, of_inputs = node.programs.backward(kept, [upstream.pop(key) for key in node.float_outputs])
             self.gradients.add(node.trainable, of_weights)
+            del kept, of_weights  # or they would outlast the next block's pass
             for key, gradient in zip(node.float_inputs, of_inputs):
                 upstream[key] = upstream[key] + gradient if key in upstream else gradient
         return upstream

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import zlib
 from pathlib import Path
 from typing import Any, Callable
 
+import llvmlite.binding
 import numba
 from numba import types
+
+log = logging.getLogger(__name__)
 
 # Kernels check no bounds. Only what they write to is declared writable, so that they accept views of tensors.
 VECTOR, MATRIX = (types.Array(types.float32, rank, "C", readonly=True) for rank in (1, 2))
@@ -20,19 +25,34 @@ _SETTINGS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract", "arcp", "nsz"},
     "no_cfunc_wrapper": True,
 }
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+@functools.lru_cache(maxsize=None)
+def _cache_suffix() -> str:
+    """Numba's cache misses a change to a helper in another file, and unlike machines on one disk race for a name."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return f"_{zlib.crc32(b''.join([*sources, llvmlite.binding.get_host_cpu_name().encode()])):08x}"
+
+
+@functools.lru_cache(maxsize=None)
+def _explain_the_wait() -> None:
+    log.info("Compiling the CPU kernels, which takes about 20 s. Later runs reuse them")
 
 
 def kernel(*arguments: Any, returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
     """Compiles a function of these argument types at once. It runs without the interpreter's lock."""
 
     def compiled(function: Callable[..., Any]) -> Any:
-        # Numba's cache misses a change to a helper in another file, unless it shows in the cached name.
-        function.__qualname__ += f"_{_SOURCES:08x}"
+        function.__qualname__ += _cache_suffix()
+        compile_it = functools.partial(numba.njit, returns(*arguments), nogil=True, **_SETTINGS)
         try:
-            return numba.njit(returns(*arguments), nogil=True, cache=True, **_SETTINGS)(function)
-        except (RuntimeError, OSError):  # no folder takes the cache, or the disk is full
-            return numba.njit(returns(*arguments), nogil=True, **_SETTINGS)(function)
+            result = compile_it(cache=True)(function)
+        except Exception as error:  # the cache is damaged, or has no room; any other fault comes again
+            log.debug("%s is not cached: %s", function.__name__, error)
+            result = compile_it(cache=False)(function)
+        if result.stats.cache_misses:
+            _explain_the_wait()
+        return result
 
     return compiled
 

@@ -64,7 +64,7 @@ def gelu_gradient(slopes: Any, gradient: Any) -> None:
 def add_and_norm(
     residual: Any, branch: Any, mask: Any, gain: Any, bias: Any, epsilon: float, units: Any, inverses: Any, out: Any
 ) -> None:
-    """out = layer norm of (residual + dropout of branch), and may be `branch`. The gradient needs `units` and `inverses`."""
+    """out = norm(residual + dropout(branch)), and may be `branch`. The gradient needs `units` and `inverses`."""
     width = residual.shape[1]
     for token in range(len(residual)):
         unit, own, result = units[token], residual[token], out[token]

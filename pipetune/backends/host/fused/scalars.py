@@ -63,7 +63,8 @@ def _scrambled(bits: Any) -> Any:
 @helper
 def drop(values: Any, mask: Any, first: Any, out: Any) -> None:
     """Dropout of a vector that starts at element `first` of its mask."""
-    key, other_key, dropped_values = mask[0], mask[1], mask[2]
+    # Without the first key in the second, two masks could hold the same draws in another order.
+    key, other_key, dropped_values = mask[0], uint32(mask[1] + _scrambled(mask[0])), mask[2]
     scale = float32(_DRAW_VALUES / (_DRAW_VALUES - dropped_values))
     for index in range(len(values)):
         draw = _scrambled(uint32(_scrambled(uint32(uint32(first + index) ^ key)) + other_key))

@@ -23,7 +23,7 @@ def sum_of_squares(values: Any) -> float:
         run, squares = values[start : start + _FLOAT32_RUN], float32(0)
         for index in range(len(run)):
             squares += run[index] * run[index]
-        total += squares
+        total += float(squares)
     return total
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import deque
 from concurrent.futures import Executor, wait
 from functools import partial
@@ -57,6 +58,8 @@ class FusedUpdater:
         self._moments = {g: self._views(flat, parameters) for g, flat in zip(options.moment_names, self._flat_moments)}
         self._dense = sorted(self._views(self._gradients, dense).items(), key=lambda item: -item[1].size)
         self._weights: np.ndarray | None = None
+        self._lent: list[weakref.ref[np.ndarray]] = []  # the views that tensors were made of
+        self._were_exposed = False
         self._has_moments: dict[str, np.ndarray] = {}  # of each table's rows
 
     def _place(self, parameters: Iterable[Parameter], start: int) -> int:
@@ -75,18 +78,32 @@ class FusedUpdater:
         self._moments[group][name][...] = value
         self._has_moments.pop(name, None)
 
-    def release_weights(self) -> None:
-        """Others may have set the variables, or kept their values. The next update then works on a copy."""
-        self._weights = None
+    def weights_exposed(self) -> None:
+        """Others may set the variables, or keep their values and expect those to stay as they are."""
+        self._were_exposed = True
+
+    def _back_variables_with(self, weights: np.ndarray, *, copy: bool) -> None:
+        self._weights, self._lent = weights, []
+        for name, view in self._views(weights, self._places).items():
+            variable = self._variables[name]
+            if copy:
+                view[...] = np.asarray(variable.value())
+            variable.assign(on_device(as_tensor(view), variable.device), read_value=False)
+            self._lent.append(weakref.ref(view))
+
+    def _is_ours_alone(self, weights: np.ndarray) -> bool:
+        views, earlier = self._views(weights, self._places), self._lent
+        if not all(np.may_share_memory(np.asarray(self._variables[name].value()), views[name]) for name in views):
+            return False
+        # Once the variables have new tensors, only somebody else's can keep an earlier view alive.
+        self._back_variables_with(weights, copy=False)
+        return all(view() is None for view in earlier)
 
     def _own_weights(self) -> np.ndarray:
-        if self._weights is None:
-            self._weights = aligned([self._size])
-            self._weights.fill(0)
-            for name, view in self._views(self._weights, self._places).items():
-                variable = self._variables[name]
-                view[...] = np.asarray(variable.value())
-                variable.assign(on_device(as_tensor(view), variable.device), read_value=False)
+        if self._weights is None or (self._were_exposed and not self._is_ours_alone(self._weights)):
+            self._back_variables_with(aligned([self._size], make=np.zeros), copy=True)
+        self._were_exposed = False
+        assert self._weights is not None
         return self._weights
 
     def _share_out(self, jobs: Iterable[Callable[[], Any]]) -> list[Any]:
@@ -147,7 +164,7 @@ class FusedUpdater:
     ) -> Iterator[Callable[[], None]]:
         weights, means, squares = (self._views(flat, [table])[table.name] for flat in state)
         if table.name not in self._has_moments:
-            self._has_moments[table.name] = means.any(1) | squares.any(1)
+            self._has_moments[table.name] = np.logical_or(means.any(1), squares.any(1))
         places = np.full(len(weights), -1, np.int64)
         places[gradient.indices] = np.arange(len(gradient.indices))
         for piece in _pieces(0, len(weights), _JOB_VALUES // table.shape[1]):
