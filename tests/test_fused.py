@@ -154,7 +154,7 @@ def test_spare_cores_share_the_products(options, monkeypatch):
     expected, helped, submit = raw_gradients(options(**exact(), dropout=0.1)), [], products._HELPERS.submit
     monkeypatch.setattr(implementations, "this_machine", lambda: Machine(cores=3, memory=2**40))
     monkeypatch.setattr(products, "_SMALLEST_SHARE", 1)
-    monkeypatch.setattr(products, "_COLUMN_MULTIPLE", 1)
+    monkeypatch.setattr(products, "TILE_COLUMNS", 1)
     monkeypatch.setattr(products._HELPERS, "submit", lambda *job: helped.append(job) or submit(*job))
     assert_close(raw_gradients(options(**exact(), dropout=0.1)), expected)
     assert len(helped) == 2 * 3 * 6 * 3  # helpers, blocks, dense layers, and products for each

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 # Kernels check no bounds. Only what they write to is declared writable, so that they accept views of tensors.
 VECTOR, MATRIX = (types.Array(types.float32, rank, "C", readonly=True) for rank in (1, 2))
 VECTOR_OUT, MATRIX_OUT = (types.Array(types.float32, rank, "C") for rank in (1, 2))
+COLUMNS, COLUMNS_OUT = (types.Array(types.float32, 2, "A", readonly=only) for only in (True, False))  # of a matrix
 INDICES = types.Array(types.int64, 1, "C", readonly=True)
 
 _SETTINGS: dict[str, Any] = {

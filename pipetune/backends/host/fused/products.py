@@ -1,4 +1,4 @@
-"""Matrix products through SciPy's BLAS, which unlike TensorFlow's can add to a result in place."""
+"""Matrix products. Unlike TensorFlow's, they can add to a result in place."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from numba import extending, types
 from numba.core import cgutils
 from threadpoolctl import ThreadpoolController
 
-from pipetune.backends.host.fused.compiling import kernel
+from pipetune.backends.host.fused import tiled
+from pipetune.backends.host.fused.compiling import COLUMNS, COLUMNS_OUT, kernel
+from pipetune.backends.host.fused.vectors import SUIT_THIS_CPU, TILE_COLUMNS
 
 _SMALLEST_SHARE = 2**23  # of a product's multiplications; a smaller one is done before another thread has woken
-_COLUMN_MULTIPLE = 16  # a cache line
 
 # Called by name, since a kernel that held the address could not be cached.
 llvmlite.binding.add_symbol(
@@ -36,12 +37,9 @@ def _reference(typing_context: Any, kind: Any) -> Any:
     return types.voidptr(kind), generate
 
 
-_COLUMNS, _COLUMNS_OUT = types.Array(types.float32, 2, "A", readonly=True), types.Array(types.float32, 2, "A")
-
-
-@kernel(_COLUMNS, types.boolean, _COLUMNS, types.boolean, types.float32, types.float32, _COLUMNS_OUT)
+@kernel(COLUMNS, types.boolean, COLUMNS, types.boolean, types.float32, types.float32, COLUMNS_OUT)
 def gemm(left: Any, turn_left: bool, right: Any, turn_right: bool, scale: float, keep: float, out: Any) -> None:
-    """out = scale * left @ right + keep * out, where a turned side is transposed. Rows must be contiguous."""
+    """SciPy's BLAS: out = scale * left @ right + keep * out, where a turned side is transposed."""
     # BLAS is column-major, so it sees every matrix transposed, and the sides swap.
     _sgemm(
         _reference(np.uint8(84 if turn_right else 78)),  # T or N
@@ -60,6 +58,14 @@ def gemm(left: Any, turn_left: bool, right: Any, turn_right: bool, scale: float,
     )
 
 
+@kernel(COLUMNS, types.boolean, COLUMNS, types.boolean, types.boolean, COLUMNS_OUT)
+def _on_own_thread(left: Any, turn_left: bool, right: Any, turn_right: bool, add: bool, out: Any) -> None:
+    if SUIT_THIS_CPU and tiled.accepts(left, turn_left, turn_right, out):
+        tiled.product(left, turn_left, right, turn_right, add, out)
+    else:
+        gemm(left, turn_left, right, turn_right, 1, add, out)
+
+
 def blas_on_one_thread() -> ContextManager[Any]:
     """Its own pool would serve one stage or replica at a time."""
     return _LIBRARIES.limit(limits=1, user_api="blas")
@@ -75,9 +81,10 @@ def multiply(left: Any, turn_left: bool, right: Any, turn_right: bool, add: bool
 
     def part(start: int) -> None:
         columns = slice(start, start + step)
-        gemm(left, turn_left, right[columns] if turn_right else right[:, columns], turn_right, 1, add, out[:, columns])
+        own = right[columns] if turn_right else right[:, columns]
+        _on_own_thread(left, turn_left, own, turn_right, add, out[:, columns])
 
-    step = -(-width // (useful_threads(left.size * width, threads) * _COLUMN_MULTIPLE)) * _COLUMN_MULTIPLE
+    step = -(-width // (useful_threads(left.size * width, threads) * TILE_COLUMNS)) * TILE_COLUMNS
     others = [_HELPERS.submit(part, start) for start in range(step, width, step)]
     part(0)
     for other in others:
@@ -89,6 +96,6 @@ def _multiply_in_kernel(
     left: Any, turn_left: Any, right: Any, turn_right: Any, add: Any, out: Any, threads: Any
 ) -> Any:
     def on_own_thread(left: Any, turn_left: Any, right: Any, turn_right: Any, add: Any, out: Any, threads: Any) -> Any:
-        gemm(left, turn_left, right, turn_right, 1, add, out)
+        _on_own_thread(left, turn_left, right, turn_right, add, out)
 
     return on_own_thread
