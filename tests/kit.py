@@ -80,11 +80,11 @@ def write_small_t5(folder, *, flan):
     return str(folder)
 
 
-def text_to_text(folder, *, flan=False):
+def text_to_text(folder, *, flan=False, training_rows=43):
     """The options of a small T5 on sources whose targets are their first words."""
     folder.mkdir(exist_ok=True)
     changes = {"task": "text_to_text", "model": write_small_t5(folder / "t5", flan=flan)}
-    for seed, (split, count) in enumerate([("train", 43), ("validation", 11)]):
+    for seed, (split, count) in enumerate([("train", training_rows), ("validation", 11)]):
         texts = [row["text"].split() for row in made_up_rows(count, seed)]
         rows = [{"source": " ".join(words), "target": " ".join(words[: 1 + len(words) // 5])} for words in texts]
         changes[f"data.{split}_file"] = write_rows(folder / f"{split}.csv", rows)

@@ -91,8 +91,13 @@ def trained(request, module_options):
             )
         }
 
-    changes = kit.text_to_text(module_options.folder / str(request.param), flan=request.param)
-    recipe = {"num_epochs": 25, "validation.every": 50, "optimizer_opts.learning_rate.max_learning_rate": 0.02}
+    changes = kit.text_to_text(module_options.folder / str(request.param), flan=request.param, training_rows=601)
+    recipe = {
+        "num_epochs": 7,
+        "global_batch.size": 16,
+        "validation.every": 50,
+        "optimizer_opts.learning_rate.max_learning_rate": 0.01,
+    }
     results = pipetune.train(module_options(**changes, **recipe), evaluator=evaluator)
     return results, Path(results["run_dir"]), changes["data.validation_file"]
 
