@@ -54,11 +54,18 @@ def make_plan(options: Options, workload: Workload, cluster: Cluster) -> Plan:
         return plan_ipu(options, workload, cluster)
     if cluster.poprun_replicas:
         raise UserError(f"poprun is for IPUs, but the back end is {options.backend}. Use TF_CONFIG for several hosts.")
-    return _plan_on_host(options, workload, cluster.size)
+    plan = _plan_on_host(options, workload, cluster.size)
+    if not options.resume:  # which may go back to a stored plan. Reading the first weights can load TensorFlow
+        _choose_matrix_library(plan)
+    return plan
+
+
+def _choose_matrix_library(plan: Plan) -> None:
+    if plan.backend == "cpu":
+        choose_matrix_library(0 if plan.fused else model_width(plan.blocks))
 
 
 def _plan_on_host(options: Options, workload: Workload, hosts: int) -> Plan:
-    choose_matrix_library(model_width(workload.blocks))
     machine = this_machine()
     if options.backend == "cpu":
         return plan_host(options, workload, machine, "cpu", hosts)
@@ -80,6 +87,7 @@ def _plan_on_host(options: Options, workload: Workload, hosts: int) -> Plan:
 
 
 def start_engine(plan: Plan, job: Job, cluster: Cluster) -> Engine:
+    _choose_matrix_library(plan)
     tf = import_tensorflow()
     if plan.backend == "ipu":
         from pipetune.backends.ipu.engine import IpuEngine

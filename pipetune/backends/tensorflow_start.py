@@ -58,10 +58,13 @@ def prepare_environment() -> None:
         os.environ["KERAS_BACKEND"] = "tensorflow"
 
 
-def choose_matrix_library(model_width: int) -> None:
-    """oneDNN doubles the speed of large products, but plans each new shape at a cost that small ones never repay."""
+def choose_matrix_library(traced_width: int) -> None:
+    """oneDNN doubles the speed of large products, but plans each new shape at a cost that small ones never repay.
+
+    Its allocator also keeps all memory that it has ever had.
+    """
     if "tensorflow" not in sys.modules:
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(model_width >= _NARROWEST_FOR_ONEDNN)))
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(traced_width >= _NARROWEST_FOR_ONEDNN)))
 
 
 def import_tensorflow() -> Any:

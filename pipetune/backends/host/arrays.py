@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from typing import Callable, Sequence
 
 import numpy as np
@@ -14,6 +16,12 @@ ALIGNMENT = 64  # bytes; TensorFlow's kernels insist on it
 def aligned(shape: Sequence[int], dtype: type = np.float32, make: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
     room = make(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, however long it goes unused."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def as_tensor(array: np.ndarray) -> tf.Tensor:

@@ -13,7 +13,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Seque
 import numpy as np
 import tensorflow as tf
 
-from pipetune.backends.host.arrays import ALIGNMENT, aligned, as_tensor
+from pipetune.backends.host.arrays import ALIGNMENT, aligned, as_tensor, return_freed_memory
 from pipetune.backends.host.devices import on_device
 from pipetune.backends.host.fused import rowwise, update_kernels
 from pipetune.backends.host.gradients import GradientSum, take_array
@@ -102,6 +102,7 @@ class FusedUpdater:
     def _own_weights(self) -> np.ndarray:
         if self._weights is None or (self._were_exposed and not self._is_ours_alone(self._weights)):
             self._back_variables_with(aligned([self._size], make=np.zeros), copy=True)
+            return_freed_memory()
         self._were_exposed = False
         assert self._weights is not None
         return self._weights
