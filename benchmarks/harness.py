@@ -58,14 +58,22 @@ def train_pipetune(options: Mapping[str, Any]) -> Figures:
 
 
 def in_turn(contestants: Mapping[str, Callable[[], Figures]], repeats: int) -> dict[str, Figures]:
-    """The median of each figure. Taking turns spreads a machine's drift over all contestants."""
+    """The median, `lowest` and `highest` of each figure. Taking turns spreads a machine's drift over all."""
     runs: dict[str, list[Figures]] = {name: [] for name in contestants}
     for repeat in range(repeats):
         for name, contestant in contestants.items():
             runs[name].append(contestant())
             shown = ", ".join(f"{key} {value:.4g}" for key, value in runs[name][-1].items())
             print(f"  {repeat + 1}/{repeats} {name}: {shown}", file=sys.stderr, flush=True)
-    return {name: {key: statistics.median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
+    kinds: dict[str, Any] = {"": statistics.median, "lowest ": min, "highest ": max}
+    return {
+        name: {kind + key: pick(run[key] for run in own) for key in own[0] for kind, pick in kinds.items()}
+        for name, own in runs.items()
+    }
+
+
+def with_range(figures: Figures, key: str, decimals: int = 1) -> str:
+    return "{} ({} to {})".format(*(f"{figures[kind + key]:.{decimals}f}" for kind in ("", "lowest ", "highest ")))
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -131,8 +131,8 @@ def matrix_rate() -> Figures:
     left, right = torch.randn(2048, 768), torch.randn(768, 3072)
     best = 0.0
     for a, b in ((left, right), (left.numpy(), right.numpy())):
-        for _ in range(15):
-            started = time.perf_counter()
+        until = time.perf_counter() + 3  # long enough to meet a quiet moment
+        while (started := time.perf_counter()) < until:
             a @ b
             best = max(best, 2 * 2048 * 768 * 3072 / (time.perf_counter() - started) / 1e9)
     return {"rate": best}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,17 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from benchmarks import ours
-from benchmarks.harness import BERT_BASE, BERT_TINY, T5_SMALL, in_turn, print_table, run_job, train_pipetune
+from benchmarks.harness import (
+    BERT_BASE,
+    BERT_TINY,
+    T5_SMALL,
+    in_turn,
+    print_table,
+    run_job,
+    run_python,
+    train_pipetune,
+    with_range,
+)
 from benchmarks.samples import BATCH, SEED, Rows, unshuffled
 from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
 from pipetune.model.source import ModelSource
@@ -60,13 +71,13 @@ class Bench:
                 path, padding = rows.write(self.folder / name, chosen), "max_length" if "full" in name else False
                 contestants[name] = partial(run_job, "peer", "train", model=BERT_BASE, rows=path, padding=padding)
             medians = in_turn({**contestants, "products": partial(run_job, "peer", "matrix_rate")}, self.repeats)
-            best, table = medians.pop("products")["rate"], []
+            best, table = medians.pop("products")["highest rate"], []
             for name, own in medians.items():
                 tokens = rows.lengths[peers.get(name, shuffled)[BATCH:]].mean()
                 useful = own["rate"] * tokens * flops_per_token / 1e9
                 table.append(
                     [
-                        *(name, f"{own['rate']:.2f}", f"{medians['pipetune']['rate'] / own['rate']:.2f}x"),
+                        *(name, with_range(own, "rate", 2), f"{medians['pipetune']['rate'] / own['rate']:.2f}x"),
                         *(f"{tokens:.1f}", f"{useful:.0f} ({useful / best:.0%})"),
                         *(f"{own['memory']:.2f}", f"{own['wall']:.0f}"),
                     ]
@@ -82,7 +93,7 @@ class Bench:
         medians = in_turn(contestants, self.repeats)
         first = next(iter(medians.values()))
         rows = [
-            [name, f"{own['rate']:.2f}", f"{first['rate'] / own['rate']:.2f}x", f"{own['memory']:.2f}"]
+            [name, with_range(own, "rate", 2), f"{first['rate'] / own['rate']:.2f}x", f"{own['memory']:.2f}"]
             for name, own in medians.items()
         ]
         print_table(title, ["", unit, "the first's lead", "peak GB"], rows)
@@ -111,7 +122,7 @@ class Bench:
         }
         medians = in_turn(contestants, self.repeats)
         rows = [
-            [name, f"{own['wall']:.1f}", f"{own['wall'] / medians['pipetune']['wall']:.2f}x", f"{own['rate']:.0f}"]
+            [name, with_range(own, "wall"), f"{own['wall'] / medians['pipetune']['wall']:.2f}x", f"{own['rate']:.0f}"]
             for name, own in medians.items()
         ]
         title = "The whole command: BERT-Tiny, one epoch of SST-2, validation and export"
@@ -121,7 +132,7 @@ class Bench:
         rows = self.rows("mrpc")
         options = {
             **TIMED,
-            "data.train_file": rows.write(self.folder / "ours.jsonl", unshuffled(rows.shuffled_updates(2))),
+            "data.train_file": rows.write(self.folder / "ours.jsonl", unshuffled(rows.shuffled_updates(self.updates))),
             "layout": "exact",
             "global_batch.grad_acc_steps_per_replica": 16,
         }
@@ -196,7 +207,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--updates", type=int, default=4, help="Timed updates per run, after one to warm up.")
     arguments = parser.parse_args()
+    # A machine compiles the kernels once, so that is kept out of the runs and shown by itself.
+    kernels = "-c", "import pipetune.backends.host.fused.encoder, pipetune.backends.host.fused.updater"
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["NUMBA_CACHE_DIR"] = str(Path(folder, "kernels"))
+        first, second = (run_python(*kernels)[1]["wall"] for _ in range(2))
+        print(f"Compiling the CPU kernels took {first - second:.0f} s, which no figure below includes.")
         for part in arguments.parts:
             PARTS[part](Bench(arguments.data, arguments.repeats, arguments.updates, arguments.peers, Path(folder)))
 
