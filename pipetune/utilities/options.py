@@ -254,7 +254,7 @@ class Options(Section):
     )
     enable_stochastic_rounding: bool = option(True, "Round float16 weights at random, so that small updates count.")
     xla: Optional[bool] = option(None, "Use static shapes and XLA. Unset: on GPUs.")
-    fused_kernels: bool = option(True, "On a CPU in float32, run encoder blocks as compiled loops and BLAS calls.")
+    fused_kernels: bool = option(True, "On a CPU in float32, run encoder blocks and AdamW as compiled kernels.")
     compile_only: bool = option(False, "Compile every graph of the run and stop; for CI.")
     dry_run: bool = option(False, "Check the options, print the plan and stop; needs no TensorFlow.")
 

@@ -37,7 +37,7 @@ def _cache_suffix() -> str:
 
 @functools.lru_cache(maxsize=None)
 def _explain_the_wait() -> None:
-    log.info("Compiling the CPU kernels, which takes about 20 s. Later runs reuse them")
+    log.info("Compiling the CPU kernels, which takes about half a minute. Later runs reuse them")
 
 
 def kernel(*arguments: Any, returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
