@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import weakref
 
 import keras
 import numpy as np
@@ -11,10 +12,10 @@ import tensorflow as tf
 
 import pipetune
 from pipetune.backends.host import implementations
+from pipetune.backends.host.arrays import aligned
 from pipetune.backends.host.fused import compiling, products, rowwise, update_kernels
 from pipetune.backends.host.fused.compiling import VECTOR, VECTOR_OUT, kernel
 from pipetune.backends.host.fused.scalars import MASK, drop, dropout_masks, exp_of_negative
-from pipetune.backends.host.fused.updater import FusedUpdater
 from pipetune.backends.host.machine import Machine
 from pipetune.backends.plan_summary import plan_from_record, plan_record
 from pipetune.model.kernels import Kernels
@@ -61,6 +62,13 @@ def test_without_numba_a_run_goes_on_and_says_what_it_misses(options, monkeypatc
     plan = set_up(options()).plan
     assert not plan.fused
     assert "pip install numba" in plan.notes[0]
+
+
+def test_the_same_with_numbas_compiler_switched_off(options, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    plan = set_up(options()).plan
+    assert not plan.fused
+    assert "unset NUMBA_DISABLE_JIT" in plan.notes[0]
 
 
 def test_kernels_that_do_not_import_are_a_clear_error(options, monkeypatch):
@@ -213,20 +221,43 @@ def test_a_weight_that_a_callback_sets_is_trained_on(options):
     assert 0 < np.abs(seen[2] - 0.25).max() < 0.01
 
 
-def test_a_callback_that_only_looks_costs_no_copy_and_changes_nothing(options, monkeypatch):
-    plain, copies, original = pipetune.train(options()), [], FusedUpdater._back_variables_with
+def test_a_callback_that_looks_up_rows_changes_nothing(options):
+    """That puts a variable in TensorFlow's copy-on-read mode for good."""
 
-    def recording(self, weights, *, copy):
-        copies.append(copy)
-        original(self, weights, copy=copy)
+    class Looker(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            for weight in self.model.trainable_variables:
+                tf.gather(weight.value, [0])
 
-    monkeypatch.setattr(FusedUpdater, "_back_variables_with", recording)
-    watched = pipetune.train(options(), [Meddler(lambda _, weight: weight.numpy())])
-    assert copies == [True] + [False] * 5
-    assert_identical(kit.exported(watched["run_dir"]), kit.exported(plain["run_dir"]))
+    runs = [pipetune.train(options(dropout=0.1), callbacks) for callbacks in ([], [Looker()])]
+    assert_identical(*(kit.exported(run["run_dir"]) for run in runs))
 
 
-def test_a_damaged_cache_is_done_without(tmp_path, monkeypatch):
+def test_a_weight_that_a_callback_keeps_holds_no_other_in_memory(options, monkeypatch):
+    made, kept = [], []
+
+    def recorded(*arguments, **keywords):
+        array = aligned(*arguments, **keywords)
+        made.append(weakref.ref(array.base))
+        return array
+
+    monkeypatch.setattr("pipetune.backends.host.fused.updater.aligned", recorded)
+    meddler = Meddler(lambda _, weight: kept.append(tf.convert_to_tensor(weight.value)))
+    pipetune.train(options(), [meddler])
+    held = sum(room().nbytes for room in made if room() is not None)
+    assert 0 < held / 4 < 2 * meddler.model.count_params()
+
+
+def test_predictions_can_do_without_the_kernels(options, monkeypatch):
+    run = pipetune.train(options())["run_dir"]
+    (fused,) = pipetune.predict(run, text=["red train"])
+    monkeypatch.setitem(sys.modules, "pipetune.backends.host.fused.encoder", None)
+    with pytest.raises(pipetune.UserError, match="--fused-kernels false"):
+        pipetune.predict(run, text=["red train"])
+    assert pipetune.predict(run, text=["red train"], fused_kernels=False) == [pytest.approx(fused, abs=1e-5)]
+
+
+def test_a_damaged_cache_is_repaired(tmp_path, monkeypatch):
     def doubling():
         @kernel(VECTOR_OUT)
         def double(values):
@@ -242,3 +273,23 @@ def test_a_damaged_cache_is_done_without(tmp_path, monkeypatch):
     values = np.ones(1, np.float32)
     doubling()(values)
     assert values[0] == 2
+    assert doubling().stats.cache_hits
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError("No space left on device")
+
+    said = []
+    monkeypatch.setattr(compiling.numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile._open_for_write", full)
+    monkeypatch.setattr(compiling, "_say_once", lambda level, message: said.append(message))
+
+    @kernel(VECTOR_OUT)
+    def triple(values):
+        values[0] *= 3
+
+    values = np.ones(1, np.float32)
+    triple(values)
+    assert values[0] == 3
+    assert ["NUMBA_CACHE_DIR" in message for message in said] == [True]

@@ -30,6 +30,7 @@ class EvaluateOptions(FileFormatOptions):
     long_texts: Optional[Literal["head", "head_tail", "windows"]] = option(None, "Unset: as in training.")
     backend: Literal["auto", "ipu", "gpu", "cpu"] = option("auto", "Where to run.")
     precision: Literal["auto", Precision] = option("auto", "As for train.")
+    fused_kernels: bool = option(True, "As for train.")
     logging: LogLevel = option("INFO", "How much to print.")
 
     datafiles: OneOrMore = option(list, "The texts of the run that --input names.", group="Ranking")
@@ -43,7 +44,7 @@ class EvaluateOptions(FileFormatOptions):
 
     def as_run_options(self) -> Options:
         return Options.model_validate(
-            {"do_training": False, **self.model_dump(include={"model", "backend", "precision"})}
+            {"do_training": False, **self.model_dump(include={"model", "backend", "precision", "fused_kernels"})}
         )
 
 

@@ -75,7 +75,7 @@ class HostEngine:
                 node.programs.prepare_training()
             self._loss = self._loss_program()
             self._updater = self._implementations.updater(
-                job.options, self._weights, home, self._pipeline.threads, self._sparse()
+                job.options, self._weights, home, self._pipeline.threads, self._sparse(), lent=job.lends_model
             )
 
     @property
@@ -103,7 +103,7 @@ class HostEngine:
 
     def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
         if self._job.rates is not None:
-            self._updater.weights_exposed()
+            self._updater.weights_replaced()
         for name, value in tensors:
             if group == WEIGHTS:
                 variable = self._weights[name]
@@ -203,8 +203,6 @@ class HostEngine:
             for update in range(start, stop):
                 # Packing holds the interpreter's lock, which the stages need all the time and the weight update hardly.
                 self._update(update, coming.popleft().result(), meanwhile=partial(prepare, update + 1))
-                if self._job.lends_model:
-                    self._updater.weights_exposed()
                 if listener([self._report()]):
                     return
 

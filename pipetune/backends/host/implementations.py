@@ -30,8 +30,8 @@ def _load_kernels() -> None:
                 importlib.import_module(f"pipetune.backends.host.fused.{module}")
     except ImportError as error:
         raise UserError(
-            f"The fused CPU kernels cannot be loaded: {error}. Install pipetune's requirements again, or do without "
-            "them, at some cost in speed: --fused-kernels false."
+            f"The fused CPU kernels cannot be loaded: {str(error).rstrip('.')}. Mend the installation of Numba, "
+            "or do without them, at some cost in speed: --fused-kernels false."
         ) from None
 
 
@@ -56,13 +56,15 @@ class Implementations:
         devices: Sequence[str],
         threads: Executor,
         sparse: Collection[str],
+        *,
+        lent: bool,
     ) -> Any:
         if not (self._plan.fused and options.optimizer_opts.name == "AdamW"):
             return Updater(self._plan, options, weights, devices, threads, sparse)
         from pipetune.backends.host.fused.updater import FusedUpdater
 
         trainable = [parameter for parameter in parameters_of(self._plan.blocks) if parameter.trainable]
-        return FusedUpdater(options.optimizer_opts, trainable, weights, threads, self.lanes, sparse)
+        return FusedUpdater(options.optimizer_opts, trainable, weights, threads, self.lanes, sparse, lent=lent)
 
     def running(self) -> ContextManager[Any]:
         if not self._plan.fused:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from dataclasses import replace
 from typing import Iterator
 
@@ -41,6 +42,13 @@ def plan_host(options: Options, workload: Workload, machine: Machine, backend: s
     return replace(plan, notes=(*plan.notes, warning))
 
 
+def _remedy_for_kernels() -> str | None:
+    """What keeps them from being compiled, as far as that shows without loading Numba."""
+    if importlib.util.find_spec("numba") is None:
+        return "pip install numba"
+    return "unset NUMBA_DISABLE_JIT" if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0") else None
+
+
 class _Planner:
     def __init__(
         self, options: Options, workload: Workload, machine: Machine, backend: str, written: WrittenLayout, hosts: int
@@ -55,7 +63,7 @@ class _Planner:
             and (backend, self._precision(), self.xla) == ("cpu", "float32", False)
             and any(block.is_gelu_encoder for block in workload.blocks)
         )
-        self.fused = self.wants_fusing and importlib.util.find_spec("numba") is not None
+        self.fused = self.wants_fusing and not _remedy_for_kernels()
         self.memory = _USABLE_MEMORY * (machine.memory if backend == "cpu" else min(g.memory for g in machine.gpus))
 
     def candidates(self) -> Iterator[Plan]:
@@ -157,7 +165,7 @@ class _Planner:
     def explained(self, plan: Plan) -> Plan:
         """With a note, if the plan is not what the options spell out."""
         if self.wants_fusing and not self.fused:
-            plan = replace(plan, notes=("Training on a CPU is faster with fused kernels: pip install numba",))
+            plan = replace(plan, notes=(f"A CPU is faster with fused kernels: {_remedy_for_kernels()}",))
         batch, written = self.options.global_batch, self.written
         asked = []
         if written.device_mapping and written.device_mapping != plan.device_mapping:

@@ -124,8 +124,8 @@ class Updater:
     def set_moment(self, group: str, name: str, value: np.ndarray) -> None:
         self._moments[group][name].assign(value.astype(np.float32, copy=False), read_value=False)
 
-    def weights_exposed(self) -> None:
-        """TensorFlow sees to it that those who keep a variable's value, or set it, do not collide with an update."""
+    def weights_replaced(self) -> None:
+        """Nothing but the variables holds them here."""
 
     def _on_groups(self, work: Callable[[int, _Group], Any]) -> list[Any]:
         def placed(index: int) -> Any:

@@ -14,12 +14,20 @@ from numba import types
 
 log = logging.getLogger(__name__)
 
+if numba.config.DISABLE_JIT:
+    raise ImportError("Numba's compiler is switched off (DISABLE_JIT)")
+
 # Kernels check no bounds. Only what they write to is declared writable, so that they accept views of tensors.
 VECTOR, MATRIX = (types.Array(types.float32, rank, "C", readonly=True) for rank in (1, 2))
 VECTOR_OUT, MATRIX_OUT = (types.Array(types.float32, rank, "C") for rank in (1, 2))
 COLUMNS, COLUMNS_OUT = (types.Array(types.float32, 2, "A", readonly=only) for only in (True, False))  # of a matrix
 INDICES = types.Array(types.int64, 1, "C", readonly=True)
 
+_COMPILING = "Compiling the CPU kernels, which takes about half a minute. Later runs reuse them"
+_NOT_KEPT = (
+    "The compiled CPU kernels cannot be saved, so every run spends half a minute on them. "
+    "Set NUMBA_CACHE_DIR to a folder that is writable and has room."
+)
 _SETTINGS: dict[str, Any] = {
     "error_model": "numpy",
     # Enough to vectorise sums. The other flags would assume away the NaNs that show a diverged run.
@@ -36,8 +44,16 @@ def _cache_suffix() -> str:
 
 
 @functools.lru_cache(maxsize=None)
-def _explain_the_wait() -> None:
-    log.info("Compiling the CPU kernels, which takes about half a minute. Later runs reuse them")
+def _say_once(level: int, message: str) -> None:
+    log.log(level, message)
+
+
+def _cached(compile_it: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    try:
+        return compile_it(cache=True)(function)
+    except Exception:  # a damaged file can raise anything; a fault of another kind comes again
+        numba.njit(cache=True)(function).recompile()  # with no signatures, this only empties its cache
+        return compile_it(cache=True)(function)
 
 
 def kernel(*arguments: Any, returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
@@ -47,12 +63,13 @@ def kernel(*arguments: Any, returns: Any = types.void) -> Callable[[Callable[...
         function.__qualname__ += _cache_suffix()
         compile_it = functools.partial(numba.njit, returns(*arguments), nogil=True, **_SETTINGS)
         try:
-            result = compile_it(cache=True)(function)
-        except Exception as error:  # the cache is damaged, or has no room; any other fault comes again
+            result = _cached(compile_it, function)
+        except (OSError, RuntimeError) as error:  # the latter if no folder is writable
             log.debug("%s is not cached: %s", function.__name__, error)
-            result = compile_it(cache=False)(function)
+            _say_once(logging.WARNING, _NOT_KEPT)
+            return compile_it(cache=False)(function)
         if result.stats.cache_misses:
-            _explain_the_wait()
+            _say_once(logging.INFO, _COMPILING)
         return result
 
     return compiled

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections import deque
 from concurrent.futures import Executor, wait
 from functools import partial
@@ -32,7 +31,11 @@ def _pieces(start: int, stop: int, step: int) -> list[slice]:
 
 
 class FusedUpdater:
-    """The variables are views of `self._weights`, which changes behind TensorFlow's back."""
+    """The variables are views of `self._weights`, which changes behind TensorFlow's back.
+
+    That is not safe for a model that is `lent`: others may set its variables, keep their values, or make TensorFlow
+    copy them. Each weight is then updated in a new copy, by the same arithmetic.
+    """
 
     def __init__(
         self,
@@ -42,6 +45,8 @@ class FusedUpdater:
         threads: Executor,
         lanes: int,
         sparse: Collection[str],
+        *,
+        lent: bool,
     ) -> None:
         self._options, self._variables, self._threads, self._lanes = options, variables, threads, lanes
         self._tables = [p for p in parameters if p.name in sparse]
@@ -58,8 +63,7 @@ class FusedUpdater:
         self._moments = {g: self._views(flat, parameters) for g, flat in zip(options.moment_names, self._flat_moments)}
         self._dense = sorted(self._views(self._gradients, dense).items(), key=lambda item: -item[1].size)
         self._weights: np.ndarray | None = None
-        self._lent: list[weakref.ref[np.ndarray]] = []  # the views that tensors were made of
-        self._were_exposed = False
+        self._lent = lent
         self._has_moments: dict[str, np.ndarray] = {}  # of each table's rows
 
     def _place(self, parameters: Iterable[Parameter], start: int) -> int:
@@ -78,33 +82,21 @@ class FusedUpdater:
         self._moments[group][name][...] = value
         self._has_moments.pop(name, None)
 
-    def weights_exposed(self) -> None:
-        """Others may set the variables, or keep their values and expect those to stay as they are."""
-        self._were_exposed = True
+    def weights_replaced(self) -> None:
+        self._weights = None
 
-    def _back_variables_with(self, weights: np.ndarray, *, copy: bool) -> None:
-        self._weights, self._lent = weights, []
-        for name, view in self._views(weights, self._places).items():
-            variable = self._variables[name]
-            if copy:
-                view[...] = np.asarray(variable.value())
-            variable.assign(on_device(as_tensor(view), variable.device), read_value=False)
-            self._lent.append(weakref.ref(view))
-
-    def _is_ours_alone(self, weights: np.ndarray) -> bool:
-        views, earlier = self._views(weights, self._places), self._lent
-        if not all(np.may_share_memory(np.asarray(self._variables[name].value()), views[name]) for name in views):
-            return False
-        # Once the variables have new tensors, only somebody else's can keep an earlier view alive.
-        self._back_variables_with(weights, copy=False)
-        return all(view() is None for view in earlier)
+    def _assign(self, name: str, value: np.ndarray) -> None:
+        variable = self._variables[name]
+        variable.assign(on_device(as_tensor(value), variable.device), read_value=False)
 
     def _own_weights(self) -> np.ndarray:
-        if self._weights is None or (self._were_exposed and not self._is_ours_alone(self._weights)):
-            self._back_variables_with(aligned([self._size], make=np.zeros), copy=True)
+        if self._weights is None:
+            self._weights = aligned([self._size], make=np.zeros)
+            for name, view in self._views(self._weights, self._places).items():
+                view[...] = np.asarray(self._variables[name].value())
+                self._assign(name, view)
+                assert np.may_share_memory(view, np.asarray(self._variables[name].value()))
             return_freed_memory()
-        self._were_exposed = False
-        assert self._weights is not None
         return self._weights
 
     def _share_out(self, jobs: Iterable[Callable[[], Any]]) -> list[Any]:
@@ -152,18 +144,35 @@ class FusedUpdater:
         self, gradients: dict[str, Any], *, factor: float, rates: tuple[float, float], count: int, update: int
     ) -> None:
         self._take_in(gradients)
-        state = [self._own_weights(), *self._flat_moments]
         of_kind = partial(update_kernels.adamw_scalars, self._options, factor=factor, count=count)
         scalars = {kind: of_kind(rate=rates[kind[0]], decays=kind[1]) for kind in set(map(_kind, self._places))}
-        jobs = [job for p in self._tables for job in self._table_jobs(p, gradients[p.name], scalars[_kind(p)], state)]
+        if self._lent:
+            largest_first = sorted(self._places, key=lambda parameter: -parameter.size)
+            self._share_out(partial(self._update_copy, p, gradients[p.name], scalars[_kind(p)]) for p in largest_first)
+            return
+        weights, jobs = self._own_weights(), []
+        for table, own in zip(self._tables, self._views(weights, self._tables).values()):
+            jobs += [*self._table_jobs(table, gradients[table.name], scalars[_kind(table)], own)]
+        state = self._gradients, weights, *self._flat_moments
         for kind, piece in self._dense_jobs:
-            jobs.append(partial(update_kernels.adamw, scalars[kind], *(a[piece] for a in (self._gradients, *state))))
+            jobs.append(partial(update_kernels.adamw, scalars[kind], *(array[piece] for array in state)))
         self._share_out(jobs)
 
+    def _update_copy(self, parameter: Parameter, gradient: Any, scalars: np.ndarray) -> None:
+        weights = aligned(parameter.shape)
+        weights[...] = np.asarray(self._variables[parameter.name].value())
+        if parameter in self._tables:
+            for job in self._table_jobs(parameter, gradient, scalars, weights):
+                job()
+        else:
+            own = slice(self._places[parameter], self._places[parameter] + parameter.size)
+            update_kernels.adamw(scalars, self._gradients[own], weights.ravel(), *(m[own] for m in self._flat_moments))
+        self._assign(parameter.name, weights)
+
     def _table_jobs(
-        self, table: Parameter, gradient: tf.IndexedSlices, scalars: np.ndarray, state: Sequence[np.ndarray]
+        self, table: Parameter, gradient: tf.IndexedSlices, scalars: np.ndarray, weights: np.ndarray
     ) -> Iterator[Callable[[], None]]:
-        weights, means, squares = (self._views(flat, [table])[table.name] for flat in state)
+        means, squares = (moments[table.name] for moments in self._moments.values())
         if table.name not in self._has_moments:
             self._has_moments[table.name] = np.logical_or(means.any(1), squares.any(1))
         places = np.full(len(weights), -1, np.int64)
