@@ -41,7 +41,7 @@ def check(multiply, height, depth, width, turn_left, turn_right):
 
 
 @pytest.mark.parametrize("turns", TURNS)
-@pytest.mark.parametrize("shape", [(1, 16, 64), (5, 48, 128), (6, 256, 64), (13, 272, 192), (1111, 768, 128)])
+@pytest.mark.parametrize("shape", [(1, 16, 64), (5, 48, 128), (6, 256, 64), (13, 400, 192), (1111, 768, 128)])
 def test_whole_and_ragged_tiles_and_blocks(shape, turns):
     check(tiled.product, *shape, *turns)
 

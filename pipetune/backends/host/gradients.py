@@ -47,7 +47,7 @@ class GradientSum:
             elif isinstance(gradient, Addend):
                 is_first = name not in self.arrays
                 if is_first:
-                    self.arrays[name] = np.empty(gradient.shape, np.float32)
+                    self.arrays[name] = aligned(gradient.shape)
                 gradient.add_to(self.arrays[name], overwrite=is_first)
             elif isinstance(gradient, np.ndarray):
                 self.arrays[name] = self.arrays[name] + gradient if name in self.arrays else gradient

@@ -23,9 +23,9 @@ VECTOR_OUT, MATRIX_OUT = (types.Array(types.float32, rank, "C") for rank in (1, 
 COLUMNS, COLUMNS_OUT = (types.Array(types.float32, 2, "A", readonly=only) for only in (True, False))  # of a matrix
 INDICES = types.Array(types.int64, 1, "C", readonly=True)
 
-_COMPILING = "Compiling the CPU kernels, which takes about half a minute. Later runs reuse them"
+_COMPILING = "Compiling the CPU kernels, which takes 15 to 30 s. Later runs reuse them"
 _NOT_KEPT = (
-    "The compiled CPU kernels cannot be saved, so every run spends half a minute on them. "
+    "The compiled CPU kernels cannot be saved, so every run spends 15 to 30 s on them. "
     "Set NUMBA_CACHE_DIR to a folder that is writable and has room."
 )
 _SETTINGS: dict[str, Any] = {

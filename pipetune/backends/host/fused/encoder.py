@@ -21,7 +21,8 @@ _VECTORS += [f"{role}_{part}" for role in passes.NORM_ROLES for part in ("weight
 
 
 def _empty(*shape: int) -> np.ndarray:
-    return np.empty(shape, np.float32)
+    """Aligned, or each vector of a product's result would straddle two cache lines."""
+    return aligned(shape)
 
 
 class _MatrixGradient(Addend):
@@ -109,15 +110,15 @@ class FusedEncoder:
     def backward(self, saved: _Saved, upstream: Sequence[tf.Tensor]) -> tuple[list[Any], list[tf.Tensor]]:
         x, kept, hidden = saved.x, saved.kept, np.asarray(saved.hidden)
         context = hidden.reshape(kept.keys.shape)
-        of_dense = tuple(map(np.empty_like, (x, context, context, x, kept.inner, x)))
+        of_dense = tuple(_empty(*like.shape) for like in (x, context, context, x, kept.inner, x))
         of_vectors = tuple(np.zeros(size, np.float32) for size in self._vector_sizes)
         of_x = of_context = aligned(context.shape)
         if saved.picked is not None:
-            of_x = np.empty_like(x)
+            of_x = _empty(*x.shape)
             of_context.fill(0)
         run = passes.backward if saved.threads == 1 else passes.backward.py_func
         of_output = np.asarray(upstream[0]).reshape(x.shape)
-        run(of_output, of_dense, of_vectors, np.empty_like(x), of_x, of_context, *saved.shared)
+        run(of_output, of_dense, of_vectors, _empty(*x.shape), of_x, of_context, *saved.shared)
         if saved.picked is not None:
             rowwise.add_rows(of_x, saved.picked, of_context)
 

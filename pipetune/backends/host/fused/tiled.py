@@ -26,7 +26,7 @@ from pipetune.backends.host.fused.vectors import (
 )
 
 _LINE = 16  # values in a cache line
-_MOST_DEPTH = 256
+_MOST_DEPTH = 384 if LANES == 16 else 256  # by measurement
 _MOST_LEFT_VALUES = LANES * 2**13  # about half the second-level cache of a CPU with such vectors
 _ROWS_READ_TOGETHER = 8
 

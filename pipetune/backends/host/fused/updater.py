@@ -57,7 +57,7 @@ class FusedUpdater:
         for kind, own in groupby(dense, _kind):
             start, end = end, self._place(own, end)
             self._dense_jobs += [(kind, piece) for piece in _pieces(start, end, _JOB_VALUES)]
-        self._gradients = np.zeros(end, np.float32)
+        self._gradients = aligned([end], make=np.zeros)
         self._size = self._place(self._tables, end)
         self._flat_moments = [np.zeros(self._size, np.float32) for _ in options.moment_names]
         self._moments = {g: self._views(flat, parameters) for g, flat in zip(options.moment_names, self._flat_moments)}
