@@ -20,7 +20,8 @@ if numba.config.DISABLE_JIT:
 # Kernels check no bounds. Only what they write to is declared writable, so that they accept views of tensors.
 VECTOR, MATRIX = (types.Array(types.float32, rank, "C", readonly=True) for rank in (1, 2))
 VECTOR_OUT, MATRIX_OUT = (types.Array(types.float32, rank, "C") for rank in (1, 2))
-COLUMNS, COLUMNS_OUT = (types.Array(types.float32, 2, "A", readonly=only) for only in (True, False))  # of a matrix
+# Some columns of a matrix: rows may lie apart, but each must be contiguous.
+COLUMNS, COLUMNS_OUT = (types.Array(types.float32, 2, "A", readonly=only) for only in (True, False))
 INDICES = types.Array(types.int64, 1, "C", readonly=True)
 
 _COMPILING = "Compiling the CPU kernels, which takes 15 to 30 s. Later runs reuse them"
