@@ -21,14 +21,14 @@ lint: $(VENV)/installed-for-tests
 
 # The IPU tests compare with the host back end, which runs in the other environment.
 test-ipu: $(IPU_VENV)/installed install
-	HOST_PYTHON=$(abspath $(BIN)/python) PYTHONPATH=$(abspath tests/ipu/standin) \
-		$(IPU_VENV)/bin/pytest --numprocesses 2 --dist worksteal tests/ipu
+	HOST_PYTHON=$(abspath $(BIN)/python) PYTHONPATH=$(abspath tests/backends/ipu/standin) \
+		$(IPU_VENV)/bin/pytest --numprocesses 2 --dist worksteal tests/backends/ipu
 
 benchmark: $(VENV)/installed-for-tests
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 docs: install
-	$(BIN)/python -m pipetune.utilities.option_reference > docs/options.md
+	$(BIN)/python -m pipetune.options.reference > docs/options.md
 
 $(VENV)/installed: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -42,6 +42,6 @@ $(VENV)/installed-for-tests: $(VENV)/installed requirements-test.txt
 	$(BIN)/pip install --quiet --requirement requirements.txt --requirement requirements-test.txt
 	touch $@
 
-$(IPU_VENV)/installed: pyproject.toml requirements-ipu.txt tests/ipu/make_environment.sh
-	tests/ipu/make_environment.sh $(IPU_VENV)
+$(IPU_VENV)/installed: pyproject.toml requirements-ipu.txt tests/backends/ipu/make_environment.sh
+	tests/backends/ipu/make_environment.sh $(IPU_VENV)
 	touch $@

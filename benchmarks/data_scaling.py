@@ -11,8 +11,8 @@ import numpy as np
 
 import pipetune
 from benchmarks.harness import BERT_TINY, Figures, print_table, run_job
+from pipetune.options.config_files import SHIPPED
 from pipetune.run.setup import set_up
-from pipetune.utilities.config_files import SHIPPED
 
 
 def prepare(path: str) -> Figures:

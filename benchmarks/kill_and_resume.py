@@ -14,7 +14,7 @@ from typing import Any, Mapping, NamedTuple
 
 import pipetune
 from benchmarks.harness import BERT_TINY, ROOT, print_table
-from pipetune.utilities.config_files import SHIPPED
+from pipetune.options.config_files import SHIPPED
 
 
 class Kill(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any, Iterator, Mapping
 
 import pipetune
 from benchmarks.harness import Figures
+from pipetune.backends.cpu import estimates
 from pipetune.backends.engine import WEIGHTS
-from pipetune.backends.host import estimates
 from pipetune.run.setup import Setup, set_up
 
 

@@ -14,7 +14,7 @@ from pipetune.data_utils.encoding import encode_texts
 from pipetune.data_utils.glue import load_glue
 from pipetune.data_utils.order import Order, PhaseOrder, Shuffled
 from pipetune.data_utils.tokenizer import Tokenizer
-from pipetune.model.source import ModelSource
+from pipetune.utilities.model_source import ModelSource
 
 BATCH, SEED = 32, 1
 

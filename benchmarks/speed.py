@@ -26,7 +26,7 @@ from benchmarks.harness import (
 )
 from benchmarks.samples import BATCH, SEED, Rows, unshuffled
 from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
-from pipetune.model.source import ModelSource
+from pipetune.utilities.model_source import ModelSource
 
 PEERS = ("full", "dynamic", "grouping")
 TASKS = ("sst2", "mrpc")
@@ -208,7 +208,7 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=4, help="Timed updates per run, after one to warm up.")
     arguments = parser.parse_args()
     # A machine compiles the kernels once, so that is kept out of the runs and shown by itself.
-    kernels = "-c", "import pipetune.backends.host.fused.encoder, pipetune.backends.host.fused.updater"
+    kernels = "-c", "import pipetune.backends.cpu.fused.encoder, pipetune.backends.cpu.fused.updater"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NUMBA_CACHE_DIR"] = str(Path(folder, "kernels"))
         first, second = (run_python(*kernels)[1]["wall"] for _ in range(2))

@@ -6,22 +6,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipetune.run.applying import evaluate, predict
+    from pipetune.options.loading import load_options
+    from pipetune.options.training import Options
     from pipetune.run.training import train
+    from pipetune.serving.predict import evaluate, predict
     from pipetune.utilities.errors import TrainingError, UserError
-    from pipetune.utilities.loading import load_options
-    from pipetune.utilities.options import Options
 
 __all__ = ["Options", "TrainingError", "UserError", "evaluate", "load_options", "predict", "train"]
 
 # Imported on first use, so that `--help` and a config's mistakes answer at once.
 _MODULES = {
-    "Options": "utilities.options",
+    "Options": "options.training",
     "TrainingError": "utilities.errors",
     "UserError": "utilities.errors",
-    "evaluate": "run.applying",
-    "load_options": "utilities.loading",
-    "predict": "run.applying",
+    "evaluate": "serving.predict",
+    "load_options": "options.loading",
+    "predict": "serving.predict",
     "train": "run.training",
 }
 

@@ -8,12 +8,12 @@ import os
 import sys
 from typing import Callable, NoReturn, Sequence
 
-from pipetune.utilities.aliases import APPLY_ALIASES
-from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
+from pipetune.options.aliases import APPLY_ALIASES
+from pipetune.options.flags import Parser
+from pipetune.options.inference import EvaluateOptions, PredictOptions
+from pipetune.options.loading import load_options, validate
+from pipetune.options.training import Options
 from pipetune.utilities.errors import TrainingError, UserError, suggestion
-from pipetune.utilities.flags import Parser
-from pipetune.utilities.loading import load_options, validate
-from pipetune.utilities.options import Options
 
 _OVERVIEW = """usage: pipetune COMMAND [flags]
 
@@ -52,12 +52,12 @@ def _predict(arguments: Sequence[str]) -> None:
     values = parser.parse(arguments)
     options = validate(PredictOptions, values)
 
-    from pipetune.run import applying
+    from pipetune.serving.predict import predict, print_predictions
 
     if options.output:
-        applying.predict(**values)
+        predict(**values)
     else:
-        applying.print_predictions(options)
+        print_predictions(options)
 
 
 def _evaluate(arguments: Sequence[str]) -> None:
@@ -66,7 +66,7 @@ def _evaluate(arguments: Sequence[str]) -> None:
     values = parser.parse(arguments)
     options = validate(EvaluateOptions, values)
 
-    from pipetune.run.applying import evaluate
+    from pipetune.serving.predict import evaluate
 
     scores = evaluate(**{**values, "input": options.input})
     print(json.dumps({name: scores[name] for name in sorted(scores, key=lambda name: name != "per_class")}, indent=2))

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from pipetune.backends.tensorflow_start import choose_matrix_library, prepare_environment
+from pipetune.keras_extensions.tensorflow_start import choose_matrix_library, prepare_environment
 from tests import kit
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
@@ -12,7 +12,8 @@ prepare_environment()
 
 # The IPU tests run in the SDK's environment and all others in the host's; `make test-ipu` builds the former.
 if sys.version_info < (3, 10):
-    collect_ignore_glob = ["test_*.py", "files/*"]
+    _IPU_TESTS = kit.ROOT / "tests/backends/ipu"
+    collect_ignore = [str(path) for path in kit.ROOT.glob("tests/**/test_*.py") if path.parent != _IPU_TESTS]
 else:
     choose_matrix_library(768)  # the same in this process and its children, whose weights are compared bit for bit
 

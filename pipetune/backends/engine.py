@@ -10,7 +10,7 @@ import numpy as np
 from pipetune.data_utils.batches import MicroBatch, TrainingFeed
 from pipetune.keras_extensions.outfeed import UpdateReport
 from pipetune.keras_extensions.schedules import LearningRates
-from pipetune.utilities.options import Options
+from pipetune.options.training import Options
 
 if TYPE_CHECKING:
     from pipetune.model.block import BlockFactory

@@ -8,8 +8,8 @@ from typing import Callable, Sequence
 from pipetune.data_utils.batches import Batching, TrainingFeed
 from pipetune.model import stages as staging
 from pipetune.model.blueprint import BlockSpec
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import Options
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ import logging
 from dataclasses import asdict
 from typing import Any, Mapping, Sequence
 
-from pipetune.backends.host import estimates
+from pipetune.backends.cpu import estimates
 from pipetune.backends.ipu import estimates as ipu_estimates
 from pipetune.backends.plan import Plan, Workload
 from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.packing import Shape
 from pipetune.model import stages as staging
 from pipetune.model.blueprint import BlockSpec, parameter_count
-from pipetune.utilities import terminal
-from pipetune.utilities.options import Options
+from pipetune.options.training import Options
+from pipetune.utilities import wording
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def headline(plan: Plan) -> str:
     shape = plan.batching.shape
     parts = [
-        f"{terminal.counted(len(plan.stages), 'stage')} x {terminal.counted(plan.batching.replicas, 'replica')}",
+        f"{wording.counted(len(plan.stages), 'stage')} x {wording.counted(plan.batching.replicas, 'replica')}",
         *[plan.schedule] * (len(plan.stages) > 1),
         plan.precision,
         "packed" if plan.batching.packing else "not packed",
@@ -47,15 +47,15 @@ def log_plan(plan: Plan, options: Options, workload: Workload) -> None:
     footer = ""
     if plan.backend == "ipu":
         needs = ipu_estimates.least_bytes_per_ipu(plan, options)
-        chip = terminal.size(ipu_estimates.CHIP_BYTES)
-        rows = [[device, f"{terminal.size(need)} of {chip}"] for device, need in enumerate(needs)]
-        footer = "\n" + terminal.table(["IPU", "memory, at least (code and temporaries come on top)"], rows)
+        chip = wording.size(ipu_estimates.CHIP_BYTES)
+        rows = [[device, f"{wording.size(need)} of {chip}"] for device, need in enumerate(needs)]
+        footer = "\n" + wording.table(["IPU", "memory, at least (code and temporaries come on top)"], rows)
     elif options.dry_run:
-        columns["memory"] = [terminal.size(need) for need in estimates.bytes_per_stage(plan, options, workload)]
+        columns["memory"] = [wording.size(need) for need in estimates.bytes_per_stage(plan, options, workload)]
         columns["idle"] = [f"{share:.0%}" for share in estimates.idle_per_stage(plan, options, workload)]
-        peak = terminal.size(estimates.fullest_device_bytes(plan, options, workload))
+        peak = wording.size(estimates.fullest_device_bytes(plan, options, workload))
         footer = f"\nEstimated peak memory {'per GPU ' * (plan.backend == 'gpu')}with the runtime: {peak}"
-    log.info("Layout: %s\n%s%s", headline(plan), terminal.table(list(columns), list(zip(*columns.values()))), footer)
+    log.info("Layout: %s\n%s%s", headline(plan), wording.table(list(columns), list(zip(*columns.values()))), footer)
 
 
 def plan_record(plan: Plan) -> dict[str, Any]:

@@ -6,21 +6,21 @@ import sys
 from dataclasses import replace
 
 from pipetune.backends.cluster import Cluster
+from pipetune.backends.cpu.layout import plan_host
+from pipetune.backends.cpu.machine import Gpu, Machine, this_machine
 from pipetune.backends.engine import Engine, Job
-from pipetune.backends.host.layout import plan_host
-from pipetune.backends.host.machine import Gpu, Machine, this_machine
 from pipetune.backends.ipu import sdk
 from pipetune.backends.ipu.layout import plan_ipu
 from pipetune.backends.plan import Plan, Workload
-from pipetune.backends.tensorflow_start import (
+from pipetune.keras_extensions.tensorflow_start import (
     choose_matrix_library,
     import_tensorflow,
     native_noise_hidden,
     prepare_environment,
 )
 from pipetune.model.blueprint import model_width
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import Options
 
 _IMAGINED_GPUS = (Gpu(16 * 2**30, has_bfloat16=True),) * 8
 
@@ -98,6 +98,6 @@ def start_engine(plan: Plan, job: Job, cluster: Cluster) -> Engine:
             f"--backend {plan.backend} needs a current TensorFlow, and this is {tf.__version__}. "
             "Install pipetune in another environment, with Python 3.10 or later."
         )
-    from pipetune.backends.host.engine import HostEngine
+    from pipetune.backends.cpu.engine import HostEngine
 
     return HostEngine(plan, job, cluster)

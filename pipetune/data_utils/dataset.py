@@ -8,7 +8,7 @@ from typing import Sequence
 import numpy as np
 
 from pipetune.data_utils.examples import Examples
-from pipetune.utilities.options import Problem
+from pipetune.options.training import Problem
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 
 from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
-from pipetune.data_utils.files.encodings import decode_text
 from pipetune.utilities import hub
+from pipetune.utilities.encodings import decode_text
 from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)

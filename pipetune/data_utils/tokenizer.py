@@ -13,8 +13,8 @@ from typing import Any, Mapping, Sequence
 
 import tokenizers
 
-from pipetune.model.source import ModelSource, read_json
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.model_source import ModelSource, read_json
 
 _RUN_SETTINGS = ("max_length", "stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id")
 _NORMALIZER_KEYS = {

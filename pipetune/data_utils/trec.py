@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 from typing import AbstractSet, Dict, Iterable, Iterator, Mapping, Sequence, TextIO
 
-from pipetune.data_utils.files.cells import tidy
-from pipetune.data_utils.files.encodings import detect_encoding, read_lines
-from pipetune.data_utils.files.wording import counted, quoted
+from pipetune.data_utils.tables.cells import tidy
+from pipetune.data_utils.tables.text_files import detect_encoding, read_lines
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.wording import counted, quoted
 
 log = logging.getLogger(__name__)
 

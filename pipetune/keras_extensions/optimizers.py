@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from pipetune.utilities.options import OptimizerOptions
+from pipetune.options.training import OptimizerOptions
 
 _FLOAT32_EXPONENT_BITS = 0x7F800000
 _FLOAT16_SMALLEST_NORMAL = 2.0**-14

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from pipetune.utilities.options import LearningRateOptions
+from pipetune.options.training import LearningRateOptions
 
 _UP_DOWN_FLOOR = 1e-7  # Graphcore's, so that the first and last updates are not zero
 

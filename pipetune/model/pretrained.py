@@ -15,12 +15,11 @@ from safetensors.numpy import save_file
 
 from pipetune.data_utils.tokenizer import Tokenizer
 from pipetune.model.blueprint import Parameter
-from pipetune.model.source import ModelSource
 from pipetune.model.weights import SafetensorsStore, StartingWeights, TensorStore
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import Options
-from pipetune.utilities.run_folder import FORMAT_VERSION
-from pipetune.utilities.writing import write_json
+from pipetune.utilities.model_source import ModelSource
+from pipetune.utilities.writing import FORMAT_VERSION, write_json
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ class Pretrained:
     @functools.cached_property
     def store(self) -> TensorStore | None:
         if isinstance(self._saved, Path):
-            from pipetune.model.graphcore_checkpoint import GraphcoreCheckpoint
+            from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
 
             return GraphcoreCheckpoint(self._saved)
         source = self._saved or self._source

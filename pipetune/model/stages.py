@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Callable, List, Sequence
 
 from pipetune.model.blueprint import BlockSpec
-from pipetune.utilities.aliases import BLOCK_ALIASES
+from pipetune.options.aliases import BLOCK_ALIASES
 from pipetune.utilities.errors import UserError, suggestion
 
 Stages = List[List[BlockSpec]]

@@ -15,9 +15,9 @@ from pipetune.backends.engine import Span
 from pipetune.backends.plan_summary import headline
 from pipetune.model import stages as staging
 from pipetune.report import charts
+from pipetune.run.folder import RunFolder
 from pipetune.run.setup import Setup
 from pipetune.tasks.task import Findings
-from pipetune.utilities.run_folder import RunFolder
 from pipetune.utilities.writing import whole_file
 
 _SAMPLED_UPDATES = 30

@@ -9,9 +9,9 @@ from pipetune.backends.engine import Engine
 from pipetune.keras_extensions.callbacks.base import Audience
 from pipetune.keras_extensions.callbacks.metrics_file import MetricsFile
 from pipetune.keras_extensions.callbacks.progress_bar import ProgressBar
+from pipetune.run.folder import RunFolder
 from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup
-from pipetune.utilities.run_folder import RunFolder
 
 
 @contextlib.contextmanager

@@ -21,8 +21,7 @@ from pipetune.model.weights import SafetensorsStore
 from pipetune.run.progress import Progress
 from pipetune.tasks.task import Task
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.run_folder import FORMAT_VERSION
-from pipetune.utilities.writing import PARTIAL_SUFFIX, remove_folder, whole_folder, write_json
+from pipetune.utilities.writing import FORMAT_VERSION, PARTIAL_SUFFIX, remove_folder, whole_folder, write_json
 
 log = logging.getLogger(__name__)
 

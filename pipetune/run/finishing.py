@@ -13,12 +13,12 @@ from pipetune.model.blueprint import parameters_of
 from pipetune.report.model_card import model_card
 from pipetune.report.page import write_report
 from pipetune.run.checkpoints import Checkpoint, Checkpoints, Damaged
+from pipetune.run.folder import RunFolder
 from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup
 from pipetune.tasks.task import Findings, Scored
-from pipetune.utilities import terminal
-from pipetune.utilities.run_folder import FORMAT_VERSION, RunFolder
-from pipetune.utilities.writing import to_json, whole_folder, write_json
+from pipetune.utilities import wording
+from pipetune.utilities.writing import FORMAT_VERSION, to_json, whole_folder, write_json
 
 log = logging.getLogger(__name__)
 
@@ -113,15 +113,15 @@ def log_outcome(setup: Setup, outcome: Outcome, folder: RunFolder) -> None:
     if train["updates"]:
         speed = f" at {train['examples_per_second']:.1f} examples a second" if train["examples_per_second"] else ""
         skipped = f"; {train['skipped_updates']} overflowed and were skipped" if train["skipped_updates"] else ""
-        log.info("\nMade %s%s%s", terminal.counted(train["updates"], "update"), speed, skipped)
+        log.info("\nMade %s%s%s", wording.counted(train["updates"], "update"), speed, skipped)
     for split in outcome.findings:
         metrics = {name: results[split][name] for name in setup.task.metric_names if name in results[split]}
         log.info(
-            "%s (%s): %s", split, terminal.counted(results[split]["rows"], "row"), scores_line(metrics) or "no labels"
+            "%s (%s): %s", split, wording.counted(results[split]["rows"], "row"), scores_line(metrics) or "no labels"
         )
     samples = [findings.samples for findings in outcome.findings.values() if findings.samples]
     if samples:
-        log.info("%s:\n%s", samples[-1].title, terminal.table(samples[-1].columns, samples[-1].rows))
+        log.info("%s:\n%s", samples[-1].title, wording.table(samples[-1].columns, samples[-1].rows))
     if not results["finished"]:
         log.info("Stopped at update %d of %d. To go on: %s", train["updates"], len(setup.order), folder.resume_command)
     log.info("Report: %s", folder.report)

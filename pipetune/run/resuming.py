@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipetune.backends.plan_summary import plan_from_record
+from pipetune.options.config_files import INPUT_PATHS, anchor_paths, overlay, read_config
+from pipetune.options.fields import leaves
+from pipetune.options.loading import validate
+from pipetune.options.training import Options
 from pipetune.run.checkpoints import Checkpoint
+from pipetune.run.folder import RunFolder
 from pipetune.run.setup import Setup
 from pipetune.utilities import nested
-from pipetune.utilities.config_files import INPUT_PATHS, anchor_paths, overlay, read_config
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.loading import validate
-from pipetune.utilities.option_fields import leaves
-from pipetune.utilities.options import Options
-from pipetune.utilities.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -18,14 +18,14 @@ from pipetune.data_utils.batches import Batching, TrainingFeed, input_shapes
 from pipetune.data_utils.order import Order, PhaseOrder
 from pipetune.keras_extensions.schedules import LearningRates
 from pipetune.model.blueprint import model_width, parameter_count
+from pipetune.options.loading import replaced
+from pipetune.options.no_effect import idle_notes
+from pipetune.options.training import Options
 from pipetune.tasks.selection import make_task
 from pipetune.tasks.task import Reading, Task
 from pipetune.tasks.text_to_text.metrics import Evaluator
 from pipetune.utilities.errors import UserError, suggestion
-from pipetune.utilities.idle_options import idle_notes
-from pipetune.utilities.loading import replaced
-from pipetune.utilities.options import Options
-from pipetune.utilities.terminal import counted
+from pipetune.utilities.wording import counted
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from pipetune.backends.plan_summary import plan_record
 from pipetune.keras_extensions.callbacks.base import Audience
 from pipetune.keras_extensions.outfeed import UpdateReport
 from pipetune.run.checkpoints import Checkpoints
+from pipetune.run.folder import RunFolder
 from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup
 from pipetune.tasks.task import Scored
-from pipetune.utilities.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -18,20 +18,20 @@ from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.backends.plan_summary import plan_record
 from pipetune.model.blueprint import parameters_of
 from pipetune.model.weights import StartingWeights
+from pipetune.options.config_files import anchor_paths
+from pipetune.options.loading import as_options
+from pipetune.options.no_effect import effective_values
+from pipetune.options.training import Options
 from pipetune.run import resuming
 from pipetune.run.checkpoints import Checkpoint, Checkpoints, set_aside
 from pipetune.run.finishing import finish, log_outcome
+from pipetune.run.folder import RunFolder, open_run_folder
 from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup, set_up
 from pipetune.run.signals import stop_requests
 from pipetune.tasks.text_to_text.metrics import Evaluator
 from pipetune.utilities import nested, terminal
-from pipetune.utilities.config_files import anchor_paths
 from pipetune.utilities.errors import Interrupted, TrainingError, UserError
-from pipetune.utilities.idle_options import effective_values
-from pipetune.utilities.loading import as_options
-from pipetune.utilities.options import Options
-from pipetune.utilities.run_folder import RunFolder, open_run_folder
 
 log = logging.getLogger(__name__)
 

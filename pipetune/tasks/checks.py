@@ -11,8 +11,8 @@ import numpy as np
 
 from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.examples import Examples
-from pipetune.utilities import terminal
-from pipetune.utilities.apply_options import PredictOptions
+from pipetune.options.inference import PredictOptions
+from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -38,13 +38,13 @@ def log_lengths(data_name: str, encoded: Mapping[str, Examples], limit: object) 
         low, middle, high = np.percentile(examples.full_lengths, [0, 50, 100]).astype(int)
         rows.append([name, f"{len(examples):,}", f"{low} / {middle} / {high}", f"{examples.cut_rows:,}"])
     columns = ["split", "rows", "tokens: min / median / max", f"cut at {limit}"]
-    log.info("Data: %s\n%s", data_name, terminal.table(columns, rows))
+    log.info("Data: %s\n%s", data_name, wording.table(columns, rows))
     return {name: examples.cut_rows for name, examples in encoded.items()}
 
 
 def warn_of_cut_rows(count: int, limit: int, remedy: str) -> None:
     if count:
-        log.warning("%s cut at %d tokens; %s", terminal.counted(count, "row was", "rows were"), limit, remedy)
+        log.warning("%s cut at %d tokens; %s", wording.counted(count, "row was", "rows were"), limit, remedy)
 
 
 def _contents(split: Split) -> Iterator[Hashable]:

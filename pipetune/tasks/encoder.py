@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pipetune.model.encoder_spec import EncoderSpec
 from pipetune.model.pretrained import Pretrained
-from pipetune.utilities.options import Options
+from pipetune.options.training import Options
 
 log = logging.getLogger(__name__)
 

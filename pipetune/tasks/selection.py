@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from pipetune.model.pretrained import Pretrained
+from pipetune.options.fields import flag
+from pipetune.options.inference import TASK_OPTIONS, EvaluateOptions
+from pipetune.options.training import Options
 from pipetune.tasks.classification.applying import AppliedClassifier
 from pipetune.tasks.classification.task import ClassificationTask
 from pipetune.tasks.ranking.applying import AppliedRanker
@@ -11,10 +14,7 @@ from pipetune.tasks.task import AppliedModel, Reading, Task
 from pipetune.tasks.text_to_text.applying import AppliedWriter
 from pipetune.tasks.text_to_text.metrics import Evaluator
 from pipetune.tasks.text_to_text.task import TextToTextTask
-from pipetune.utilities.apply_options import TASK_OPTIONS, EvaluateOptions
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.option_fields import flag
-from pipetune.utilities.options import Options
 
 
 def make_task(options: Options, reading: Reading, evaluator: Evaluator | None) -> Task:

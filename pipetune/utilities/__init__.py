@@ -1,1 +1,1 @@
-"""Options, config files, flags, the run folder and errors. Nothing here imports TensorFlow."""
+"""Errors, the terminal, atomic files and the Hub."""

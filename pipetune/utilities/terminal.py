@@ -6,7 +6,7 @@ import contextlib
 import logging
 import re
 import sys
-from typing import Any, Iterator, Sequence, TextIO
+from typing import Iterator, TextIO
 
 from rich.console import Console
 
@@ -54,27 +54,3 @@ def logging_to(stream: TextIO, level: str = "INFO") -> Iterator[None]:
         logger.removeHandler(handler)
         _console, logger.propagate = before[0], before[2]
         logger.setLevel(before[1])
-
-
-def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    cells = [list(columns), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(len(row[index]) for row in cells) for index in range(len(columns))]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
-
-
-def shortened(text: str, most: int) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= most else line[: most - 3] + "..."
-
-
-def size(byte_count: float) -> str:
-    return f"{byte_count / 2**30:.1f} GB" if byte_count >= 2**30 else f"{byte_count / 2**20:.0f} MB"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipetune.backends.plan import Plan
 from pipetune.model.blueprint import parameter_count, parameters_of
-from pipetune.utilities.options import Options
+from pipetune.options.training import Options
 
 CHIP_BYTES = 900 * 2**20
 

@@ -11,7 +11,7 @@ from tensorflow.python import ipu
 from pipetune.backends.ipu import rules
 from pipetune.backends.plan import Plan
 from pipetune.model.kernels import Kernels
-from pipetune.utilities.options import Options
+from pipetune.options.training import Options
 
 
 class IpuKernels(Kernels):

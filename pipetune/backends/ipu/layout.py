@@ -12,9 +12,9 @@ from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.packing import Shape
 from pipetune.model import stages as staging
 from pipetune.model.blueprint import BlockSpec, parameter_count, parameters_of
-from pipetune.utilities import terminal
+from pipetune.options.training import Options
+from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import Options
 
 _SHORTEST_PACKED_ROW = 128
 _LENGTH_STEP = 16
@@ -126,7 +126,7 @@ def _check_memory(plan: Plan, options: Options) -> None:
     for device, need in enumerate(estimates.least_bytes_per_ipu(plan, options)):
         if need > estimates.CHIP_BYTES:
             raise UserError(
-                f"IPU {device} needs at least {terminal.size(need)}, and has {terminal.size(estimates.CHIP_BYTES)}. "
+                f"IPU {device} needs at least {wording.size(need)}, and has {wording.size(estimates.CHIP_BYTES)}. "
                 "Spread --pipeline.stages over more IPUs, lower --global-batch.micro-batch-size or --max-seq-length, "
                 "or use --precision float16 with --optimizer-state-offchip and --enable-recomputation."
             )

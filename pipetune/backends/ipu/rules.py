@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pipetune.backends.plan import Plan
 from pipetune.model.blueprint import BlockSpec
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import Options
 
 SDK_SCHEDULES = {"fill_drain": "Grouped", "1f1b": "Interleaved", "sequential": "Sequential"}
 _THEN, _INTERLEAVED = "RecomputeThenBackpropagate", "RecomputeAndBackpropagateInterleaved"

@@ -7,8 +7,8 @@ import os
 import sys
 from pathlib import Path
 
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import Options
 
 _FLAGS = "TF_POPLAR_FLAGS"
 _CACHE_FLAG, _EMULATOR_FLAG = "--executable_cache_path", "--use_ipu_model"

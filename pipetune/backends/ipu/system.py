@@ -12,9 +12,9 @@ from tensorflow.python.ipu.gradient_accumulation import GradientAccumulationRedu
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.ipu import rules, sdk
 from pipetune.backends.plan import Plan
-from pipetune.backends.tensorflow_start import native_noise_hidden
+from pipetune.keras_extensions.tensorflow_start import native_noise_hidden
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import Options
 
 _CROSS_REPLICA_SUM_BUFFER_BYTES = 10 * 2**20
 

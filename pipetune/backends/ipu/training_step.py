@@ -15,7 +15,7 @@ from keras.optimizer_v2.optimizer_v2 import OptimizerV2
 from pipetune.keras_extensions import optimizers
 from pipetune.keras_extensions.schedules import LearningRates
 from pipetune.model.blueprint import Parameter
-from pipetune.utilities.options import OptimizerOptions
+from pipetune.options.training import OptimizerOptions
 
 
 class OutfeedLoss(keras.losses.Loss):

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from pipetune.keras_extensions.callbacks.base import RunCallback
-from pipetune.utilities import terminal
+from pipetune.utilities import terminal, wording
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class ProgressBar(RunCallback):
                 self._bar.update(self._task, description="")
         else:
             pace = (now - self._first[1]) / (update - self._first[0])
-            self._time_left = f"{terminal.duration(pace * (self._stop - update))} left"
+            self._time_left = f"{wording.duration(pace * (self._stop - update))} left"
         if self._bar:
             self._bar.update(self._task, completed=update, left=self._time_left)
 

@@ -15,10 +15,10 @@ from typing import Any, Iterator, Literal, Mapping
 import wandb
 
 from pipetune.keras_extensions.callbacks.base import RunCallback
+from pipetune.options.aliases import METRIC_ALIASES
+from pipetune.options.training import Options
 from pipetune.tasks.task import Findings
 from pipetune.utilities import nested
-from pipetune.utilities.aliases import METRIC_ALIASES
-from pipetune.utilities.options import Options
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,15 @@ from pipetune.backends.engine import Engine
 from pipetune.data_utils.batches import Batching, Collator
 from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.files import estimate_rows, stream_split
+from pipetune.data_utils.streaming import stream_split
+from pipetune.data_utils.tables.formats import estimate_rows
 from pipetune.model.pretrained import Pretrained
+from pipetune.options.inference import EvaluateOptions, PredictOptions
 from pipetune.tasks.checks import sequence_limit, typed_texts, warn_of_cut_rows
 from pipetune.tasks.classification import metrics, outputs
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.labels import labels_of_model
 from pipetune.tasks.encoder import encoder_spec
-from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
 from pipetune.utilities.errors import UserError
 
 if TYPE_CHECKING:

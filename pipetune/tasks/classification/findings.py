@@ -12,7 +12,7 @@ from pipetune.tasks.classification.labels import class_counts
 from pipetune.tasks.classification.outputs import spelt_out
 from pipetune.tasks.intervals import bootstrap
 from pipetune.tasks.task import Findings, Table
-from pipetune.utilities.terminal import shortened
+from pipetune.utilities.wording import shortened
 
 _MISTAKES, _SAMPLES, _CONFUSIONS = 25, 4, 15
 _SHOWN_CHARACTERS = 600

@@ -9,8 +9,8 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
+from pipetune.options.training import Problem
 from pipetune.utilities.errors import UserError, suggestion
-from pipetune.utilities.options import Problem
 
 _PROBLEM_TYPES: dict[Problem, str] = {
     "single_label": "single_label_classification",

@@ -15,11 +15,12 @@ from pipetune.data_utils import glue
 from pipetune.data_utils.batches import Batching, Collator
 from pipetune.data_utils.dataset import Dataset, LabelSpace
 from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.files import load_dataset
+from pipetune.data_utils.loading import load_dataset
 from pipetune.data_utils.order import Balanced, Sampler, Shuffled
 from pipetune.model.encoder_spec import classifier_blocks
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import StartingWeights
+from pipetune.options.training import DEFAULT_MODEL, Options
 from pipetune.tasks.checks import digest, phase_names, sequence_limit
 from pipetune.tasks.classification import findings, metrics, outputs, overview
 from pipetune.tasks.classification import labels as labelling
@@ -27,7 +28,6 @@ from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.encoder import encoder_spec
 from pipetune.tasks.task import Findings, Reading, Scored, predict_filler
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import DEFAULT_MODEL, Options
 from pipetune.utilities.writing import whole_file, write_rows
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ from pipetune.backends.engine import Engine
 from pipetune.data_utils import trec
 from pipetune.data_utils.batches import Batching, Collator
 from pipetune.model.pretrained import Pretrained
+from pipetune.options.inference import EvaluateOptions, PredictOptions
+from pipetune.options.training import DOCUMENT_LENGTH
 from pipetune.tasks.checks import sequence_limit
 from pipetune.tasks.encoder import encoder_spec
 from pipetune.tasks.ranking import metrics
 from pipetune.tasks.ranking.ranker import VANILLA, Ranker
-from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.options import DOCUMENT_LENGTH
 
 if TYPE_CHECKING:
     from pipetune.model.block import BlockFactory

@@ -10,7 +10,7 @@ from pipetune.data_utils.trec import Candidates, Qrels, Scores
 from pipetune.tasks.intervals import bootstrap
 from pipetune.tasks.ranking import metrics
 from pipetune.tasks.task import Findings, Table
-from pipetune.utilities.terminal import shortened
+from pipetune.utilities.wording import shortened
 
 _QUERIES_SHOWN, _SHOWN_CHARACTERS = 25, 200
 

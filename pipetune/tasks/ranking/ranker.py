@@ -21,7 +21,7 @@ from pipetune.tasks.checks import check_vocabulary
 from pipetune.tasks.ranking.collator import Chunking, RankingCollator
 from pipetune.tasks.task import predicted_outputs
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.terminal import counted
+from pipetune.utilities.wording import counted
 
 if TYPE_CHECKING:
     from pipetune.model.block import BlockFactory

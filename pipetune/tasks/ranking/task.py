@@ -15,16 +15,16 @@ from pipetune.data_utils.batches import Batching, Collator
 from pipetune.data_utils.order import Sampler
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import StartingWeights
+from pipetune.options.fields import flag
+from pipetune.options.training import DEFAULT_MODEL, Options
 from pipetune.tasks.checks import digest, sequence_limit
 from pipetune.tasks.encoder import encoder_spec
 from pipetune.tasks.ranking import findings, metrics
 from pipetune.tasks.ranking.pairs import PairSampler
 from pipetune.tasks.ranking.ranker import VANILLA, Ranker
 from pipetune.tasks.task import Findings, Reading, Scored, predict_filler
-from pipetune.utilities import terminal
+from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.option_fields import flag
-from pipetune.utilities.options import DEFAULT_MODEL, Options
 from pipetune.utilities.writing import whole_file
 
 if TYPE_CHECKING:
@@ -113,9 +113,7 @@ class RankingTask:
             ]
             for split, own in self._lists.items()
         ]
-        log.info(
-            "Ranker: %s\n%s", self._ranker.name, terminal.table(["split", "queries", "judged", "candidates"], rows)
-        )
+        log.info("Ranker: %s\n%s", self._ranker.name, wording.table(["split", "queries", "judged", "candidates"], rows))
         self._ranker.warn_of_losses(*self._tokens)
         if self._sampler and self._sampler.without_relevant + self._sampler.without_other:
             log.warning(

@@ -10,14 +10,14 @@ import numpy as np
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.batches import Batching, Collator
 from pipetune.data_utils.dataset import Split
-from pipetune.data_utils.files import estimate_rows
-from pipetune.data_utils.files.text_pairs import PairReader
+from pipetune.data_utils.tables.formats import estimate_rows
+from pipetune.data_utils.text_pairs import PairReader
 from pipetune.model.pretrained import Pretrained
+from pipetune.options.inference import EvaluateOptions, PredictOptions
+from pipetune.options.training import TARGET_LENGTH
 from pipetune.tasks import checks
 from pipetune.tasks.text_to_text import metrics
 from pipetune.tasks.text_to_text.writer import SOURCE_LENGTH, Writer, t5_spec
-from pipetune.utilities.apply_options import EvaluateOptions, PredictOptions
-from pipetune.utilities.options import TARGET_LENGTH
 
 if TYPE_CHECKING:
     from pipetune.model.block import BlockFactory

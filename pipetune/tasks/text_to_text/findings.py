@@ -11,7 +11,7 @@ from pipetune.data_utils.dataset import Split
 from pipetune.tasks.intervals import bootstrap
 from pipetune.tasks.task import Findings, Table
 from pipetune.tasks.text_to_text import metrics
-from pipetune.utilities.terminal import shortened
+from pipetune.utilities.wording import shortened
 
 _IN_TERMINAL, _IN_TABLES, _SHOWN_CHARACTERS = 3, 20, 600
 

@@ -13,15 +13,15 @@ import numpy as np
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.batches import Batching, Collator
 from pipetune.data_utils.dataset import Dataset, LabelSpace
-from pipetune.data_utils.files.text_pairs import load_text_pairs
 from pipetune.data_utils.order import Sampler, Shuffled
+from pipetune.data_utils.text_pairs import load_text_pairs
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import StartingWeights
+from pipetune.options.training import DEFAULT_T5, Options
 from pipetune.tasks import checks
 from pipetune.tasks.task import Findings, Reading, Scored
 from pipetune.tasks.text_to_text import findings, metrics
 from pipetune.tasks.text_to_text.writer import SOURCE_LENGTH, Writer, t5_spec
-from pipetune.utilities.options import DEFAULT_T5, Options
 from pipetune.utilities.writing import whole_file, write_rows
 
 if TYPE_CHECKING:

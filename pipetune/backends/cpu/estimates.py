@@ -1,0 +1,74 @@
+"""How much memory a layout needs on the host, and how long its stages stand idle."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from pipetune.backends.cpu import schedules
+from pipetune.backends.plan import Plan, Workload
+from pipetune.model.blueprint import BlockSpec, parameter_count, parameters_of
+from pipetune.options.training import Options
+
+RUNTIME_BYTES = 900 * 2**20  # TensorFlow, the other libraries and the traced programs
+_ATTENTION_COPIES = 3  # the weights, their dropout mask and their product
+_TYPICAL_FREE_ROW = 192
+_KEPT_WHEN_FUSED = 8 / 11  # of a block's saved values
+
+
+def _update_tokens(options: Options, workload: Workload) -> float:
+    return options.global_batch.examples_per_update * (workload.tokens_per_example or workload.max_length)
+
+
+def micro_batches(plan: Plan, options: Options, workload: Workload) -> int:
+    """Per replica, in a typical update."""
+    batching = plan.batching
+    tokens = _update_tokens(options, workload) / batching.replicas
+    if batching.shape:
+        if not batching.packing:
+            tokens = options.global_batch.examples_per_update * batching.shape.length / batching.replicas
+        return int(-(-tokens // (batching.shape.rows * batching.shape.length)))
+    return max(batching.micro_batches, int(-(-tokens // (batching.most_tokens or tokens))))
+
+
+def stage_bytes(plan: Plan, options: Options, workload: Workload, stage: int, blocks: Sequence[BlockSpec]) -> float:
+    """On a GPU this is one replica's need; a CPU's replicas share the weights, and are counted together."""
+    batching, count = plan.batching, micro_batches(plan, options, workload)
+    copies = batching.replicas if plan.backend == "cpu" else 1
+    if batching.shape:
+        tokens, row = float(batching.shape.rows * batching.shape.length), float(batching.shape.length)
+    else:
+        tokens = _update_tokens(options, workload) / (batching.replicas * count)
+        example = min(workload.tokens_per_example or workload.max_length, workload.max_length)
+        row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing and not plan.fused else example
+
+    weights = parameter_count(blocks) * (2 if plan.precision == "float16" else 4)
+    kept, attention_copies = (_KEPT_WHEN_FUSED, 1) if plan.fused else (1, _ATTENTION_COPIES)
+    saved = [kept * block.saved_per_token + attention_copies * block.attention_heads * row for block in blocks]
+    value_bytes = tokens * (4 if plan.precision == "float32" else 2.5)  # norms and softmax stay float32
+    if not options.do_training:
+        return weights + copies * value_bytes * max(saved)
+    trained = [p for p in parameters_of(blocks) if p.trainable]
+    moments = 4 * len(options.optimizer_opts.moment_names) * sum(p.size for p in trained)
+    # Fused blocks keep one total, and need a sum on each replica only if they cannot put their products off.
+    sums = 1 + copies * (count > 1 or plan.recomputation) if plan.fused else copies
+    gradients = 4 * sum(p.size * (not plan.fused if p.kind == "table" else sums) for p in trained)  # tables' are sparse
+    held = sum(block.width for block in blocks) if plan.recomputation else sum(saved)
+    in_flight = schedules.in_flight(plan.schedule, stage, len(plan.stages), count)
+    activations = copies * value_bytes * (in_flight * held + (2 if plan.recomputation else 1) * max(saved))
+    # With one micro-batch, a block's gradient takes the place of its activations as the backward pass goes.
+    return weights + moments + (gradients + activations if count > 1 or plan.fused else max(gradients, activations))
+
+
+def bytes_per_stage(plan: Plan, options: Options, workload: Workload) -> list[float]:
+    return [stage_bytes(plan, options, workload, stage, blocks) for stage, blocks in enumerate(plan.stages)]
+
+
+def fullest_device_bytes(plan: Plan, options: Options, workload: Workload) -> float:
+    needs = bytes_per_stage(plan, options, workload)
+    devices = [0] * len(needs) if plan.backend == "cpu" else plan.device_mapping
+    return RUNTIME_BYTES + max(sum(n for n, d in zip(needs, devices) if d == device) for device in set(devices))
+
+
+def idle_per_stage(plan: Plan, options: Options, workload: Workload) -> list[float]:
+    costs = [sum(block.flops_per_token for block in stage) for stage in plan.stages]
+    return schedules.idle_shares(plan.schedule, costs, micro_batches(plan, options, workload))

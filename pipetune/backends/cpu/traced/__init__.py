@@ -1,0 +1,1 @@
+"""Blocks and update rules as TensorFlow graphs."""

@@ -1,0 +1,171 @@
+"""The weight update: one norm over all stages, then each block's weights on their own device."""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from pipetune.backends.cpu.devices import on_device
+from pipetune.backends.cpu.gradients import GradientSum, take_rows, take_totals
+from pipetune.backends.cpu.traced.programs import Program, once
+from pipetune.backends.plan import Plan
+from pipetune.data_utils.batches import seed_pair
+from pipetune.keras_extensions import optimizers
+from pipetune.model.blueprint import Parameter
+from pipetune.options.training import OptimizerOptions, Options
+
+
+class _Kind(NamedTuple):
+    shape: tuple[int, ...]
+    decays: bool
+    in_head: bool
+    is_sparse: bool
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """All that decides a group's programs."""
+
+    options: OptimizerOptions
+    rounds_at_random: bool
+    kinds: tuple[_Kind, ...]
+
+    def programs(self, state: Sequence[tf.Variable], *, xla: bool) -> tuple[Program, Program]:
+        gradients = [tf.TensorSpec([None, *kind.shape[1:]] if kind.is_sparse else kind.shape) for kind in self.kinds]
+        indices = [tf.TensorSpec([None], tf.int32) for kind in self.kinds if kind.is_sparse]
+        like = [tf.TensorSpec([4]), tf.TensorSpec([2], tf.int32), *gradients, *indices, *state]
+        squared_norm = Program(lambda *parts: [2 * tf.add_n([tf.nn.l2_loss(p) for p in parts])], gradients, xla=xla)
+        # XLA, on a CPU too, turns the rule's dozen passes over memory into three.
+        return squared_norm, Program(self._apply, like, xla=True)
+
+    def _apply(self, scalars: tf.Tensor, seed: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
+        factor, encoder_rate, head_rate, count = tf.unstack(scalars)
+        rest = iter(tensors[len(self.kinds) :])
+        gradients = [
+            tf.IndexedSlices(values * factor, next(rest)) if kind.is_sparse else values * factor
+            for kind, values in zip(self.kinds, tensors)
+        ]
+        for index, (kind, gradient) in enumerate(zip(self.kinds, gradients)):
+            weight, moments = next(rest), [next(rest) for _ in self.options.moment_names]
+            value, new_moments = optimizers.updated(
+                self.options,
+                tf.cast(weight, tf.float32),
+                gradient,
+                moments,
+                rate=head_rate if kind.in_head else encoder_rate,
+                count=count,
+                decays=kind.decays,
+            )
+            if weight.dtype == tf.float16 and self.rounds_at_random:
+                value = optimizers.round_stochastically(value, seed + tf.constant([0, index]))
+            for variable, new in zip([weight, *moments], [value, *new_moments]):
+                variable.assign(tf.cast(new, variable.dtype), read_value=False)
+        return []
+
+
+@dataclass
+class _Group:
+    """The trainable weights that one block owns. Equal groups share their programs."""
+
+    parameters: list[Parameter]
+    device: str
+    state: list[tf.Variable]  # for each parameter, its weight and then its moments
+    squared_norm: Program
+    apply: Program
+
+
+class Updater:
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        weights: Mapping[str, tf.Variable],
+        devices: Sequence[str],
+        threads: Executor,
+        sparse: Collection[str],
+    ) -> None:
+        """The gradients of the tables in `sparse` are never made dense."""
+        self._plan, self._options, self._threads, self._sparse = plan, options, threads, sparse
+        self._moments: dict[str, dict[str, tf.Variable]] = {name: {} for name in options.optimizer_opts.moment_names}
+        self._groups: list[_Group] = []
+        owned: set[str] = set()
+        for block in plan.blocks:
+            parameters = [p for p in block.parameters.values() if p.trainable and p.name not in owned]
+            owned.update(p.name for p in parameters)
+            if parameters:
+                self._groups.append(self._group(parameters, weights, devices[plan.stage_of_block[block.name]]))
+        self._groups.sort(key=lambda group: -sum(p.size for p in group.parameters))  # the longest job starts first
+
+    def _group(self, parameters: list[Parameter], weights: Mapping[str, tf.Variable], device: str) -> _Group:
+        state = []
+        for parameter in parameters:
+            state.append(weights[parameter.name])
+            for moments in self._moments.values():
+                with tf.device(device):
+                    moments[parameter.name] = tf.Variable(tf.zeros(parameter.shape), trainable=False)
+                state.append(moments[parameter.name])
+        rule = _Rule(
+            # Rates reach the program as arguments.
+            self._options.optimizer_opts.model_copy(update={"learning_rate": None, "max_grad_norm": None}),
+            self._options.enable_stochastic_rounding,
+            tuple(_Kind(p.shape, p.decays, p.in_head, p.name in self._sparse) for p in parameters),
+        )
+        programs = once((rule, state[0].dtype, self._plan.xla), lambda: rule.programs(state, xla=self._plan.xla))
+        return _Group(parameters, device, state, *programs)
+
+    def moments(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
+        return ((name, np.asarray(variable.value())) for name, variable in self._moments[group].items())
+
+    def set_moment(self, group: str, name: str, value: np.ndarray) -> None:
+        self._moments[group][name].assign(value.astype(np.float32, copy=False), read_value=False)
+
+    def weights_replaced(self) -> None:
+        """Nothing but the variables holds them here."""
+
+    def _on_groups(self, work: Callable[[int, _Group], Any]) -> list[Any]:
+        def placed(index: int) -> Any:
+            with tf.device(self._groups[index].device):
+                return work(index, self._groups[index])
+
+        return list(self._threads.map(placed, range(len(self._groups))))
+
+    def totals(self, sums: Sequence[GradientSum]) -> dict[str, Any]:
+        """Each weight's gradient over all micro-batches, replicas and stages, on the weight's device."""
+
+        def work(_: int, group: _Group) -> dict[str, Any]:
+            rows = {
+                p.name: take_rows(p.name, p.shape, sums, group.device)
+                for p in group.parameters
+                if p.name in self._sparse
+            }
+            return {**rows, **take_totals([p for p in group.parameters if p.name not in rows], sums, group.device)}
+
+        return {name: gradient for part in self._on_groups(work) for name, gradient in part.items()}
+
+    def norm(self, gradients: Mapping[str, Any]) -> float:
+        def work(_: int, group: _Group) -> list[tf.Tensor]:
+            own = (gradients[p.name] for p in group.parameters)
+            return group.squared_norm(*(on_device(getattr(part, "values", part), group.device) for part in own))
+
+        squares = self._on_groups(work)
+        return math.sqrt(sum(float(square[0]) for square in squares))
+
+    def apply(
+        self, gradients: dict[str, Any], *, factor: float, rates: tuple[float, float], count: int, update: int
+    ) -> None:
+        """`factor` undoes the loss scale and clips. `rates` are the encoder's and the head's."""
+        scalars = np.array([factor, *rates, count], np.float32)
+
+        def work(index: int, group: _Group) -> None:
+            seed = seed_pair(self._options.seed, update, -1 - index)
+            parts = [gradients.pop(p.name) for p in group.parameters]
+            own = [tf.constant(scalars), tf.constant(seed), *(getattr(part, "values", part) for part in parts)]
+            own += [part.indices for part in parts if isinstance(part, tf.IndexedSlices)]
+            group.apply(*(on_device(t, group.device) for t in own), *(variable.handle for variable in group.state))
+
+        self._on_groups(work)

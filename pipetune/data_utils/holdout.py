@@ -1,0 +1,101 @@
+"""Which rows are kept out of training, so that a validation score is one on rows never trained on."""
+
+from __future__ import annotations
+
+import logging
+from typing import Hashable, Sequence
+
+import numpy as np
+
+from pipetune.data_utils.dataset import LabelSpace, Split
+from pipetune.utilities.errors import UserError
+from pipetune.utilities.wording import counted
+
+logger = logging.getLogger(__name__)
+
+_REGRESSION_STRATA = 10
+
+
+def _strata(targets: np.ndarray, labels: LabelSpace, held_count: int) -> np.ndarray:
+    """int [rows]: the class, the rarest of a row's labels, or the range that its amount lies in."""
+    if labels.problem == "single_label":
+        return targets
+    if labels.problem == "regression":
+        ranks = np.argsort(np.argsort(targets, kind="stable"), kind="stable")
+        return ranks * min(_REGRESSION_STRATA, held_count) // len(targets)
+    rarest_first = np.argsort(targets.sum(axis=0), kind="stable")
+    applies = (targets > 0)[:, rarest_first]
+    return np.where(applies.any(axis=1), applies.argmax(axis=1), len(rarest_first))
+
+
+def stratified_rows(split: Split, labels: LabelSpace, fraction: float, seed: int) -> np.ndarray:
+    """bool [rows], true for about `fraction` of each class, and never for all the rows of one."""
+    assert split.targets is not None
+    held = np.zeros(len(split), bool)
+    if not fraction:
+        return held
+    count = max(round(fraction * len(split)), 1)
+    shuffled = np.random.RandomState(seed).permutation(len(split))
+    targets = split.targets[shuffled]
+    strata = _strata(targets, labels, count)
+    sizes = np.bincount(strata)
+    ranks = np.empty(len(strata), np.int64)
+    ranks[np.argsort(strata, kind="stable")] = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    # Taking rows in this order keeps every stratum as near to its share as whole rows allow.
+    turn = (ranks + 0.5) / sizes[strata]
+    must_stay = ranks == sizes[strata] - 1
+    if labels.problem == "multi_label":
+        must_stay[len(targets) - 1 - targets[::-1].argmax(axis=0)] = True  # the last row of each label
+    order = np.argsort(turn, kind="stable")
+    held[shuffled[order[~must_stay[order]][:count]]] = True
+    return held
+
+
+def split_off_validation(train: Split, labels: LabelSpace, fraction: float, seed: int) -> tuple[Split, Split | None]:
+    held = stratified_rows(train, labels, fraction, seed)
+    if not held.any():
+        if fraction:
+            logger.warning("%s has too few rows to hold any out, so there is no validation.", train.source)
+        return train, None
+    logger.info(
+        "Validating on %s of the %s of %s (--data.validation-fraction, --data.validation-file).",
+        *(f"{held.sum():,}", counted(len(train), "row"), train.source),
+    )
+    return train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))
+
+
+def _contents(split: Split) -> list[Hashable]:
+    if split.tokens is None:
+        return list(zip(*split.texts))
+    borders = split.tokens.segment_starts[split.tokens.example_starts]
+    return [split.tokens.token_ids[start:end].tobytes() for start, end in zip(borders, borders[1:])]
+
+
+def _is_among(split: Split, others: Sequence[Split]) -> np.ndarray:
+    contents = {content for other in others for content in _contents(other)}
+    return np.array([content in contents for content in _contents(split)], bool)
+
+
+def separate_from_phases(
+    validation: Split, later_phases: list[Split], labels: LabelSpace, fraction: float, seed: int
+) -> tuple[Split | None, list[Split]]:
+    """The validation rows and the later phases, without a text in common."""
+    trained = _is_among(validation, later_phases)
+    if not trained.any():
+        return validation, later_phases
+    overlap = f"A later phase trains on {trained.sum():,} of the {len(validation):,} rows of {validation.source}"
+    held = ~trained
+    if held.any() and held.sum() >= fraction * len(validation):
+        logger.info("%s, so only the other %s are validated on.", overlap, f"{held.sum():,}")
+        return validation.take(np.flatnonzero(held)), later_phases
+    held = stratified_rows(validation, labels, fraction, seed)
+    if not held.any():
+        logger.warning("%s, so there is no validation; --data.validation-fraction holds some out.", overlap)
+        return None, later_phases
+    validation = validation.take(np.flatnonzero(held))
+    phases = [phase.take(np.flatnonzero(~_is_among(phase, [validation]))) for phase in later_phases]
+    for phase in phases:
+        if not len(phase):
+            raise UserError(f"{phase.source}: all its texts are held out for validation. Add rows to this phase.")
+    logger.info("%s, so %s are held out of it and validated on alone.", overlap, f"{len(validation):,}")
+    return validation, phases

@@ -1,0 +1,87 @@
+"""Label names: their order, the spellings that mean the same, and the match against a model's names."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import defaultdict
+from typing import Collection, Iterable, Sequence
+
+from pipetune.data_utils.tables.cells import as_number, tidy
+
+# What a column of one label may hold.
+MARKS = {
+    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), 1),
+    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), 0),
+}
+_TRUTH_VALUES = {"false": "0", "true": "1"}
+_WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:\.0*|,0+)?", re.ASCII)
+_EXPONENT = re.compile(r"[+-]?[\d.]+\.\d*[eE][+-]\d+", re.ASCII)
+
+
+def plain_name(cell: str) -> str:
+    """`1` for `1.0`, `+1` and NumPy's `1.000e+00`. Codes such as `007` and `1.10` stay as they are."""
+    name = tidy(cell)
+    number = as_number(name)
+    if number is None or not number.is_integer():
+        return name
+    whole = _WHOLE_NUMBER.fullmatch(unicodedata.normalize("NFKC", name).replace("−", "-"))
+    if whole:
+        return (whole[1] or "") + whole[2]
+    return str(int(number)) if _EXPONENT.fullmatch(name) else name
+
+
+def _natural_key(name: str) -> tuple[int, float, list[str | int], str]:
+    number = as_number(name)
+    pieces = re.split(r"([0-9]{1,18})", name.casefold())  # Text and digits alternate, so like meets like.
+    return number is None, number or 0, [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], name
+
+
+def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
+    """In natural order, 2 before 10. `TRUE`, `true` and 1 are one name where all names are of that kind."""
+    ordered = sorted(set(names), key=_natural_key)
+    values = [_TRUTH_VALUES.get(name.casefold(), name) for name in ordered]
+    if set(values) <= {"0", "1"}:
+        return tuple(ordered[values.index(value)] for value in sorted(set(values)))
+    return tuple(ordered)
+
+
+def lookalikes(names: Iterable[str]) -> list[list[str]]:
+    """Groups of names that differ only in case, spaces, the width of letters or a final period."""
+    groups = defaultdict(list)
+    for name in names:
+        groups["".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")].append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+class NameMatcher:
+    """Finds the output of a head that a label in a file means."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = {name: index for index, name in enumerate(names)}
+        self._loose = defaultdict(list)
+        for index, name in enumerate(names):
+            self._loose[self._loose_key(name)].append(index)
+        are_numbers = any(as_number(name) is not None for name in names)
+        self._positions = {} if are_numbers else {str(index): index for index in range(len(names))}
+
+    @staticmethod
+    def _loose_key(name: str) -> str:
+        folded = plain_name(name).casefold()
+        return _TRUTH_VALUES.get(folded, folded)
+
+    def by_name(self, name: str) -> int | None:
+        if name in self._exact:
+            return self._exact[name]
+        alike = self._loose.get(self._loose_key(name), [])
+        return alike[0] if len(alike) == 1 else None
+
+    def by_position(self, name: str) -> int | None:
+        return self._positions.get(name)
+
+    def covers(self, names: Collection[str], *, needs_every_position: bool) -> bool:
+        """Training on 0 and 1 is another task than that of a head with three names, so it needs every position."""
+        if all(self.by_name(name) is not None for name in names):
+            return True
+        are_positions = all(name in self._positions for name in names)
+        return are_positions and (len(names) == len(self._positions) or not needs_every_position)

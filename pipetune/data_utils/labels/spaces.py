@@ -1,0 +1,188 @@
+"""The one label space of a run's files: a fine-tuned model's own if the labels fit it, else the data's."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from typing import Sequence
+
+import numpy as np
+
+from pipetune.data_utils.dataset import LabelSpace, Split
+from pipetune.data_utils.labels.names import NameMatcher, distinct_names, lookalikes
+from pipetune.data_utils.labels.problems import LabelForm, given_separator, infer_form, separator_in, vector_length
+from pipetune.data_utils.labels.rows import Rows
+from pipetune.data_utils.labels.targets import TargetEncoder
+from pipetune.data_utils.tables.cells import as_number
+from pipetune.data_utils.tables.column_names import name_key
+from pipetune.data_utils.tables.limits import MAX_CLASSES
+from pipetune.data_utils.tfrecords import MetaData
+from pipetune.options.training import Options, Problem
+from pipetune.utilities.errors import UserError
+from pipetune.utilities.wording import listed, quoted
+
+logger = logging.getLogger(__name__)
+
+_SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
+
+
+class _LabelColumn:
+    """The filled cells of the label column, over all the files that have a single one."""
+
+    def __init__(self, labelled: Sequence[Rows]) -> None:
+        self._files = [rows for rows in labelled if len(rows.label_columns) == 1]
+        self.counts: Counter[str] = Counter()
+        for rows in self._files:
+            self.counts.update(cells[0] for cells in rows.labels if cells and cells[0])
+
+    def locate(self, cell: str) -> str:
+        return next(rows.place_of((cell,)) for rows in self._files if (cell,) in rows.labels)
+
+
+def model_label_form(labels: LabelSpace, rows: Rows, separator_option: str | None) -> LabelForm:
+    """How `rows` write the labels of the problem that a model was trained for."""
+    # A model's own name may hold a comma, which then separates nothing.
+    cells = [cell for cell in _LabelColumn([rows]).counts if cell not in labels.names]
+    separator = given_separator(separator_option) or separator_in(cells) if labels.problem == "multi_label" else None
+    return LabelForm(labels.problem, separator, vector_length(cells) == len(labels.names))
+
+
+def _label_form(
+    labelled: Sequence[Rows], column: _LabelColumn, problem: Problem | None, separator: str | None
+) -> LabelForm:
+    first = labelled[0]
+    if len(first.label_columns) == 1:
+        return infer_form(column.counts, column.locate, problem, separator)
+    if problem == "regression":
+        raise UserError(
+            f"{first.source}: a regression learns one column, not {listed(first.label_columns)}. "
+            "Name one with --data.label-column."
+        )
+    for rows in labelled[1:]:
+        if sorted(map(name_key, rows.label_columns)) != sorted(map(name_key, first.label_columns)):
+            raise UserError(
+                f"{first.source} has its labels in {listed(first.label_columns)}, but {rows.source} in "
+                f"{listed(rows.label_columns)}. Name the columns that both have with --data.label-column."
+            )
+        rows.label_columns = [
+            next(name for name in first.label_columns if name_key(name) == name_key(own)) for own in rows.label_columns
+        ]
+    return LabelForm(problem or "multi_label")
+
+
+def _declared_classes(column: _LabelColumn, count: int) -> tuple[str, ...]:
+    names = tuple(map(str, range(count)))
+    cell = min(column.counts.keys() - set(names), default=None)
+    if cell is not None:
+        raise UserError(
+            f"{column.locate(cell)}: the label {quoted(cell)} is outside the {count} classes of the meta_data file. "
+            "Correct its num_labels, or remove it."
+        )
+    return names
+
+
+def _names(labelled: Sequence[Rows], column: _LabelColumn, form: LabelForm, meta: MetaData | None) -> tuple[str, ...]:
+    first = labelled[0]
+    if form.problem == "regression":
+        name = first.label_columns[0]
+        return ("score" if name.isdigit() or first.tokens is not None else name,)
+    if len(first.label_columns) > 1:
+        return distinct_names(first.label_columns)
+    if form.vectors:
+        return tuple(map(str, range(vector_length(column.counts) or 0)))
+    if meta and meta.class_count:
+        return _declared_classes(column, meta.class_count)
+    names = {name for cell in column.counts for name in form.names_in(cell)}
+    if len(names) > MAX_CLASSES:
+        raise UserError(
+            f"{first.source}: {listed(first.label_columns)} has {len(names):,} different labels; the limit is "
+            f"{MAX_CLASSES:,}. Check --data.label-column, or pass --data.problem regression for amounts."
+        )
+    return distinct_names(names)
+
+
+def _fits(known: LabelSpace, found: LabelSpace, options: Options) -> bool:
+    # A file in which each row happens to have one label also fits a multi-label model.
+    may_widen = (known.problem, found.problem, options.data.problem) == ("multi_label", "single_label", None)
+    if known.problem != found.problem and not may_widen:
+        return False
+    is_training = options.do_training
+    return known.problem == "regression" or NameMatcher(known.names).covers(
+        found.names, needs_every_position=is_training
+    )
+
+
+def _warn_of_odd_names(names: Sequence[str], column: _LabelColumn) -> None:
+    for group in lookalikes(names)[:10]:
+        rarest = min(group, key=lambda name: column.counts[name])
+        place = f" ({column.locate(rarest)})" if column.counts[rarest] else ""
+        logger.warning(
+            "The labels %s differ only in case, spaces or a period%s, and count as different. If they are one, "
+            "spell them alike.",
+            *(listed(group), place),
+        )
+    words = [name for name in names if as_number(name) is None]
+    strays = words if 2 * len(words) < len(names) else [name for name in words if name in _SPREADSHEET_ERRORS]
+    for name in [name for name in strays if column.counts[name]][:5]:
+        logger.warning(
+            "%s: %s counts as a class of its own. If it means that the label is missing, empty the cell.",
+            *(column.locate(name), quoted(name)),
+        )
+    if len(names) > 4 and len(names) > 0.7 * sum(column.counts.values()) > 0:
+        logger.warning("Most of the %d labels occur only once. Is --data.label-column right?", len(names))
+
+
+def _describe(labels: LabelSpace, form: LabelForm, column: _LabelColumn) -> str:
+    if labels.problem == "regression":
+        example = next((cell for cell in column.counts if "," in cell), None)
+        return "regression" + (f", reading {quoted(example)} as {as_number(example)}" if example else "")
+    separated = f", separated by {form.separator!r}" if form.separator else ""
+    noun = "classes" if labels.problem == "single_label" else "labels"
+    return f"{labels.problem}, with {len(labels.names)} {noun}{separated}: {listed(labels.names, 5)}"
+
+
+def choose_labels(
+    labelled: Sequence[Rows], options: Options, known: LabelSpace | None, meta: MetaData | None
+) -> TargetEncoder:
+    """`labelled` holds the rows of every split that has labels, the training rows first."""
+    column = _LabelColumn(labelled)
+    problem = options.data.problem
+    if problem is None and meta and (meta.is_regression or meta.class_count) and not vector_length(column.counts):
+        problem = "regression" if meta.is_regression else "single_label"
+    if problem is None and known and not options.do_training and len(labelled[0].label_columns) == 1:
+        problem = known.problem
+    form = _label_form(labelled, column, problem, given_separator(options.data.label_separator))
+    labels = LabelSpace(form.problem, _names(labelled, column, form, meta))
+    if known and _fits(known, labels, options):
+        labels = known
+        logger.info("The labels are those of the model, and keep its order.")
+    elif labels.problem != "regression":
+        _warn_of_odd_names(labels.names, column)
+        if labels.problem == "single_label" and len(labels.names) == 1:
+            raise UserError(
+                f"{labelled[0].source}: every row has the label {listed(labels.names)}, so there is nothing to tell "
+                "apart. Add rows of another class, or set --data.label-column."
+            )
+    override = "" if options.data.problem else " --data.problem overrides that."
+    logger.info("The problem is %s.%s", _describe(labels, form, column), override)
+    return TargetEncoder(labels, form)
+
+
+def _occurring(split: Split, labels: LabelSpace) -> set[int]:
+    if split.targets is None:
+        return set()
+    is_multi_label = labels.problem == "multi_label"
+    return set((np.flatnonzero(split.targets.any(axis=0)) if is_multi_label else np.unique(split.targets)).tolist())
+
+
+def warn_of_unseen_classes(labels: LabelSpace, phases: Sequence[Split], held_out: Sequence[Split]) -> None:
+    if labels.problem == "regression" or not phases:
+        return
+    trained = set().union(*(_occurring(phase, labels) for phase in phases))
+    for split in held_out:
+        unseen = [labels.names[index] for index in sorted(_occurring(split, labels) - trained)]
+        if unseen:
+            logger.warning(
+                "%s has labels that no training row has, so the model cannot learn them: %s.",
+                *(split.source, listed(unseen, 20)),
+            )

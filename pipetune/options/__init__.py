@@ -1,0 +1,1 @@
+"""The option models, config files and flags."""

@@ -1,0 +1,196 @@
+"""Reads YAML and JSON configs, and the configs that they extend."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Iterable, Mapping, Sequence
+
+import yaml
+
+from pipetune.options.aliases import translate_keys
+from pipetune.utilities import nested
+from pipetune.utilities.encodings import decode_text
+from pipetune.utilities.errors import UserError, suggestion
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000  # with aliases expanded
+MAX_DEPTH = 20
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_TARGET_FILES = ("train_target_file", "validation_target_file", "test_target_file")
+INPUT_PATHS = (
+    "model",
+    "tokenizer",
+    "pretrained_ckpt_path",
+    "dataset_dir",
+    "data.train_file",
+    "data.validation_file",
+    "data.test_file",
+    "data.submission_template",
+    "later_phases",
+    *("datafiles", "qrels", "train_pairs", "valid_run", "test_run"),
+    *_TARGET_FILES,
+)
+
+_RATES = "optimizer_opts.learning_rate"
+
+# Setting the option on the left retires what a lower layer said about those on the right, which would contradict it.
+_REPLACES = {
+    "num_epochs": ["total_num_train_samples"],
+    "total_num_train_samples": ["num_epochs"],
+    f"{_RATES}.warmup_frac": [f"{_RATES}.warmup_updates"],
+    f"{_RATES}.warmup_updates": [f"{_RATES}.warmup_frac"],
+    "model": ["bert_config"],
+    "bert_config": ["model"],
+    "glue_task": ["data", "later_phases"],
+    "generated_dataset": ["data", "later_phases"],
+    "data.train_file": ["glue_task", "data.validation_file", "data.test_file", "data.hub_dataset", *_TARGET_FILES],
+    "data.hub_dataset": ["glue_task", "data.train_file", "data.validation_file", "data.test_file"],
+    "pipeline.stages": ["pipeline.device_mapping", "ipu_config.matmul_available_memory_proportion_per_pipeline_stage"],
+}
+
+
+def overlay(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
+    for name, retired in _REPLACES.items():
+        value = nested.get(override, name)
+        if value not in (nested.MISSING, None, [], False, "false", nested.get(base, name)):
+            for other in retired:
+                base = nested.without(base, other)
+    return nested.merge(base, override)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """Scalars stay text, for the option's type to interpret: `no` is a class name as often as it is false."""
+    values_left = MAX_VALUES
+
+    def convert(node: yaml.Node, depth: int) -> Any:
+        nonlocal values_left
+        values_left -= 1
+        place = f"{source}, line {node.start_mark.line + 1}"
+        if values_left < 0 or depth > MAX_DEPTH:
+            raise UserError(f"{place}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. Remove runaway aliases.")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise UserError(f"{place}: the tag {node.tag} is not supported. Write a plain value.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value in _NULLS else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item, depth + 1) for item in node.value]
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in own:
+                problem = f"'{key.value}' is set twice" if isinstance(key, yaml.ScalarNode) else "a key is not a name"
+                raise UserError(f"{source}, line {key.start_mark.line + 1}: {problem}. Keep one plain entry.")
+            own[key.value] = convert(value, depth + 1)
+        inherited = own.pop("<<", [])
+        for part in reversed(inherited if isinstance(inherited, list) else [inherited]):
+            merged.update(part if isinstance(part, dict) else {"<<": part})
+        return {**merged, **own}
+
+    try:
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+    except RecursionError:
+        raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        hint = (
+            "Indent with spaces, not tabs."
+            if "\\t" in str(error)
+            else "Check the indentation, colons and quotes there."
+        )
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UserError(f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}. {hint}") from None
+    return None if root is None else convert(root, 0)
+
+
+def _parse_json(text: str, source: str) -> Any:
+    def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise UserError(f"{source}: '{key}' is set twice. Keep one.")
+            found[key] = value
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"{source}, line {error.lineno}: {error.msg}. Check the commas and quotes there.") from None
+
+
+def find_config(name: str, beside: Path | None = None) -> Path:
+    """A path, or the name of a shipped config. One that extends its shipped namesake does not find itself."""
+    path = Path(name).expanduser()
+    own = beside.parent / path if beside else path
+    shipped = [SHIPPED / path.name, SHIPPED / f"{path.name}.yml"] if str(path.parent) in (".", "configs") else []
+    for candidate in (own, *shipped):
+        if candidate.is_file() and not (beside and candidate.samefile(beside) and shipped[:1] and shipped[0].is_file()):
+            return candidate
+    if (own / "config.yml").is_file():
+        return own / "config.yml"
+    names = sorted(config.name for config in SHIPPED.glob("*.yml"))
+    raise UserError(
+        f"{f'{beside} extends' if beside else '--config names'} {name}, but there is no such file."
+        f"{suggestion(path.name, names)} The shipped configs are {', '.join(names)}."
+    )
+
+
+def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Makes the input paths that exist under `folder` absolute. Others are left to mean what they mean to a shell."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored(item) for item in value]
+        if isinstance(value, dict):
+            return {key: anchored(item) if key == "train_file" else item for key, item in value.items()}
+        if isinstance(value, str) and value and os.path.exists(folder / os.path.expanduser(value)):
+            return os.path.abspath(folder / os.path.expanduser(value))
+        return value
+
+    result = dict(values)
+    for name in INPUT_PATHS:
+        value = nested.get(values, name)
+        if value is not nested.MISSING:
+            result = nested.merge(result, nested.single(name, anchored(value)))
+    return result
+
+
+def _expand_dotted_keys(values: Mapping[str, Any], source: Path) -> dict[str, Any]:
+    """`global_batch.size: 8` means what its flag means."""
+    result: dict[str, Any] = {}
+    for key, value in values.items():
+        if nested.get(result, key) is not nested.MISSING and not isinstance(value, dict):
+            raise UserError(f"{source}: '{key}' is set twice. Keep one.")
+        result = nested.merge(result, nested.single(key, value))
+    return result
+
+
+def read_config(path: Path, extended_by: Iterable[Path] = ()) -> dict[str, Any]:
+    """The options that `path` sets, on top of those of the config that it `extends`."""
+    chain = [*extended_by, path.resolve()]
+    if chain[-1] in chain[:-1]:
+        raise UserError(f"Configs extend each other in a circle: {' -> '.join(map(str, chain))}. Remove one `extends`.")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path} is over {MAX_BYTES // 2**20} MB, too large for a config. Is it a data file?")
+        text = decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+    values = (_parse_json if path.suffix.lower() == ".json" else parse_yaml)(text, str(path))
+    if not isinstance(values, (dict, type(None))):
+        raise UserError(f"{path} must hold options as `name: value` lines. For a data file, use --data.train-file.")
+    values = _expand_dotted_keys(values or {}, path)
+    parent = values.pop("extends", None)
+    values = anchor_paths(translate_keys(values), path.parent)
+    if parent is None:
+        return values
+    if not isinstance(parent, str):
+        raise UserError(f"{path}: `extends` takes the name of one config.")
+    return overlay(read_config(find_config(parent, beside=path), chain), values)

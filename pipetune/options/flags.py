@@ -1,0 +1,116 @@
+"""Command-line flags, generated from the option models."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any, Literal, Mapping, NoReturn, Sequence, Union, get_args, get_origin
+
+from typing_extensions import Annotated
+
+from pipetune.options.aliases import OPTION_ALIASES
+from pipetune.options.config_files import parse_yaml
+from pipetune.options.fields import Leaf, Section, flag, leaves
+from pipetune.options.loading import nearest_option
+from pipetune.utilities import nested
+from pipetune.utilities.errors import UserError
+
+
+class _Formatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=38)
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises `UserError`, and reads a flag's underscores as hyphens. Unset flags are left out of the result."""
+
+    def __init__(self, prog: str, usage: str, description: str) -> None:
+        super().__init__(prog, usage, description, formatter_class=_Formatter, argument_default=argparse.SUPPRESS)
+        self._options: dict[str, Leaf] = {}
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def add_options(
+        self, model: type[Section], aliases: Mapping[str, str] = OPTION_ALIASES, *, also_under: str = ""
+    ) -> None:
+        groups: dict[str, Any] = {"": self}
+        for leaf in leaves(model):
+            if leaf.group not in groups:
+                groups[leaf.group] = self.add_argument_group(leaf.group)
+            text = f"{leaf.field.description}{_default_note(leaf)}".replace("%", "%%")
+            groups[leaf.group].add_argument(flag(leaf.name), dest=leaf.name, help=text, **_arity(leaf))
+            others = [old for old, new in aliases.items() if new == leaf.name]
+            for name in [*others, *([also_under + leaf.name] if also_under else [])]:
+                self.add_argument(flag(name), dest=leaf.name, help=argparse.SUPPRESS, **_arity(leaf))
+            self._options[leaf.name] = leaf
+
+    def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The flags that were given, nested as in a config file."""
+        spelt = [re.sub(r"^--[^=\s]+", lambda match: match[0].replace("_", "-"), word) for word in arguments]
+        namespace, unknown = self.parse_known_args(spelt)
+        if unknown and unknown[0].startswith("-"):
+            name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
+            known = [action.dest for action in self._actions]
+            nearest = re.sub(r"'(.*)'", lambda match: flag(match[1]), nearest_option(name, known))
+            raise UserError(f"Unknown flag {unknown[0]}.{nearest} `{self.prog} --help` lists them all.")
+        if unknown:
+            self.error(f"'{unknown[0]}' follows no flag that could take it; put the flag's name before it")
+        values: dict[str, Any] = {}
+        for name, words in vars(namespace).items():
+            value = _interpret(self._options[name], words) if name in self._options else words
+            values = nested.merge(values, nested.single(name, value))
+        return values
+
+
+def _members(annotation: Any) -> list[Any]:
+    """The types that a value may have, with unions and annotations unwrapped."""
+    if get_origin(annotation) is Annotated or hasattr(annotation, "__metadata__"):
+        return _members(annotation.__origin__)
+    if get_origin(annotation) is Union:
+        return [member for part in get_args(annotation) for member in _members(part)]
+    return [annotation]
+
+
+def value_hint(leaf: Leaf) -> str:
+    hints: list[str] = []
+    for member in _members(leaf.field.annotation):
+        origin = get_origin(member)
+        if origin is Literal:
+            hints += map(str, get_args(member))
+        elif member is not type(None):
+            names: dict[Any, str] = {bool: "BOOL", int: "N", float: "X", str: "TEXT", list: "LIST", dict: "MAPPING"}
+            hints.append(names[origin or member])
+    return "|".join(hints)
+
+
+def default_text(leaf: Leaf) -> str:
+    default = None if leaf.field.is_required() else leaf.field.get_default(call_default_factory=True)
+    return "" if default in (None, []) else str(default).lower() if isinstance(default, bool) else str(default)
+
+
+def _default_note(leaf: Leaf) -> str:
+    return f" [{default_text(leaf)}]" if default_text(leaf) else ""
+
+
+def _arity(leaf: Leaf) -> dict[str, Any]:
+    hint = value_hint(leaf)
+    if hint == "BOOL":
+        return {"nargs": "?", "const": "true", "metavar": hint}
+    return {"nargs": "+", "action": "extend", "metavar": "V"} if "LIST" in hint else {"metavar": hint}
+
+
+def _interpret(leaf: Leaf, words: str | list[str]) -> Any:
+    """Values stay text for pydantic to convert, except `null` and lists or mappings written as in YAML."""
+    hint = value_hint(leaf)
+    text = " ".join(words) if isinstance(words, list) else words
+    members = _members(leaf.field.annotation)
+    if text == "null" and (type(None) in members or hint == "LIST"):
+        return None
+    if ("LIST" in hint and text[:1] + text[-1:] == "[]") or ("MAPPING" in hint and text.startswith("{")):
+        return parse_yaml(text, flag(leaf.name))
+    if isinstance(words, str):
+        return words
+    if any(get_origin(m) is list and _members(get_args(m)[0])[0] in (int, float) for m in members):
+        return text.replace(",", " ").split()
+    return words[0] if len(words) == 1 and hint != "LIST" else words

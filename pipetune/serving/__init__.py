@@ -1,0 +1,1 @@
+"""Applies a fine-tuned model: `predict` and `evaluate`."""

@@ -1,0 +1,64 @@
+"""The host's stages as threads on devices."""
+
+import threading
+
+import pytest
+
+from pipetune.backends.cpu.stage import StagePass
+from tests import kit
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkeypatch, fused):
+    both_at_work, forward = threading.Barrier(2, timeout=60), StagePass.forward
+    met = []
+
+    def meeting(self, micro_batch, received, inputs):
+        if micro_batch == (0 if received else 1):  # the second stage's first, and the first stage's second
+            met.append(both_at_work.wait())
+        return forward(self, micro_batch, received, inputs)
+
+    monkeypatch.setattr(StagePass, "forward", meeting)
+    with kit.started(options(**kit.exact(2, grad_acc_steps_per_replica=4), fused_kernels=fused)) as (setup, engine):
+        kit.fit(setup, engine, 0, 1)
+        assert sorted(met) == [0, 1]
+        # The fused update keeps its moments in NumPy, on no device.
+        for variables in [engine._weights] if fused else [engine._weights, engine._updater._moments["first_moment"]]:
+            places = {name: variable.device[-5:] for name, variable in variables.items()}
+            assert (places["bert.embeddings.LayerNorm.bias"], places["classifier.bias"]) == ("CPU:0", "CPU:1")
+
+
+def test_under_the_sequential_schedule_no_two_stages_overlap(options):
+    with kit.started(options(**kit.exact(3), **{"pipeline.schedule": "sequential"})) as (setup, engine):
+        order, originals = [], vars(StagePass).copy()
+        for kind in ("forward", "backward"):
+
+            def recording(
+                self,
+                micro_batch,
+                *arguments,
+                kind=kind,
+            ):
+                order.append((micro_batch, kind))
+                return originals[kind](self, micro_batch, *arguments)
+
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(StagePass, kind, recording)
+                kit.fit(setup, engine, 0, 1)
+    assert order == [(index, kind) for kind in ("forward", "backward") for index in range(8) for _ in range(3)]
+
+
+def test_a_failing_stage_ends_the_update_with_its_error(options, monkeypatch):
+    originals = vars(StagePass).copy()
+    with kit.started(options(**kit.exact(3, replicas=2))) as (setup, engine):
+        for kind in ("forward", "backward"):
+            for graph in engine._graphs:
+
+                def failing(self, micro_batch, *arguments, graph=graph, kind=kind):
+                    if self._graph is graph and micro_batch == 1:
+                        raise ZeroDivisionError("this stage")
+                    return originals[kind](self, micro_batch, *arguments)
+
+                with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="this stage"):
+                    patch.setattr(StagePass, kind, failing)
+                    kit.fit(setup, engine, 0, 1)

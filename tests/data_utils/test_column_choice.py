@@ -1,0 +1,134 @@
+"""Which columns are read, in the first file and in those that follow."""
+
+import logging
+
+import pytest
+
+from tests.data_utils.file_samples import (
+    HEADER,
+    TICKETS,
+    TICKETS_CSV,
+    as_csv,
+    labels_of,
+    load,
+    refusal,
+    rows_of,
+    save,
+    warnings_in,
+)
+
+TEXTS = [text for _, text, _ in TICKETS]
+OTHER_TEXTS = [f"Something else, number {number}" for number in range(6)]
+CLASSES = [label for *_, label in TICKETS]
+IDS = [ticket for ticket, *_ in TICKETS]
+
+
+def save_columns(folder, name="train.csv", **columns):
+    return save(folder, as_csv([list(columns), *zip(*columns.values())]), name)
+
+
+def test_the_choice_is_printed(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    load(save(tmp_path, TICKETS_CSV))
+    assert "text in 'text'; labels in 'label'; ids in 'id'" in caplog.text
+
+
+def test_unusual_names_are_told_by_their_content(tmp_path):
+    dates = [f"2024-05-0{day % 2 + 1}" for day in range(6)]
+    assert rows_of(load(save_columns(tmp_path, ticket_id=IDS, day=dates, complaint=TEXTS, team=CLASSES))) == TICKETS
+
+
+def test_a_recurring_id_names_no_row(tmp_path):
+    assert load(save_columns(tmp_path, user_id="aabbcc", text=TEXTS, label=CLASSES)).phases[0].ids == list("012345")
+
+
+def test_usual_pairs_are_read_in_their_own_order(tmp_path):
+    dataset = load(save_columns(tmp_path, hypothesis=OTHER_TEXTS, premise=TEXTS, label=CLASSES))
+    assert (dataset.text_columns, dataset.phases[0].texts) == (["premise", "hypothesis"], [TEXTS, OTHER_TEXTS])
+
+
+def test_two_possible_texts_need_the_option(tmp_path):
+    path = save_columns(tmp_path, id=IDS, pros=TEXTS, cons=OTHER_TEXTS, label=CLASSES)
+    assert "could be in 'pros', 'cons'" in refusal(path)
+    for given in (["CONS", "2"], "cons,pros"):
+        assert load(path, text_columns=given).phases[0].texts == [OTHER_TEXTS, TEXTS]
+
+
+def test_text_beside_the_named_one_is_reported(tmp_path, caplog):
+    assert load(save_columns(tmp_path, subject=OTHER_TEXTS, body=TEXTS, label=CLASSES)).text_columns == ["body"]
+    assert "the text in 'subject' is not used" in warnings_in(caplog)
+
+
+def test_two_possible_labels_need_the_option(tmp_path):
+    path = save_columns(tmp_path, text=TEXTS, team=CLASSES, lang=["en", "fr"] * 3)
+    assert "the labels could be in 'team', 'lang'" in refusal(path)
+    assert labels_of(load(path, label_column="team")) == CLASSES
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"text_columns": "txet"}, "Did you mean 'text'?"),
+        ({"label_column": "9"}, "has no column '9'"),
+        ({"id_column": "key"}, "--data.id-column"),
+        ({"text_columns": "text", "label_column": "text"}, "named twice"),
+    ],
+)
+def test_a_wrong_column_is_refused(tmp_path, options, message):
+    assert message in refusal(save(tmp_path, TICKETS_CSV), **options)
+
+
+def test_columns_of_the_same_name_are_told_apart_by_number(tmp_path):
+    path = save(tmp_path, as_csv([["text", "text", "label"], *zip(TEXTS, OTHER_TEXTS, CLASSES)]))
+    assert "Set --data.text-columns to 1 or 2" in refusal(path, text_columns="text")
+    assert load(path, text_columns="2").phases[0].texts == [OTHER_TEXTS]
+    both = load(path, text_columns="2", validation_file=path)
+    assert both.held_out["validation"].texts == [OTHER_TEXTS]
+
+
+def test_the_files_of_a_split_are_joined_by_name_and_counted_through(tmp_path):
+    first = save_columns(tmp_path, "a.csv", text=TEXTS[:2], label=CLASSES[:2])
+    second = save_columns(tmp_path, "b.csv", Label=CLASSES[2:], Text=TEXTS[2:])
+    assert rows_of(load([first, second])) == [[str(index), *row[1:]] for index, row in enumerate(TICKETS)]
+
+
+def test_the_multilingual_recipe_s_files(tmp_path):
+    train = save_columns(tmp_path, id=IDS, comment_text=TEXTS, toxic="010101", threat="000100")
+    validation = save_columns(tmp_path, "dev.csv", id=IDS, comment_text=TEXTS, lang=["es", "it"] * 3, toxic="110000")
+    test = save_columns(tmp_path, "test.csv", id=IDS, content=OTHER_TEXTS, lang=["es", "it"] * 3)
+    assert "--data.label-column" in refusal(train, validation_file=validation)
+    for texts in ({}, {"text_columns": "comment_text"}, {"test_text_columns": "content"}):
+        dataset = load(train, validation_file=validation, test_file=test, label_column="toxic", **texts)
+        assert labels_of(dataset, dataset.held_out["validation"]) == list("110000")
+        assert (dataset.held_out["test"].texts, dataset.held_out["test"].targets) == ([OTHER_TEXTS], None)
+
+
+def test_column_numbers_are_not_applied_to_a_test_file_of_another_shape(tmp_path):
+    train = save(tmp_path, as_csv(zip(CLASSES, TEXTS)))
+    test = save_columns(tmp_path, "test.csv", index=IDS, sentence=OTHER_TEXTS)
+    split = load(train, test_file=test, label_column="1", text_columns="2").held_out["test"]
+    assert (split.ids, split.texts, split.targets) == (IDS, [OTHER_TEXTS], None)
+
+
+def test_a_test_file_s_labels_are_found_when_it_has_a_header_and_the_training_file_has_none(tmp_path):
+    train = save(tmp_path, as_csv(zip(CLASSES, TEXTS)))
+    dataset = load(train, test_file=save_columns(tmp_path, "test.csv", text=OTHER_TEXTS, label=CLASSES))
+    assert dataset.held_out["test"].texts == [OTHER_TEXTS]
+    assert labels_of(dataset, dataset.held_out["test"]) == CLASSES
+
+
+def test_a_validation_file_with_another_label_column_is_reported(tmp_path, caplog):
+    validation = save(tmp_path, as_csv([[*HEADER[:2], "category"], *TICKETS]), "dev.csv")
+    load(save(tmp_path, TICKETS_CSV), validation_file=validation)
+    assert "has its labels in 'category', unlike" in warnings_in(caplog)
+
+
+def test_a_headerless_test_file_of_the_same_width_may_have_other_columns(tmp_path):
+    test = save(tmp_path, as_csv(zip(range(6), OTHER_TEXTS)), "test.csv")
+    split = load(save(tmp_path, as_csv(zip(TEXTS, CLASSES))), test_file=test).held_out["test"]
+    assert (split.texts, split.targets) == ([OTHER_TEXTS], None)
+
+
+def test_a_serial_number_written_with_a_point_is_not_a_label(tmp_path):
+    path = save_columns(tmp_path, nr=[f"{number}.0" for number in range(6)], complaint=TEXTS, team=CLASSES)
+    assert labels_of(load(path)) == CLASSES
