@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, Callable, Dict, Mapping, Sequence
 
@@ -18,19 +16,25 @@ ROOT = Path(__file__).resolve().parent.parent
 
 Figures = Dict[str, float]
 
+# Linux counts the memory of a parent in its child's peak, so a small process goes between them.
+_MEASURER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+status = subprocess.call([sys.executable, *sys.argv[1:]])
+print(f"\\n{time.perf_counter() - started} {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}", end="")
+sys.exit(bool(status))
+"""
+
 
 def run_python(*arguments: str) -> tuple[str, Figures]:
     """A process's output, its wall time in seconds and its peak resident memory in GB."""
-    with tempfile.TemporaryFile("w+") as output:
-        started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output, cwd=ROOT)
-        _, status, usage = os.wait4(process.pid, 0)
-        wall, process.returncode = time.perf_counter() - started, status
-        output.seek(0)
-        text = output.read()
-    if status:
+    command = [sys.executable, "-c", _MEASURER, *arguments]
+    process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT)
+    text, _, figures = process.stdout.rpartition("\n")
+    if process.returncode:
         raise SystemExit(f"{' '.join(arguments)} failed:\n{text[-3000:]}")
-    return text, {"wall": wall, "memory": usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)}
+    wall, peak = map(float, figures.split())
+    return text, {"wall": wall, "memory": peak / (2**30 if sys.platform == "darwin" else 2**20)}
 
 
 def run_job(module: str, job: str, **arguments: Any) -> Figures:
