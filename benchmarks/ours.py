@@ -11,15 +11,18 @@ from typing import Any, Iterator, Mapping
 import pipetune
 from benchmarks.harness import Figures
 from pipetune.backends.cpu import estimates
+from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.engine import WEIGHTS
+from pipetune.data_utils.tokenizer import Tokenizer
 from pipetune.run.setup import Setup, set_up
+from pipetune.utilities.model_source import ModelSource
 
 
 @contextlib.contextmanager
 def _started(options: Mapping[str, Any]) -> Iterator[tuple[Setup, Any]]:
     setup = set_up(pipetune.load_options(**options))
     with contextlib.closing(setup.start_engine()) as engine:
-        engine.assign(WEIGHTS, setup.task.starting_weights())
+        engine.assign(WEIGHTS, setup.task.initial_weights())
         yield setup, engine
 
 
@@ -27,22 +30,24 @@ def predict(options: Mapping[str, Any]) -> Figures:
     """Rows a second of the validation file, tokenising included, after a warm-up on the test file."""
     records = map(json.loads, Path(options["data.validation_file"]).read_text().splitlines())
     texts = [cell for record in records for cell in record.values() if isinstance(cell, str)]
+    tokenizer = Tokenizer(ModelSource(options["model"]))
     with _started({**options, "do_training": False}) as (setup, engine):
-        setup.task.score("test", engine, setup.plan.batching)
+        setup.task.evaluate("test", engine)
         started = time.perf_counter()
-        setup.task.pretrained.tokenizer.encode(texts)  # the set-up has done this already, off the clock
-        rows = setup.task.score("validation", engine, setup.plan.batching).rows
+        tokenizer.encode(texts)  # the set-up has done this already, off the clock
+        rows = setup.task.evaluate("validation", engine).rows
         return {"rate": rows / (time.perf_counter() - started)}
 
 
 def estimated_memory(options: Mapping[str, Any]) -> float:
     """In GB, as --dry-run prints it."""
     setup = set_up(pipetune.load_options(**options, dry_run=True))
+    assert isinstance(setup.plan, CpuPlan)
     return estimates.fullest_device_bytes(setup.plan, setup.options, setup.workload) / 2**30
 
 
-def one_update(options: Mapping[str, Any]) -> Figures:
-    """Without the checkpoint and the export, so that the process's peak memory is the update's."""
+def make_updates(options: Mapping[str, Any], count: int) -> Figures:
+    """Without the checkpoint and the export, so that the process's peak memory is that of the updates."""
     with _started(options) as (setup, engine):
-        engine.fit(setup.feed, 0, 1, lambda reports: True)
+        engine.fit(setup.feed, 0, count, lambda reports: False)
     return {}

@@ -10,10 +10,10 @@ from typing import Any, Sequence
 import numpy as np
 
 from benchmarks.harness import run_job
-from pipetune.data_utils.encoding import encode_texts
 from pipetune.data_utils.glue import load_glue
-from pipetune.data_utils.order import Order, PhaseOrder, Shuffled
+from pipetune.data_utils.order import Order, PhaseOrder, ShuffleSampler
 from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.tokenizing import encode_texts
 from pipetune.utilities.model_source import ModelSource
 
 BATCH, SEED = 32, 1
@@ -65,7 +65,7 @@ class Rows:
 
 def unshuffled(rows: np.ndarray) -> np.ndarray:
     """The order of a file that pipetune's shuffle turns into `rows`, so that both trainers make the same updates."""
-    order = Order([PhaseOrder(Shuffled(np.arange(len(rows))), len(rows), BATCH)], SEED)
+    order = Order([PhaseOrder(ShuffleSampler(np.arange(len(rows))), len(rows), BATCH)], SEED)
     placed = np.empty_like(rows)
     placed[np.concatenate([order.examples(update) for update in range(len(order))])] = rows
     return placed

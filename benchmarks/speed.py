@@ -25,7 +25,8 @@ from benchmarks.harness import (
     with_range,
 )
 from benchmarks.samples import BATCH, SEED, Rows, unshuffled
-from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
+from pipetune.model.encoder import classifier_blocks
+from pipetune.model.families import EncoderConfig
 from pipetune.utilities.model_source import ModelSource
 
 PEERS = ("full", "dynamic", "grouping")
@@ -57,8 +58,8 @@ class Bench:
         return Rows.of_glue(task, split, self.glue, BERT_BASE)
 
     def training(self) -> None:
-        spec = EncoderSpec.from_config(ModelSource(BERT_BASE).config(), BERT_BASE)
-        flops_per_token = 3 * sum(block.flops_per_token for block in classifier_blocks(spec, 2))
+        config = EncoderConfig.from_config(ModelSource(BERT_BASE).config(), BERT_BASE)
+        flops_per_token = 3 * sum(block.flops_per_token for block in classifier_blocks(config, 2))
         for task in TASKS:
             rows = self.rows(task)
             shuffled, grouped = rows.shuffled_updates(self.updates), rows.grouped_updates(self.updates, self.folder)
@@ -146,7 +147,7 @@ class Bench:
         def contestant(length: int, recomputes: bool) -> Any:
             layout = {"layout": "exact", "global_batch.micro_batch_size": 4, "enable_recomputation": recomputes}
             own = {**TIMED, **layout, "data.train_file": path, "max_seq_length": length, "global_batch.size": 4}
-            return partial(run_job, "ours", "one_update", options=own)
+            return partial(run_job, "ours", "make_updates", options=own, count=1)
 
         records = [{"text": "many words " * 300, "label": index % 2} for index in range(4)]
         path = Rows(records, np.full(4, 512)).write(self.folder / "long.jsonl")

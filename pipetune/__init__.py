@@ -5,20 +5,19 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pipetune.utilities.errors import TrainingError, UserError
+
 if TYPE_CHECKING:
     from pipetune.options.loading import load_options
     from pipetune.options.training import Options
     from pipetune.run.training import train
     from pipetune.serving.predict import evaluate, predict
-    from pipetune.utilities.errors import TrainingError, UserError
 
 __all__ = ["Options", "TrainingError", "UserError", "evaluate", "load_options", "predict", "train"]
 
 # Imported on first use, so that `--help` and a config's mistakes answer at once.
 _MODULES = {
     "Options": "options.training",
-    "TrainingError": "utilities.errors",
-    "UserError": "utilities.errors",
     "evaluate": "serving.predict",
     "load_options": "options.loading",
     "predict": "serving.predict",

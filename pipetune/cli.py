@@ -43,33 +43,26 @@ def _train(arguments: Sequence[str]) -> None:
 
 
 def _predict(arguments: Sequence[str]) -> None:
-    parser = Parser(
-        "pipetune predict",
-        "%(prog)s --model DIR (--input FILE [--output FILE] | --text TEXT ...)",
-        "Apply a fine-tuned model. Rows keep their ids and their order.",
-    )
+    usage = "%(prog)s --model DIR (--input FILE [--output FILE] | --text TEXT ...)"
+    parser = Parser("pipetune predict", usage, "Apply a fine-tuned model. Rows keep their ids and their order.")
     parser.add_options(PredictOptions, APPLY_ALIASES, also_under="data.")
-    values = parser.parse(arguments)
-    options = validate(PredictOptions, values)
+    options = validate(PredictOptions, parser.parse(arguments))
 
-    from pipetune.serving.predict import predict, print_predictions
+    from pipetune.serving.predict import predict_command
 
-    if options.output:
-        predict(**values)
-    else:
-        print_predictions(options)
+    predict_command(options)
 
 
 def _evaluate(arguments: Sequence[str]) -> None:
     parser = Parser("pipetune evaluate", "%(prog)s --model DIR --input FILE", "Score a model, and print JSON.")
     parser.add_options(EvaluateOptions, APPLY_ALIASES, also_under="data.")
-    values = parser.parse(arguments)
-    options = validate(EvaluateOptions, values)
+    options = validate(EvaluateOptions, parser.parse(arguments))
 
-    from pipetune.serving.predict import evaluate
+    from pipetune.serving.predict import evaluate_model
 
-    scores = evaluate(**{**values, "input": options.input})
-    print(json.dumps({name: scores[name] for name in sorted(scores, key=lambda name: name != "per_class")}, indent=2))
+    scores = evaluate_model(options)
+    per_class_first = sorted(scores, key=lambda name: name != "per_class")
+    print(json.dumps({name: scores[name] for name in per_class_first}, indent=2))
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"train": _train, "predict": _predict, "evaluate": _evaluate}
@@ -84,7 +77,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise UserError(f"'{arguments[0]}' is not a command.{suggestion(arguments[0], _COMMANDS)}\n\n{_OVERVIEW}")
 
 
-def _complain(message: str) -> None:
+def _print_error(message: str) -> None:
     from pipetune.utilities.terminal import printable
 
     sys.stdout.flush()
@@ -103,13 +96,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
-        _complain(f"Error: {error}")
+        _print_error(f"Error: {error}")
         return 2
     except TrainingError as error:
-        _complain(f"Error: {error}")
+        _print_error(f"Error: {error}")
         return 1
     except KeyboardInterrupt as interrupt:
-        _complain(str(interrupt) or "Stopped.")
+        _print_error(str(interrupt) or "Stopped.")
         os._exit(1)  # an orderly exit would wait for the stages to finish their micro-batches
     except BrokenPipeError:  # as in `pipetune predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from pipetune.keras_extensions.tensorflow_start import choose_matrix_library, prepare_environment
+from pipetune.keras_extensions.tensorflow_start import prepare_environment
 from tests import kit
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
@@ -15,7 +15,8 @@ if sys.version_info < (3, 10):
     _IPU_TESTS = kit.ROOT / "tests/backends/ipu"
     collect_ignore = [str(path) for path in kit.ROOT.glob("tests/**/test_*.py") if path.parent != _IPU_TESTS]
 else:
-    choose_matrix_library(768)  # the same in this process and its children, whose weights are compared bit for bit
+    # The same in this process and its children, whose weights are compared bit for bit.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 @pytest.fixture(scope="session")

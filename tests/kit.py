@@ -17,9 +17,11 @@ from safetensors.numpy import load_file, save_file
 
 import pipetune
 from pipetune.backends.engine import WEIGHTS
-from pipetune.model.blueprint import parameters_of
-from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
-from pipetune.model.t5_spec import T5Spec, t5_blocks
+from pipetune.model.blocks import parameters_of
+from pipetune.model.encoder import classifier_blocks
+from pipetune.model.families import EncoderConfig
+from pipetune.model.t5 import T5Config
+from pipetune.model.t5_blocks import t5_blocks
 from pipetune.run.setup import set_up
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -51,7 +53,7 @@ def write_small_bert(folder, **config):
     """A pretrained-looking encoder: no head, and no weight at its default, so that each one shows in the output."""
     config = {**SMALL_BERT, **config}
     random = np.random.RandomState(0)
-    parameters = parameters_of(classifier_blocks(EncoderSpec.from_config(config, "small"), 2)[:-1])
+    parameters = parameters_of(classifier_blocks(EncoderConfig.from_config(config, "small"), 2)[:-1])
     tensors = {p.name: (0.3 * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
     folder.mkdir(exist_ok=True)
     save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})
@@ -67,7 +69,7 @@ def write_small_t5(folder, *, flan):
     config.update(relative_attention_num_buckets=8, relative_attention_max_distance=10)
     config.update({"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if flan else {})
     random = np.random.RandomState(0)
-    parameters = parameters_of(t5_blocks(T5Spec.from_config(config, "small")))
+    parameters = parameters_of(t5_blocks(T5Config.from_config(config, "small")))
     tensors = {p.name: (0.3 * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
     folder.mkdir(exist_ok=True)
     save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})
@@ -207,23 +209,25 @@ def started(options):
     """(setup, engine), with the starting weights loaded."""
     setup = set_up(options)
     with contextlib.closing(setup.start_engine()) as engine:
-        engine.assign(WEIGHTS, setup.task.starting_weights())
+        engine.assign(WEIGHTS, setup.task.initial_weights())
         yield setup, engine
 
 
-def shares(setup, update=0):
+def micro_batches(setup, update=0):
     return setup.feed.micro_batches(update, range(setup.plan.batching.replicas))
 
 
-def gradients_of(engine, micro_batches):
-    import tensorflow as tf
+def gradients_of(engine, batches):
+    return engine.gradients(batches).by_weight
 
-    return {name: tf.convert_to_tensor(part).numpy() for name, part in engine.gradients(micro_batches).items()}
+
+def logits_of(engine, *batches):
+    return [outputs["logits"] for _, outputs in engine.predict(batches)]
 
 
 def raw_gradients(options, update=0):
     with started(options) as (setup, engine):
-        return gradients_of(engine, shares(setup, update))
+        return gradients_of(engine, micro_batches(setup, update))
 
 
 def snapshot(engine, group=WEIGHTS):
@@ -246,7 +250,7 @@ def exported(run_dir):
 
 def changes(run_dir, options):
     """How far each tensor of the export is from where `options` start."""
-    start = dict(set_up(options).task.starting_weights())
+    start = dict(set_up(options).task.initial_weights())
     return {name: value - start[name] for name, value in exported(run_dir).items()}
 
 

@@ -14,6 +14,8 @@ _EXAMPLE = '{"cluster": {"worker": ["host0:2222", "host1:2222"]}, "task": {"type
 
 @dataclass(frozen=True)
 class Cluster:
+    """This process's place among those that share a run."""
+
     index: int = 0
     size: int = 1
     poprun_replicas: int | None = None  # over all instances
@@ -23,7 +25,7 @@ class Cluster:
         """The chief alone writes the run folder."""
         return self.index == 0
 
-    def own_replicas(self, replicas: int) -> list[int]:
+    def local_replicas(self, replicas: int) -> list[int]:
         each = replicas // self.size
         return list(range(self.index * each, (self.index + 1) * each))
 

@@ -1,34 +1,48 @@
-"""The seam between a run and a back end: what each hands the other."""
+"""The seam between a run and a started back end: what each hands the other."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, Dict, Hashable, Iterable, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.batches import MicroBatch, TrainingFeed
+from pipetune.data_utils.batches import Batching, ByReplica, MicroBatch, TrainingFeed
 from pipetune.keras_extensions.outfeed import UpdateReport
 from pipetune.keras_extensions.schedules import LearningRates
+from pipetune.model.ops import Array, Ops
+from pipetune.model.weights import Tensors
 from pipetune.options.training import Options
 
-if TYPE_CHECKING:
-    from pipetune.model.block import BlockFactory
-
 WEIGHTS = "weights"  # the group of tensors beside the optimizer's moments
+
+# (ops, the head's outputs by name, targets, weights) -> float32 scalars: `loss`, which is the weighted sum over a
+# micro-batch, and `correct` of `counted` targets.
+LossFunction = Callable[[Ops, Mapping[str, Array], Array, Array], Mapping[str, Array]]
+
+# Called after each execution with its updates' reports; returns True to stop. It may predict, and read the state.
+ExecutionCallback = Callable[[Sequence[UpdateReport]], bool]
+
+Outputs = Dict[str, np.ndarray]  # of the head, by name
 
 
 @dataclass(frozen=True)
 class Job:
-    """A task's model and loss, and the recipe's rates."""
+    """What an engine needs beside its plan. Without a loss and rates, it only predicts."""
 
     options: Options
-    build_model: Callable[[BlockFactory], Any]  # to a Keras functional model with one float32 output
-    # (targets, outputs, weights) -> float32 scalars: `loss`, the weighted sum, and `correct` of `counted` targets
-    objective: Callable[[Any, Any, Any], Mapping[str, Any]]
-    filler: MicroBatch  # shows the arrays' ranks and types
-    rates: LearningRates | None  # None if nothing is trained
-    lends_model: bool = False  # to users' callbacks, which may set its weights or keep their values
+    filler: MicroBatch  # has no example, and shows the arrays' ranks and types
+    loss: LossFunction | None = None
+    rates: LearningRates | None = None
+    shared_with_callbacks: bool = False  # users' callbacks may set the model's weights, or keep their values
+
+
+class Gradients(NamedTuple):
+    """An update's loss, and its dense float32 gradient for each trainable weight, without loss scale or clipping."""
+
+    loss: float
+    norm: float  # as the update would compute it
+    by_weight: dict[str, np.ndarray]
 
 
 class Span(NamedTuple):
@@ -41,21 +55,28 @@ class Span(NamedTuple):
     end: float
 
 
-# Hears of the updates of one execution, and answers whether to stop.
-ExecutionListener = Callable[[Sequence[UpdateReport]], bool]
+class Runner(Protocol):
+    """Runs a function of the whole model's weights on one device, outside the pipeline, as generation needs."""
+
+    def __call__(self, function: Callable[..., Any], config: Hashable, *inputs: Any) -> Any:
+        """`function(ops, weights, config, *inputs)`, with float32 weights by name.
+
+        Inputs are nests of NumPy arrays or of earlier results. Results stay on the device; `np.asarray` reads them.
+        """
 
 
 class Engine(Protocol):
-    model: Any
-    is_chief: bool  # of the processes that share a run, the one that writes
-    host_devices: Sequence[str]  # for work outside the model's graph, one per thread that is worth running
-    timeline: Sequence[Span]  # of a recent update; empty where the back end cannot measure it
+    """A model on its devices, which it trains and applies. Its weights mean nothing until they are assigned."""
 
-    def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-        """Sets weights or moments by their Hugging Face names."""
+    model: Any  # the Keras model, for users' callbacks
+    batching: Batching  # how the micro-batches that it is given must be made
+    timeline: Sequence[Span] = ()  # of a recent update; empty where the back end cannot measure it
+
+    def assign(self, group: str, tensors: Tensors) -> None:
+        """Sets the `WEIGHTS`, or one of the optimizer's moments."""
 
     def tensors(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
-        """Perhaps views, which the next update changes."""
+        """The same, read back. They may be views, which the next update changes."""
 
     def counters(self) -> dict[str, float]:
         """The optimizer's scalars: `applied_updates`, and the loss scale's state where it has any."""
@@ -65,13 +86,19 @@ class Engine(Protocol):
     def compile_training(self, feed: TrainingFeed) -> None:
         """Compiles the graphs of an update. The weights are worthless afterwards."""
 
-    def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
-        """Makes the updates from `start` up to `stop`. The listener may predict, and read the state."""
+    def fit(self, feed: TrainingFeed, start: int, stop: int, on_execution_end: ExecutionCallback) -> None:
+        """Makes the updates from `start` up to `stop`."""
 
-    def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, np.ndarray]]:
-        """Each micro-batch with the model's output."""
+    def gradients(self, micro_batches: ByReplica) -> Gradients:
+        """Those of one update. No state changes."""
 
-    def agree(self, *wishes: bool) -> list[bool]:
-        """For each wish, whether any process of the run has it. All of them must call this at the same point."""
+    def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Outputs]]:
+        """Each micro-batch with its outputs, in order and without dropout."""
+
+    def runners(self) -> Sequence[Runner]:
+        """One for each thread that is worth running, with the present weights. Drop them before the next update."""
+
+    def any_worker(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any process of the run has set it. All of them must call this at the same point."""
 
     def close(self) -> None: ...

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Callable, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 from pipetune.data_utils.batches import Batching, TrainingFeed
+from pipetune.data_utils.packing import Shape
 from pipetune.model import stages as staging
-from pipetune.model.blueprint import BlockSpec
+from pipetune.model.blocks import Block
 from pipetune.options.training import Options
+from pipetune.utilities import wording
+from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import UserError
+
+_Plan = TypeVar("_Plan", bound="Plan")
 
 
 @dataclass(frozen=True)
 class Workload:
     """What a back end needs to know of a task in order to plan."""
 
-    blocks: Sequence[BlockSpec]
+    blocks: Sequence[Block]
     max_length: int  # of a segment
     most_segments: int = 1  # of an example
     most_slots: int | None = None  # segments in a row of fixed shape, where each slot is dear
@@ -29,38 +34,74 @@ class Workload:
 
 @dataclass(frozen=True)
 class Plan:
-    backend: str  # cpu, gpu or ipu
+    """The layout that a run really uses. A back end adds what is its own in a subclass."""
+
+    backend: str
     stages: staging.Stages
     device_mapping: list[int]
     schedule: str
     precision: str
     recomputation: bool
-    xla: bool
     batching: Batching
-    fused: bool = False  # whether the blocks that have fused CPU kernels use them
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # for the log
 
     @property
     def devices_per_replica(self) -> int:
         return max(self.device_mapping) + 1
 
     @property
-    def blocks(self) -> list[BlockSpec]:
+    def blocks(self) -> list[Block]:
         return [block for stage in self.stages for block in stage]
 
     @property
     def stage_of_block(self) -> dict[str, int]:
         return {block.name: index for index, stage in enumerate(self.stages) for block in stage}
 
+    @property
+    def features(self) -> list[str]:
+        """The back end's own words for the headline."""
+        return []
+
+    @property
+    def headline(self) -> str:
+        batching = self.batching
+        parts = [f"{wording.counted(len(self.stages), 'stage')} x {wording.counted(batching.replicas, 'replica')}"]
+        if len(self.stages) > 1:
+            parts.append(self.schedule)
+        parts += [self.precision, "packed" if batching.packing else "not packed"]
+        if batching.shape:
+            parts.append(f"micro-batches of {batching.shape.rows} x {batching.shape.length} tokens")
+        parts += self.features
+        if self.recomputation:
+            parts.append("recomputation")
+        return ", ".join([self.backend, *parts])
+
+    def with_note(self: _Plan, note: str) -> _Plan:
+        return replace(self, notes=(*self.notes, note))
+
+    def record(self) -> dict[str, Any]:
+        """The plan as a checkpoint stores it."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "notes"}
+        stages = [[block.name for block in stage] for stage in self.stages]
+        return {**values, "stages": stages, "batching": asdict(self.batching)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], blocks: Sequence[Block]) -> Plan:
+        by_name, shape = {block.name: block for block in blocks}, record["batching"]["shape"]
+        batching = Batching(**{**record["batching"], "shape": shape and Shape(**shape)})
+        stages = [[by_name[name] for name in stage] for stage in record["stages"]]
+        return cls(**{**record, "stages": stages, "batching": batching})
+
 
 @dataclass(frozen=True)
 class WrittenLayout:
-    stage_count: int | None  # None under `pipeline.stages: auto` without a mapping
+    """The stages and devices that the options spell out."""
+
     stages: staging.Stages | None  # None unless the config lists them
-    device_mapping: list[int] | None
+    device_mapping: list[int] | None  # None under `pipeline.stages: auto` without a mapping
 
 
-def written_layout(options: Options, blocks: Sequence[BlockSpec]) -> WrittenLayout:
+def written_layout(options: Options, blocks: Sequence[Block]) -> WrittenLayout:
     """Validates the layout as it is written, whether or not it will run that way."""
     wanted, mapping = options.pipeline.stages, options.pipeline.device_mapping
     if mapping == []:
@@ -79,13 +120,13 @@ def written_layout(options: Options, blocks: Sequence[BlockSpec]) -> WrittenLayo
             f"pipeline.device_mapping has {len(mapping)} entries, but pipeline.stages has {count} stages. "
             "Give one device per stage."
         )
-    unused = sorted(set(range(min(max(mapping), len(mapping)) + 1)) - set(mapping)) if mapping else []
-    if mapping and unused and unused[0] < max(mapping):
+    if mapping and max(mapping) >= len(set(mapping)):
+        unused = min(set(range(len(mapping))) - set(mapping))
         raise UserError(
-            f"pipeline.device_mapping {mapping} leaves device {unused[0]} unused. Number them from 0 with no gap."
+            f"pipeline.device_mapping {mapping} leaves device {unused} unused. Number them from 0 with no gap."
         )
     _check_batch(options)
-    return WrittenLayout(count, stages, mapping or (list(range(count)) if count else None))
+    return WrittenLayout(stages, mapping or (list(range(count)) if count else None))
 
 
 def _check_batch(options: Options) -> None:
@@ -102,7 +143,7 @@ def _check_batch(options: Options) -> None:
             raise UserError(
                 f"global_batch.size is {size}, but without packing micro batch x replicas x accumulation holds only "
                 f"{room} examples. Raise --global-batch.grad-acc-steps-per-replica to "
-                f"{-(-size // (batch.micro_batch_size * replicas))}."
+                f"{ceil_div(size, batch.micro_batch_size * replicas)}."
             )
 
 

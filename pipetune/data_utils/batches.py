@@ -5,25 +5,37 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Iterator, Mapping, Protocol, Sequence
+from typing import Iterator, Mapping, Protocol, Sequence, Tuple
 
 import numpy as np
 
 from pipetune.data_utils.order import Order
 from pipetune.data_utils.packing import Row, Shape, Sizes, one_per_row, pack_fixed, pack_free
+from pipetune.utilities.arithmetic import ceil_div
 
 _PREDICTION_TOKENS = 1280  # per micro-batch of free shape: enough for fast products, and still in cache
 _PREDICTION_WINDOW = 256  # examples packed together into fixed shapes
 
+# (the run's seed, the update). It is the same on every layout, as is `np.random.RandomState([*seed, example])`.
+UpdateSeed = Tuple[int, int]
+
 
 @dataclass
 class MicroBatch:
+    """The arrays of some packed rows. Targets are per slot, as here, or per token, with `length` in its place."""
+
     inputs: dict[str, np.ndarray]  # int32, of rank 2
     targets: np.ndarray  # [rows, slots, ...]
     weights: np.ndarray  # float32 [rows, slots]: each target's share of the update's loss, and 0 for filler
     examples: np.ndarray  # [rows, slots]: whose output each slot holds, or -1
     real_tokens: int
     computed_tokens: int
+
+    def __post_init__(self) -> None:
+        self.inputs.setdefault("seed", np.zeros((1, 2), np.int32))  # of dropout; the training feed sets it
+
+
+ByReplica = Sequence[Sequence[MicroBatch]]  # one update's micro-batches, for each of this process's replicas
 
 
 class Collator(Protocol):
@@ -35,8 +47,13 @@ class Collator(Protocol):
     def loss_weights(self, examples: np.ndarray) -> np.ndarray:
         """The weight of each of one update's examples, such that the weighted sum of losses is the update's loss."""
 
-    def collate(self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None) -> MicroBatch:
-        """Without a shape the arrays are as small as they can be. No rows make a micro-batch of filler."""
+    def collate(
+        self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None, seed: UpdateSeed | None = None
+    ) -> MicroBatch:
+        """Without a shape the arrays are as small as they can be. No rows make a micro-batch of filler.
+
+        `seed` is for whatever training draws at random, such as tokens to mask. In prediction it is None.
+        """
 
 
 @dataclass(frozen=True)
@@ -58,7 +75,7 @@ class Batching:
         if self.most_tokens:
             totals = [sum(segments) for segments in sizes.values()]
             tokens = sum(totals) if self.packing else max(totals) * len(totals)
-            per_replica = max(per_replica, -(-tokens // (self.most_tokens * self.replicas)))
+            per_replica = max(per_replica, ceil_div(tokens, self.most_tokens * self.replicas))
         return self.arrange(sizes, per_replica * self.replicas)
 
     def arrange(self, sizes: Sizes, count: int) -> list[list[Row]]:
@@ -75,17 +92,19 @@ def seed_pair(*counters: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class TrainingFeed:
+    """The micro-batches of each update, as a pure function of the update's number."""
+
     collator: Collator
     order: Order
-    batching: Batching
     seed: int
+    batching: Batching
 
     def rows(self, update: int) -> list[list[Row]]:
         examples = self.order.examples(update).tolist()
         return self.batching.split({example: self.collator.sizes(example, self.batching.shape) for example in examples})
 
     def micro_batches(self, update: int, replicas: Sequence[int]) -> list[list[MicroBatch]]:
-        """The share of each of `replicas`, which may be empty in a short update."""
+        """Those of each of `replicas`, which may get none in a short update."""
         examples = self.order.examples(update)
         weights: dict[int, float] = {}
         for example, weight in zip(examples.tolist(), self.collator.loss_weights(examples).tolist()):
@@ -93,7 +112,7 @@ class TrainingFeed:
         planned = self.rows(update)
 
         def collate(index: int) -> MicroBatch:
-            batch = self.collator.collate(planned[index], weights, self.batching.shape)
+            batch = self.collator.collate(planned[index], weights, self.batching.shape, (self.seed, update))
             batch.inputs["seed"] = seed_pair(self.seed, update, index)[None]
             return batch
 
@@ -116,13 +135,28 @@ def _by_similar_length(sizes: Sizes, replicas: int) -> Iterator[Sizes]:
     """Groups with nearly equal numbers of tokens, and as many for each replica, so that all finish together."""
     examples = sorted(sizes, key=lambda example: -max(sizes[example]))
     tokens = np.array([sum(sizes[example]) for example in examples])
-    count = replicas * -(-tokens.sum() // (replicas * _PREDICTION_TOKENS))
+    count = replicas * ceil_div(tokens.sum(), replicas * _PREDICTION_TOKENS)
     turns = (np.cumsum(tokens) - tokens / 2) * count // tokens.sum()
     for _, group in groupby(zip(turns, examples), lambda pair: pair[0]):
         yield {example: sizes[example] for _, example in group}
 
 
-def input_shapes(collator: Collator, shape: Shape | None) -> dict[str, tuple[int | None, ...]]:
-    filler = collator.collate([], {}, shape).inputs
-    shapes = {name: array.shape if shape else (None, None) for name, array in filler.items()}
-    return {**shapes, "seed": (None, 2)}  # Keras 2 refuses inputs whose fixed first dimensions differ
+def encoder_inputs(
+    rows: Sequence[Sequence[tuple[np.ndarray, np.ndarray]]], shape: Shape | None
+) -> dict[str, np.ndarray]:
+    """The arrays that an encoder reads. `rows` holds (token ids, token types) for each segment of each row."""
+    if shape is None:
+        length = max((sum(len(ids) for ids, _ in row) for row in rows), default=1)
+        shape = Shape(max(1, len(rows)), length, max(map(len, rows), default=1))
+    token_ids, type_ids, positions, segments = np.zeros((4, shape.rows, shape.length), np.int32)
+    slots = np.zeros((shape.rows, shape.slots), np.int32)
+    counting = np.arange(shape.length)
+    for index, row in enumerate(rows):
+        start = 0
+        for slot, (ids, types) in enumerate(row):
+            span = index, slice(start, start + len(ids))
+            token_ids[span], type_ids[span] = ids, types
+            positions[span], segments[span] = counting[: len(ids)], slot + 1
+            slots[index, slot] = start
+            start += len(ids)
+    return {"token_ids": token_ids, "type_ids": type_ids, "positions": positions, "segments": segments, "slots": slots}

@@ -1,14 +1,21 @@
-"""What every reader returns: rows of text with their targets, before tokenising."""
+"""What the readers return: rows of text with their label cells, and then with their targets, before tokenising."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Sequence
+from array import array
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from typing import Sequence, Tuple
 
 import numpy as np
 
 from pipetune.data_utils.examples import Examples
+from pipetune.data_utils.tables.table import Origin
 from pipetune.options.training import Problem
+
+# The cells of one row's label columns.
+LabelCells = Tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,58 @@ class LabelSpace:
 
     problem: Problem
     names: tuple[str, ...]
+
+
+@dataclass
+class Rows:
+    """Rows whose columns are chosen but whose labels are still as the file spells them."""
+
+    ids: list[str]
+    texts: list[list[str]]  # [column][row]
+    labels: list[LabelCells]  # empty tuples if there is no label column
+    label_columns: list[str]
+    numbers: Sequence[int]  # each row's line in its file
+    origins: list[Origin]
+    origin_starts: list[int] = field(default_factory=lambda: [0])  # the first row of each origin
+    tokens: Examples | None = None
+
+    @classmethod
+    def concatenate(cls, chunks: Sequence[Rows]) -> Rows:
+        """Each chunk has a single origin."""
+        tokens = [chunk.tokens for chunk in chunks if chunk.tokens is not None]
+        return cls(
+            [name for chunk in chunks for name in chunk.ids],
+            [list(chain.from_iterable(column)) for column in zip(*(chunk.texts for chunk in chunks))],
+            [cells for chunk in chunks for cells in chunk.labels],
+            next((chunk.label_columns for chunk in chunks if chunk.label_columns), []),
+            array("q", chain.from_iterable(chunk.numbers for chunk in chunks)),
+            [origin for chunk in chunks for origin in chunk.origins],
+            [0, *accumulate(map(len, chunks[:-1]))],
+            Examples.concatenate(tokens) if tokens else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def source(self) -> str:
+        return ", ".join(dict.fromkeys(origin.name for origin in self.origins))
+
+    def location(self, row: int) -> str:
+        return self.origins[bisect_right(self.origin_starts, row) - 1].at(self.numbers[row])
+
+    def location_of(self, cells: LabelCells) -> str:
+        """Where these labels first occur."""
+        return self.location(self.labels.index(cells))
+
+    def empty_texts(self) -> np.ndarray:
+        """bool [columns, rows]; a single row of False for rows that are already tokenised."""
+        if not self.texts:
+            return np.zeros((1, len(self)), bool)
+        return np.array([np.fromiter(map(len, column), np.int64, len(self)) == 0 for column in self.texts])
+
+    def as_split(self, targets: np.ndarray | None) -> Split:
+        return Split(self.source, self.ids, self.texts, targets, self.tokens)
 
 
 @dataclass
@@ -38,17 +97,16 @@ class Split:
 
     def take(self, rows: Sequence[int] | np.ndarray) -> Split:
         rows = np.asarray(rows, dtype=np.int64)
-        return replace(
-            self,
-            ids=[self.ids[row] for row in rows],
-            texts=[[column[row] for row in rows] for column in self.texts],
-            targets=None if self.targets is None else self.targets[rows],
-            tokens=None if self.tokens is None else self.tokens.take(rows),
-        )
+        texts = [[column[row] for row in rows] for column in self.texts]
+        targets = None if self.targets is None else self.targets[rows]
+        tokens = None if self.tokens is None else self.tokens.take(rows)
+        return Split(self.source, [self.ids[row] for row in rows], texts, targets, tokens)
 
 
 @dataclass
 class Dataset:
+    """All the splits of a run, with their targets in one label space."""
+
     name: str
     labels: LabelSpace
     phases: list[Split]  # the training rows of each phase; empty if nothing is trained

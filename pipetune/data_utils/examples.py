@@ -30,6 +30,8 @@ class Examples:
     segment_starts: np.ndarray  # [segments + 1], into the tokens
     example_starts: np.ndarray  # [examples + 1], into the segments
     full_lengths: np.ndarray  # [examples], tokens before any were cut
+    # int32 [tokens, 3]: which text of the pair, start character, end character; all -1 for a special token
+    offsets: np.ndarray | None = None
 
     @classmethod
     def from_segments(cls, examples: Sequence[Sequence[Segment]], full_lengths: Sequence[int]) -> Examples:
@@ -44,13 +46,16 @@ class Examples:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Examples]) -> Examples:
+        """With offsets only if every part has them."""
         parts = parts or [cls.from_segments([], [])]
+        offsets = [part.offsets for part in parts if part.offsets is not None]
         return cls(
             np.concatenate([part.token_ids for part in parts]),
             np.concatenate([part.type_ids for part in parts]),
             _starts(np.concatenate([np.diff(part.segment_starts) for part in parts])),
             _starts(np.concatenate([np.diff(part.example_starts) for part in parts])),
             np.concatenate([part.full_lengths for part in parts]),
+            np.concatenate(offsets) if len(offsets) == len(parts) else None,
         )
 
     def __len__(self) -> int:
@@ -69,9 +74,13 @@ class Examples:
         borders = self.segment_starts[self.example_starts[example] : self.example_starts[example + 1] + 1].tolist()
         return [end - start for start, end in zip(borders, borders[1:])]
 
-    def segment(self, example: int, segment: int) -> tuple[np.ndarray, np.ndarray]:
+    def span(self, example: int, segment: int) -> slice:
+        """Where one segment lies in `token_ids`, `type_ids` and `offsets`."""
         index = self.example_starts[example] + segment
-        span = slice(self.segment_starts[index], self.segment_starts[index + 1])
+        return slice(self.segment_starts[index], self.segment_starts[index + 1])
+
+    def segment(self, example: int, segment: int) -> tuple[np.ndarray, np.ndarray]:
+        span = self.span(example, segment)
         return self.token_ids[span], self.type_ids[span]
 
     def take(self, rows: np.ndarray) -> Examples:
@@ -79,10 +88,6 @@ class Examples:
         segments = _ranges(self.example_starts[rows], segment_counts)
         token_counts = np.diff(self.segment_starts)[segments]
         tokens = _ranges(self.segment_starts[segments], token_counts)
-        return Examples(
-            self.token_ids[tokens],
-            self.type_ids[tokens],
-            _starts(token_counts),
-            _starts(segment_counts),
-            self.full_lengths[rows],
-        )
+        starts = _starts(token_counts), _starts(segment_counts)
+        offsets = None if self.offsets is None else self.offsets[tokens]
+        return Examples(self.token_ids[tokens], self.type_ids[tokens], *starts, self.full_lengths[rows], offsets)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Sequence
@@ -17,11 +18,13 @@ from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
 
-HUB_REPOSITORY = "nyu-mll/glue"
+_HUB_REPOSITORY = "nyu-mll/glue"
 
 
 @dataclass(frozen=True)
 class GlueTask:
+    """How one task's official files and its copy on the Hub name their columns and classes, and its metrics."""
+
     folder: str  # also the stem of the submission file
     tsv_texts: tuple[str, ...]
     tsv_label: str
@@ -58,7 +61,7 @@ _GENERATED_ROWS = {"train": 12000, "validation": 400, "test": 400}
 _GENERATED_WORDS = "the a river stone green quickly under seven house sings paper cold open morning train".split()  # noqa: SIM905
 
 
-def split_names(task_name: str, kind: str) -> list[str]:
+def _split_names(task_name: str, kind: str) -> list[str]:
     return [kind, f"{kind}_mismatched"] if task_name == "mnli" and kind != "train" else [kind]
 
 
@@ -71,27 +74,27 @@ def _targets(task: GlueTask, values: Iterable[Any]) -> np.ndarray:
 
 
 def _parse_label(task: GlueTask, text: str, place: str) -> float:
-    try:
+    with suppress(ValueError):
         value = task.written.index(text.strip()) if task.names else float(text)
         if math.isfinite(value):
             return value
-    except ValueError:
-        pass
     expected = f"one of {', '.join(task.written)}" if task.names else "a number"
     raise UserError(f"{place}: the label is '{text}', but {task.folder} needs {expected}. Correct that line.")
 
 
-def read_tsv(task: GlueTask, path: Path, *, labelled: bool) -> Split:
+def _read_tsv(task: GlueTask, path: Path, *, labelled: bool) -> Split:
     """GLUE's files have stray quotes and no quoting: one line is one row."""
     if not path.is_file():
         raise UserError(f"{path} is missing. --dataset-dir must hold GLUE's official TSV files.")
     text = decode_text(path.read_bytes(), str(path))
     lines = [(number, line.rstrip("\r").split("\t")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    header = _COLA_COLUMNS if task.folder == "CoLA" and labelled else lines.pop(0)[1] if lines else []
-    header = [name.strip() for name in header]
+    header = _COLA_COLUMNS
+    if lines and not (task.folder == "CoLA" and labelled):
+        _, names = lines.pop(0)
+        header = [name.strip() for name in names]
     if not lines:
         raise UserError(f"{path} has no rows. Download it again.")
-    for name in (*task.tsv_texts, *([task.tsv_label] if labelled else [])):
+    for name in (*task.tsv_texts, task.tsv_label) if labelled else task.tsv_texts:
         if name not in header:
             raise UserError(
                 f"{path}, line 1: no column is called '{name}', as in GLUE's {task.folder} files. "
@@ -123,15 +126,15 @@ def _download(task_name: str, split: str, dataset_dir: str | None) -> Split:
     task = TASKS[task_name]
     filename = f"{task_name}/{_official_split(task_name, split)}-00000-of-00001.parquet"
     try:
-        table = pyarrow.parquet.read_table(hub.download(HUB_REPOSITORY, filename, kind="dataset"))
+        table = pyarrow.parquet.read_table(hub.download(_HUB_REPOSITORY, filename, kind="dataset"))
     except (hub.HubError, pyarrow.ArrowException) as error:
         looked = f"{dataset_dir} has no {task.folder} folder, and " if dataset_dir else ""
         raise UserError(
-            f"No data for {task_name}: {looked}the download from {HUB_REPOSITORY} failed ({error}). "
+            f"No data for {task_name}: {looked}the download from {_HUB_REPOSITORY} failed ({error}). "
             f"Point --dataset-dir at a folder that holds {task.folder}/train.tsv, or use --generated-dataset."
         ) from None
     return Split(
-        f"{HUB_REPOSITORY}/{filename}",
+        f"{_HUB_REPOSITORY}/{filename}",
         [str(index) for index in table["idx"].to_pylist()],
         [table[name].to_pylist() for name in task.hub_texts],
         None if split.startswith("test") else _targets(task, table["label"].to_pylist()),
@@ -143,13 +146,11 @@ def _generate(task: GlueTask, split: str) -> Split:
     random = np.random.RandomState(list(split.encode()))
     count = _GENERATED_ROWS[split.partition("_")[0]]
     values = random.randint(len(task.names) or 6, size=count)
-    texts = [
-        [
-            " ".join([_GENERATED_WORDS[value], *random.choice(_GENERATED_WORDS, random.randint(4, 30))])
-            for value in values
-        ]
-        for _ in task.tsv_texts
-    ]
+
+    def sentence(value: int) -> str:
+        return " ".join([_GENERATED_WORDS[value], *random.choice(_GENERATED_WORDS, random.randint(4, 30))])
+
+    texts = [[sentence(value) for value in values] for _ in task.tsv_texts]
     targets = None if split.startswith("test") else _targets(task, values)
     return Split("generated rows", [str(row) for row in range(count)], texts, targets)
 
@@ -171,7 +172,7 @@ def load_glue(task_name: str, dataset_dir: str | None, kinds: Sequence[str], *, 
     task = TASKS[task_name]
     folder = task_folder(task, dataset_dir)
     if kinds and dataset_dir and not folder and not generated:
-        log.warning("%s has no %s folder, so the data comes from %s", dataset_dir, task.folder, HUB_REPOSITORY)
+        log.warning("%s has no %s folder, so the data comes from %s", dataset_dir, task.folder, _HUB_REPOSITORY)
 
     def load(split: str) -> Split:
         if generated:
@@ -179,8 +180,8 @@ def load_glue(task_name: str, dataset_dir: str | None, kinds: Sequence[str], *, 
         if folder is None:
             return _download(task_name, split, dataset_dir)
         stem = _official_split(task_name, split).replace("validation", "dev")
-        return read_tsv(task, folder / f"{stem}.tsv", labelled=not split.startswith("test"))
+        return _read_tsv(task, folder / f"{stem}.tsv", labelled=not split.startswith("test"))
 
-    splits = {split: load(split) for kind in kinds for split in split_names(task_name, kind)}
+    splits = {split: load(split) for kind in kinds for split in _split_names(task_name, kind)}
     phases = [splits.pop("train")] if "train" in splits else []
     return Dataset(task_name, task.labels, phases, splits, task.metrics, list(task.hub_texts))

@@ -8,10 +8,11 @@ from typing import Hashable, Sequence
 import numpy as np
 
 from pipetune.data_utils.dataset import LabelSpace, Split
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _REGRESSION_STRATA = 10
 
@@ -28,7 +29,7 @@ def _strata(targets: np.ndarray, labels: LabelSpace, held_count: int) -> np.ndar
     return np.where(applies.any(axis=1), applies.argmax(axis=1), len(rarest_first))
 
 
-def stratified_rows(split: Split, labels: LabelSpace, fraction: float, seed: int) -> np.ndarray:
+def _stratified_rows(split: Split, labels: LabelSpace, fraction: float, seed: int) -> np.ndarray:
     """bool [rows], true for about `fraction` of each class, and never for all the rows of one."""
     assert split.targets is not None
     held = np.zeros(len(split), bool)
@@ -42,29 +43,27 @@ def stratified_rows(split: Split, labels: LabelSpace, fraction: float, seed: int
     ranks = np.empty(len(strata), np.int64)
     ranks[np.argsort(strata, kind="stable")] = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     # Taking rows in this order keeps every stratum as near to its share as whole rows allow.
-    turn = (ranks + 0.5) / sizes[strata]
+    priority = (ranks + 0.5) / sizes[strata]
     must_stay = ranks == sizes[strata] - 1
     if labels.problem == "multi_label":
         must_stay[len(targets) - 1 - targets[::-1].argmax(axis=0)] = True  # the last row of each label
-    order = np.argsort(turn, kind="stable")
+    order = np.argsort(priority, kind="stable")
     held[shuffled[order[~must_stay[order]][:count]]] = True
     return held
 
 
-def split_off_validation(train: Split, labels: LabelSpace, fraction: float, seed: int) -> tuple[Split, Split | None]:
-    held = stratified_rows(train, labels, fraction, seed)
+def _split_off_validation(train: Split, labels: LabelSpace, fraction: float, seed: int) -> tuple[Split, Split | None]:
+    held = _stratified_rows(train, labels, fraction, seed)
     if not held.any():
         if fraction:
-            logger.warning("%s has too few rows to hold any out, so there is no validation.", train.source)
+            log.warning("%s has too few rows to hold any out, so there is no validation.", train.source)
         return train, None
-    logger.info(
-        "Validating on %s of the %s of %s (--data.validation-fraction, --data.validation-file).",
-        *(f"{held.sum():,}", counted(len(train), "row"), train.source),
-    )
+    rows = f"{held.sum():,} of the {counted(len(train), 'row')} of {train.source}"
+    log.info("Validating on %s (--data.validation-fraction, --data.validation-file).", rows)
     return train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))
 
 
-def _contents(split: Split) -> list[Hashable]:
+def _row_keys(split: Split) -> list[Hashable]:
     if split.tokens is None:
         return list(zip(*split.texts))
     borders = split.tokens.segment_starts[split.tokens.example_starts]
@@ -72,11 +71,11 @@ def _contents(split: Split) -> list[Hashable]:
 
 
 def _is_among(split: Split, others: Sequence[Split]) -> np.ndarray:
-    contents = {content for other in others for content in _contents(other)}
-    return np.array([content in contents for content in _contents(split)], bool)
+    keys = {key for other in others for key in _row_keys(other)}
+    return np.array([key in keys for key in _row_keys(split)], bool)
 
 
-def separate_from_phases(
+def _separate_from_phases(
     validation: Split, later_phases: list[Split], labels: LabelSpace, fraction: float, seed: int
 ) -> tuple[Split | None, list[Split]]:
     """The validation rows and the later phases, without a text in common."""
@@ -86,16 +85,29 @@ def separate_from_phases(
     overlap = f"A later phase trains on {trained.sum():,} of the {len(validation):,} rows of {validation.source}"
     held = ~trained
     if held.any() and held.sum() >= fraction * len(validation):
-        logger.info("%s, so only the other %s are validated on.", overlap, f"{held.sum():,}")
+        log.info("%s, so only the other %s are validated on.", overlap, f"{held.sum():,}")
         return validation.take(np.flatnonzero(held)), later_phases
-    held = stratified_rows(validation, labels, fraction, seed)
+    held = _stratified_rows(validation, labels, fraction, seed)
     if not held.any():
-        logger.warning("%s, so there is no validation; --data.validation-fraction holds some out.", overlap)
+        log.warning("%s, so there is no validation; --data.validation-fraction holds some out.", overlap)
         return None, later_phases
     validation = validation.take(np.flatnonzero(held))
     phases = [phase.take(np.flatnonzero(~_is_among(phase, [validation]))) for phase in later_phases]
     for phase in phases:
         if not len(phase):
             raise UserError(f"{phase.source}: all its texts are held out for validation. Add rows to this phase.")
-    logger.info("%s, so %s are held out of it and validated on alone.", overlap, f"{len(validation):,}")
+    log.info("%s, so %s are held out of it and validated on alone.", overlap, f"{len(validation):,}")
     return validation, phases
+
+
+def hold_out(options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split]) -> None:
+    """Moves rows between `phases` and `held_out` until no later phase trains on a validation row."""
+    fraction, seed = options.data.validation_fraction, options.seed
+    if phases and options.do_validation and "validation" not in held_out:
+        phases[0], validation = _split_off_validation(phases[0], labels, fraction, seed)
+        if validation:
+            held_out["validation"] = validation
+    for name in [name for name in held_out if name.startswith("validation") and len(phases) > 1]:
+        validation, phases[1:] = _separate_from_phases(held_out.pop(name), phases[1:], labels, fraction, seed)
+        if validation:
+            held_out[name] = validation

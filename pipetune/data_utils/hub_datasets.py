@@ -13,7 +13,7 @@ from pipetune.utilities import hub
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import counted, listed, quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # A data set that comes in several of these is read in the first.
 _SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv", ".xlsx")
@@ -91,7 +91,7 @@ def download_splits(name: str, wanted: Collection[str]) -> dict[str, list[str]]:
         splits = configs[_choose_config(repository, configs, given_config)]
         for split in sorted(split for split in splits if split.partition("_")[0] in wanted):
             files = _in_one_format(splits[split])
-            logger.info("%s: %s is %s, %s.", name, split, counted(len(files), "file"), listed(files, 3))
+            log.info("%s: %s is %s, %s.", name, split, counted(len(files), "file"), listed(files, 3))
             paths[split] = [str(hub.download(repository, file, kind="dataset", revision=revision)) for file in files]
     except hub.HubError as error:
         raise UserError(

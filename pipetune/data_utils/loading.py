@@ -6,23 +6,21 @@ import logging
 import re
 from pathlib import Path
 
-from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
-from pipetune.data_utils.holdout import separate_from_phases, split_off_validation
+from pipetune.data_utils.dataset import Dataset, LabelSpace, Rows, Split
+from pipetune.data_utils.holdout import hold_out
 from pipetune.data_utils.hub_datasets import download_splits
-from pipetune.data_utils.labels.columns import Request
-from pipetune.data_utils.labels.problems import LabelForm
-from pipetune.data_utils.labels.rows import Rows
+from pipetune.data_utils.labels.columns import ColumnSpec
 from pipetune.data_utils.labels.spaces import choose_labels, warn_of_unseen_classes
-from pipetune.data_utils.labels.targets import Omissions, TargetEncoder, complete_rows, every_row
-from pipetune.data_utils.split_reader import SplitReader
-from pipetune.data_utils.tables.cells import as_number
+from pipetune.data_utils.labels.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
+from pipetune.data_utils.streaming import SplitReader
 from pipetune.data_utils.tables.sources import unpacked_name
+from pipetune.data_utils.tables.table import as_number
 from pipetune.data_utils.tfrecords import read_meta_data
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SPLIT_STEM = re.compile(r"(train(ing)?|valid(ation)?|val|dev|eval|test|data)([-_.]?\d.*)?", re.IGNORECASE)
 _TOTALS = ("total", "totals", "sum", "grand total", "average", "mean")
@@ -46,9 +44,7 @@ def files_by_split(options: Options) -> dict[str, list[str]]:
         raise UserError("--do-test needs rows to predict. Pass --data.test-file, or leave --do-test out.")
     if not files:
         raise UserError("There is nothing to read. Pass --data.train-file, or leave validation or testing on.")
-    return dict(
-        sorted(files.items(), key=lambda item: ("train", "validation", "test").index(item[0].partition("_")[0]))
-    )
+    return {split: files[split] for kind in named for split in files if split.partition("_")[0] == kind}
 
 
 def dataset_name(options: Options, first_path: str) -> str:
@@ -61,78 +57,65 @@ def dataset_name(options: Options, first_path: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", name)[:32].strip("-") or "data"
 
 
-def _request(options: Options, split: str) -> Request:
+def _column_spec(options: Options, split: str) -> ColumnSpec:
     data = options.data
     if not split.startswith("test"):
-        return Request("required", data.text_columns, data.label_column)
+        return ColumnSpec("required", data.text_columns, data.label_column)
     texts, flag = data.test_text_columns or data.text_columns, "--data.test-text-columns"
-    return Request("optional", texts, data.label_column, text_flag=flag, has_own_texts=bool(data.test_text_columns))
+    return ColumnSpec(
+        "optional", texts, data.label_column, text_flag=flag, overrides_texts=bool(data.test_text_columns)
+    )
 
 
 def _has_real_labels(test: Rows, labelled: list[Rows]) -> bool:
-    """Test files often fill the label column with one stand-in: nothing, -1, a question mark, or 0 in TFRecords."""
+    """Test files often fill the label column with one placeholder: nothing, -1, a question mark, or 0 in TFRecords."""
     cells = {cell for cells in set(test.labels) for cell in cells}
     if cells <= {""}:
         return False
     is_class = any(cells.intersection(known) for rows in labelled for known in set(rows.labels))
-    is_stand_in = cells == {"0"} if test.tokens is not None else cells <= {"-1", "?", ""} and not is_class
-    if is_stand_in:
-        logger.info(
-            "%s: every label is %s, so the rows are predicted but not scored.", test.source, listed(sorted(cells))
-        )
-    return not is_stand_in
+    is_placeholder = cells == {"0"} if test.tokens is not None else cells <= {"-1", "?", ""} and not is_class
+    if is_placeholder:
+        log.info("%s: every label is %s, so the rows are predicted but not scored.", test.source, listed(sorted(cells)))
+    return not is_placeholder
 
 
 def _labelled_split(rows: Rows, encoder: TargetEncoder) -> Split:
-    omissions = Omissions()
-    split = complete_rows(rows, encoder, omissions)
+    warnings = RowWarnings()
+    split = keep_complete_rows(rows, encoder, warnings)
     if not len(split):
         raise UserError(
             f"{rows.source}: no row has both a text and a label. Check --data.text-columns and --data.label-column."
         )
-    omissions.report()
+    warnings.report()
     last_text = rows.texts[0][-1] if rows.texts else ""
     if last_text.casefold().rstrip(":") in _TOTALS and as_number(rows.labels[-1][0]) is not None:
-        logger.warning(
-            "%s: %s is read as an example. If it is a sum, delete it.", rows.place(len(rows) - 1), quoted(last_text)
+        log.warning(
+            "%s: %s is read as an example. If it is a sum, delete it.", rows.location(len(rows) - 1), quoted(last_text)
         )
     return split
 
 
 def _test_split(rows: Rows, encoder: TargetEncoder | None) -> Split:
-    omissions = Omissions()
+    warnings = RowWarnings()
     targets = None
     if encoder:
         targets, unlabelled = encoder.encode(rows)
-        omissions.note(rows, unlabelled, "without a label, so the test rows are predicted but not scored")
+        warnings.add(rows, unlabelled, "without a label, so the test rows are predicted but not scored")
         targets = None if unlabelled.any() else targets
-    split = every_row(rows, targets, omissions)
-    omissions.report()
+    split = keep_all_rows(rows, targets, warnings)
+    warnings.report()
     return split
-
-
-def hold_out(options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split]) -> None:
-    """Moves rows between `phases` and `held_out` until no later phase trains on a validation row."""
-    fraction, seed = options.data.validation_fraction, options.seed
-    if phases and options.do_validation and "validation" not in held_out:
-        phases[0], validation = split_off_validation(phases[0], labels, fraction, seed)
-        if validation:
-            held_out["validation"] = validation
-    for name in [name for name in held_out if name.startswith("validation") and len(phases) > 1]:
-        validation, phases[1:] = separate_from_phases(held_out.pop(name), phases[1:], labels, fraction, seed)
-        if validation:
-            held_out[name] = validation
 
 
 def load_dataset(options: Options, known: LabelSpace | None = None) -> Dataset:
     """The user's own data. `known` is the label space of a fine-tuned model, which is kept if the labels fit it."""
     files = files_by_split(options)
     reader = SplitReader(options.data)
-    rows = {split: reader.read(paths, _request(options, split)) for split, paths in files.items()}
+    rows = {split: reader.read(paths, _column_spec(options, split)) for split, paths in files.items()}
     phase_rows = [rows.pop("train")] if "train" in rows else []
     if phase_rows:
-        phase_rows += [reader.read(phase.train_file, _request(options, "train")) for phase in options.later_phases]
-    if options.data.id_column and not reader.has_met_id_column:
+        phase_rows += [reader.read(phase.train_file, _column_spec(options, "train")) for phase in options.later_phases]
+    if options.data.id_column and not reader.found_id_column:
         raise UserError(f"--data.id-column: no file has a column {quoted(options.data.id_column)}. Check the name.")
 
     tests = {split: rows.pop(split) for split in list(rows) if split.startswith("test")}
@@ -150,7 +133,7 @@ def load_dataset(options: Options, known: LabelSpace | None = None) -> Dataset:
         meta = read_meta_data(first_path) if labelled[0].tokens is not None else None
         encoder = choose_labels(labelled, options, known, meta)
     elif known:
-        encoder = TargetEncoder(known, LabelForm(known.problem))
+        encoder = TargetEncoder(known)
     else:
         raise UserError(
             f"{first_path} has no labels, and the model is not fine-tuned, so there are no classes to predict. "
@@ -165,6 +148,5 @@ def load_dataset(options: Options, known: LabelSpace | None = None) -> Dataset:
     if not options.do_training:
         phases = []
     warn_of_unseen_classes(encoder.labels, phases, list(held_out.values()))
-    return Dataset(
-        dataset_name(options, first_path), encoder.labels, phases, held_out, text_columns=reader.text_columns
-    )
+    name = dataset_name(options, first_path)
+    return Dataset(name, encoder.labels, phases, held_out, text_columns=reader.text_columns)

@@ -9,8 +9,12 @@ from typing import Protocol, Sequence
 
 import numpy as np
 
+from pipetune.utilities.arithmetic import ceil_div
+
 
 class Sampler(Protocol):
+    """Chooses the examples of an epoch: always `epoch_size` of them, by nothing but the generator that it is given."""
+
     @property
     def epoch_size(self) -> int: ...
 
@@ -19,7 +23,9 @@ class Sampler(Protocol):
 
 
 @dataclass(frozen=True)
-class Shuffled:
+class ShuffleSampler:
+    """Every example once in each epoch."""
+
     examples: np.ndarray
 
     @property
@@ -31,7 +37,7 @@ class Shuffled:
 
 
 @dataclass(frozen=True)
-class Balanced:
+class BalancedSampler:
     """Every row of the rarest class and, drawn anew each epoch, as many of each other class."""
 
     by_class: Sequence[np.ndarray]
@@ -47,22 +53,26 @@ class Balanced:
 
 @dataclass(frozen=True)
 class PhaseOrder:
+    """The length of one phase of training, whose last epoch may be cut short."""
+
     sampler: Sampler
     examples: int  # to train on, over all epochs
     batch_size: int
 
     @property
     def updates_per_epoch(self) -> int:
-        return -(-self.sampler.epoch_size // self.batch_size)  # the last, short update is kept
+        return ceil_div(self.sampler.epoch_size, self.batch_size)  # the last, short update is kept
 
     @property
     def updates(self) -> int:
         epochs, rest = divmod(self.examples, self.sampler.epoch_size)
-        return epochs * self.updates_per_epoch + -(-rest // self.batch_size)
+        return epochs * self.updates_per_epoch + ceil_div(rest, self.batch_size)
 
 
 @dataclass(frozen=True)
 class Position:
+    """Where in the training an update lies."""
+
     phase: int
     epoch: int  # within the phase
     ends_epoch: bool
@@ -70,13 +80,13 @@ class Position:
 
 
 class Order:
-    """Updates count from 0, through all phases."""
+    """Gives the examples of any update, whatever was asked before. Updates count from 0, through all phases."""
 
     def __init__(self, phases: Sequence[PhaseOrder], seed: int) -> None:
         self.phases = phases
         self._seed = seed
         self._starts = [0, *accumulate(phase.updates for phase in phases)]
-        self._drawn: tuple[tuple[int, int], np.ndarray] | None = None
+        self._last_draw: dict[tuple[int, int], np.ndarray] = {}  # (phase, epoch) -> examples
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -100,9 +110,10 @@ class Order:
 
     def examples(self, update: int) -> np.ndarray:
         index, epoch, start, end = self._locate(update)
-        drawn = self._drawn
-        if drawn is None or drawn[0] != (index, epoch):
+        drawn = self._last_draw.get((index, epoch))
+        if drawn is None:
             # RandomState, unlike Generator, promises the same stream in every NumPy version.
             random = np.random.RandomState([self._seed, index, epoch])
-            drawn = self._drawn = (index, epoch), self.phases[index].sampler.draw(random)
-        return drawn[1][start:end]
+            drawn = self.phases[index].sampler.draw(random)
+            self._last_draw = {(index, epoch): drawn}
+        return drawn[start:end]

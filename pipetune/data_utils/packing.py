@@ -6,8 +6,10 @@ import heapq
 from dataclasses import dataclass
 from typing import List, Mapping, NamedTuple, Sequence
 
+from pipetune.utilities.arithmetic import ceil_div
 
-class Piece(NamedTuple):
+
+class PackedSegment(NamedTuple):
     """One segment of one example."""
 
     size: int
@@ -15,7 +17,7 @@ class Piece(NamedTuple):
     segment: int
 
 
-Row = List[Piece]
+Row = List[PackedSegment]
 Sizes = Mapping[int, Sequence[int]]  # example -> the length of each of its segments
 
 
@@ -28,15 +30,13 @@ class Shape:
     slots: int  # segments per row; 1 without packing
 
 
-class DoesNotFit(ValueError):
-    pass
+def _pieces(sizes: Sizes, examples: Sequence[int]) -> list[PackedSegment]:
+    return [
+        PackedSegment(size, example, segment) for example in examples for segment, size in enumerate(sizes[example])
+    ]
 
 
-def _pieces(sizes: Sizes, examples: Sequence[int]) -> list[Piece]:
-    return [Piece(size, example, segment) for example in examples for segment, size in enumerate(sizes[example])]
-
-
-def partition(sizes: Sequence[int], count: int) -> list[list[int]]:
+def _partition(sizes: Sequence[int], count: int) -> list[list[int]]:
     """Indices into `sizes`, in at most `count` groups whose largest sum is small."""
     groups: list[list[int]] = [[] for _ in range(min(count, len(sizes)))]
     lightest = [(0, group) for group in range(len(groups))]
@@ -46,12 +46,12 @@ def partition(sizes: Sequence[int], count: int) -> list[list[int]]:
         heapq.heapreplace(lightest, (load + sizes[index], group))
     loads = [sum(sizes[index] for index in group) for group in groups]
     for _ in sizes:
-        if not _relieve_heaviest(groups, loads, sizes):
+        if not _swap_from_heaviest(groups, loads, sizes):
             break
     return groups
 
 
-def _relieve_heaviest(groups: list[list[int]], loads: list[int], sizes: Sequence[int]) -> bool:
+def _swap_from_heaviest(groups: list[list[int]], loads: list[int], sizes: Sequence[int]) -> bool:
     """Makes the best swap between the heaviest group and the lightest one that has a swap to offer."""
     *others, heavy = sorted(range(len(groups)), key=loads.__getitem__)
     for light in others:
@@ -68,7 +68,7 @@ def _relieve_heaviest(groups: list[list[int]], loads: list[int], sizes: Sequence
     return False
 
 
-def fit_rows(pieces: Sequence[Piece], attention_scale: float, most_rows: int | None = None) -> list[Row]:
+def fit_rows(pieces: Sequence[PackedSegment], attention_scale: float, most_rows: int | None = None) -> list[Row]:
     """Rows of nearly equal length, where the length is free.
 
     Few long rows fill best, but attention grows with a row's length: at a length of `attention_scale` it costs as
@@ -82,10 +82,10 @@ def fit_rows(pieces: Sequence[Piece], attention_scale: float, most_rows: int | N
 
     best: list[list[int]] = []
     best_cost = float("inf")
-    for count in range(min(len(sizes), most_rows or len(sizes), -(-total // max(sizes))), 0, -1):
+    for count in range(min(len(sizes), most_rows or len(sizes), ceil_div(total, max(sizes))), 0, -1):
         if cost(count, total / count) >= 0.995 * best_cost:  # even perfect rows would gain next to nothing
             break
-        groups = partition(sizes, count)
+        groups = _partition(sizes, count)
         found = cost(count, max(sum(sizes[index] for index in group) for group in groups))
         if found < best_cost:
             best, best_cost = groups, found
@@ -95,16 +95,15 @@ def fit_rows(pieces: Sequence[Piece], attention_scale: float, most_rows: int | N
 def pack_free(sizes: Sizes, count: int, attention_scale: float, most_rows: int | None = None) -> list[list[Row]]:
     """At most `count` micro-batches with nearly equal numbers of tokens, each in the shape that suits it."""
     examples = list(sizes)
-    groups = partition([sum(sizes[example]) for example in examples], count)
-    return [
-        fit_rows(_pieces(sizes, [examples[index] for index in group]), attention_scale, most_rows) for group in groups
-    ]
+    groups = _partition([sum(sizes[example]) for example in examples], count)
+    pieces = [_pieces(sizes, [examples[index] for index in group]) for group in groups]
+    return [fit_rows(group, attention_scale, most_rows) for group in pieces]
 
 
 def one_per_row(sizes: Sizes, count: int) -> list[list[Row]]:
     """At most `count` micro-batches of unpacked rows, with similar lengths together."""
     examples = sorted(sizes, key=lambda example: -max(sizes[example]))
-    step = -(-len(examples) // count)
+    step = ceil_div(len(examples), count)
     return [[[piece] for piece in _pieces(sizes, examples[i : i + step])] for i in range(0, len(examples), step)]
 
 
@@ -116,11 +115,11 @@ def pack_fixed(sizes: Sizes, shape: Shape) -> list[list[Row]]:
         if not any(_place(pieces, rows, shape) for rows in batches):
             batches.append([[] for _ in range(shape.rows)])
             if not _place(pieces, batches[-1], shape):
-                raise DoesNotFit(f"an example of {len(pieces)} segments does not fit in {shape.rows} rows")
+                raise ValueError(f"an example of {len(pieces)} segments does not fit in {shape.rows} rows")
     return batches
 
 
-def _place(pieces: Sequence[Piece], rows: list[Row], shape: Shape) -> bool:
+def _place(pieces: Sequence[PackedSegment], rows: list[Row], shape: Shape) -> bool:
     """Adds all of an example's pieces to `rows`, or none."""
     used: list[Row] = []
     for piece in pieces:

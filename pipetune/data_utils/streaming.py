@@ -1,18 +1,149 @@
-"""Rows for `predict` and `evaluate`, a chunk at a time."""
+"""Reads the files of a split a chunk at a time, so that all the files of a run use the same columns as the first."""
 
 from __future__ import annotations
 
+import logging
+from array import array
+from dataclasses import replace
+from itertools import islice
 from typing import Iterator, Sequence
 
-from pipetune.data_utils.dataset import LabelSpace, Split
-from pipetune.data_utils.labels.columns import Request
-from pipetune.data_utils.labels.problems import LabelForm
-from pipetune.data_utils.labels.spaces import model_label_form
-from pipetune.data_utils.labels.targets import Omissions, TargetEncoder, complete_rows, every_row
-from pipetune.data_utils.split_reader import SplitReader
+from pipetune.data_utils.dataset import LabelCells, LabelSpace, Rows, Split
+from pipetune.data_utils.labels.columns import Columns, ColumnSpec, choose_columns, describe_columns, matching_columns
+from pipetune.data_utils.labels.spaces import label_columns_differ, model_label_format
+from pipetune.data_utils.labels.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
+from pipetune.data_utils.tables.formats import format_of, open_table
+from pipetune.data_utils.tables.headers import name_key
+from pipetune.data_utils.tables.limits import MAX_CELL_CHARACTERS, oversized_cell
+from pipetune.data_utils.tables.table import Table, normalize_cell
+from pipetune.data_utils.tfrecords import tfrecord_chunks
 from pipetune.options.training import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed
+
+log = logging.getLogger(__name__)
+
+_CHUNK_ROWS = 8192
+
+
+def _has_same_layout(table: Table, first: Table, columns: Columns) -> bool:
+    """Whether a column's number means the same in both. Without names, the texts must at least be where they were."""
+    if table.has_header:
+        return first.has_header and table.names == first.names
+    return len(table.names) == len(first.names) and all(
+        table.profile(column).words > 1 or first.profile(column).words <= 1 for column in columns.texts
+    )
+
+
+def _row_chunks(table: Table, columns: Columns, first_index: int, chunk_rows: int) -> Iterator[Rows]:
+    """`first_index` is the id of the first row, if no column holds ids."""
+    while chunk := list(islice(table.rows, chunk_rows)):
+        numbers = array("q", [number for number, _ in chunk])
+        used = [*columns.texts, *columns.labels, *([] if columns.id is None else [columns.id])]
+        cells = {column: [normalize_cell(row[column]) for _, row in chunk] for column in used}
+        for column in cells.values():
+            longest = max(column, key=len)
+            if len(longest) > MAX_CELL_CHARACTERS:
+                raise oversized_cell(table.origin.at(numbers[column.index(longest)]))
+        # Equal labels share one tuple, which saves a hundred bytes a row.
+        shared: dict[LabelCells, LabelCells] = {}
+        labels = [shared.setdefault(label, label) for label in zip(*(cells[column] for column in columns.labels))]
+        indices = range(first_index, first_index + len(chunk))
+        ids = list(map(str, indices)) if columns.id is None else cells[columns.id]
+        texts, titles = [cells[column] for column in columns.texts], [table.title(column) for column in columns.labels]
+        yield Rows(ids, texts, labels or [()] * len(chunk), titles, numbers, [table.origin])
+        first_index += len(chunk)
+
+
+class SplitReader:
+    """Remembers the columns of the first table that it reads, and looks for them in every later one."""
+
+    def __init__(self, options: FileFormatOptions, usual_names: Sequence[str] = ()) -> None:
+        self._options, self._usual_names = options, list(usual_names)
+        self._first: tuple[Table, Columns] | None = None
+        self._descriptions: set[str] = set()
+        self.text_columns: list[str] = []  # the names of the first file's text columns, if it has names
+        self.found_id_column = False
+
+    def _like_first_file(self, table: Table, spec: ColumnSpec) -> ColumnSpec:
+        if self._first is None:
+            return spec
+        first, columns = self._first
+        by_number = _has_same_layout(table, first, columns)
+
+        def names_here(chosen: list[int]) -> list[str]:
+            names = [str(column + 1) if by_number else first.names[column] for column in chosen]
+            return names if all(name and matching_columns(table, name) for name in names) else []
+
+        texts, labels = names_here(columns.texts), names_here(columns.labels)
+        # The options describe the training file. A test file often has other columns, which shifts their numbers.
+        is_test = spec.labels == "optional"
+        keeps_given_texts = spec.overrides_texts or not (texts or is_test)
+        keeps_given_labels = not labels and not (is_test and any(map(str.isdigit, spec.given_labels)))
+        return replace(
+            spec,
+            given_texts=spec.given_texts if keeps_given_texts else (),
+            given_labels=spec.given_labels if keeps_given_labels else (),
+            preferred_texts=texts,
+            preferred_labels=labels,
+            text_count=len(columns.texts),
+        )
+
+    def _report(self, table: Table, columns: Columns) -> None:
+        description = describe_columns(table, columns)
+        if description not in self._descriptions:
+            self._descriptions.add(description)
+            log.info("%s: %s.", table.origin.name, description)
+        first, first_columns = self._first or (table, columns)
+        if not (table.has_header and first.has_header):
+            return
+        here, there = [table.title(n) for n in columns.labels], [first.title(n) for n in first_columns.labels]
+        if here and there and set(map(name_key, here)) != set(map(name_key, there)):
+            problem = f"has its labels in {listed(here)}, unlike {first.origin.name} ({listed(there)})"
+            log.warning("%s %s. If those are not the same, set --data.label-column.", table.origin.name, problem)
+
+    def _table_chunks(self, path: str, spec: ColumnSpec, first_index: int, chunk_rows: int) -> Iterator[Rows]:
+        likely_names = [*self._usual_names, *spec.given_texts, *spec.preferred_texts, *spec.preferred_labels]
+        table = open_table(path, self._options, likely_names, needs_labels=spec.labels == "required")
+        id_column = self._options.id_column
+        if id_column and matching_columns(table, id_column):
+            self.found_id_column = True
+            spec = replace(spec, given_id=id_column)
+        columns = choose_columns(table, self._like_first_file(table, spec))
+        self._report(table, columns)
+        if self._first is None:
+            self._first = table, columns
+            self._usual_names += table.names
+            names = [table.names[column] for column in columns.texts]
+            self.text_columns = names if all(names) else []
+        return _row_chunks(table, columns, first_index, chunk_rows)
+
+    def chunks(self, paths: Sequence[str], spec: ColumnSpec, chunk_rows: int = _CHUNK_ROWS) -> Iterator[Rows]:
+        are_tokenised = [format_of(path) == "tfrecord" for path in paths]
+        if len(set(are_tokenised)) > 1:
+            raise UserError(f"{listed(paths)} mix TFRecords with tables. Give one split files of one kind.")
+        count = 0
+        for path, is_tokenised in zip(paths, are_tokenised):
+            if is_tokenised:
+                chunks = tfrecord_chunks(path, count, chunk_rows)
+            else:
+                chunks = self._table_chunks(path, spec, count, chunk_rows)
+            for rows in chunks:
+                if spec.labels == "required" and not rows.label_columns:
+                    raise UserError(f"{rows.location(0)} has no label_ids. Only a test file may lack labels.")
+                count += len(rows)
+                yield rows
+        if not count:
+            raise UserError(f"{', '.join(paths)} has no examples. Export it again, or name another file.")
+
+    def read(self, paths: Sequence[str], spec: ColumnSpec) -> Rows:
+        chunks = list(self.chunks(paths, spec))
+        labelled = [rows for rows in chunks if rows.label_columns]
+        for rows in labelled:
+            first, names = labelled[0].label_columns, rows.label_columns
+            if max(len(first), len(names)) > 1 and list(map(name_key, first)) != list(map(name_key, names)):
+                raise label_columns_differ(labelled[0], rows)
+        return Rows.concatenate(chunks)
 
 
 def stream_split(
@@ -29,7 +160,7 @@ def stream_split(
     Without `labels` every row is kept and has no target. With them, the file's labels are matched by name, and rows
     that lack a text or a label are left out with a warning.
     """
-    request = Request(
+    spec = ColumnSpec(
         "ignored" if labels is None else "required",
         given_texts=file_options.text_columns,
         given_labels=file_options.label_column,
@@ -38,12 +169,12 @@ def stream_split(
         preferred_labels=_label_columns(labels),
         text_count=text_count,
     )
-    omissions = Omissions()
-    encoder = TargetEncoder(labels, LabelForm(labels.problem)) if labels else None
+    warnings = RowWarnings()
+    encoder = TargetEncoder(labels) if labels else None
     count = 0
-    for rows in SplitReader(file_options).chunks(paths, request, chunk_rows):
+    for rows in SplitReader(file_options).chunks(paths, spec, chunk_rows):
         if labels is None or encoder is None:
-            split = every_row(rows, None, omissions)
+            split = keep_all_rows(rows, None, warnings)
         else:
             if 1 < len(rows.label_columns) < len(labels.names):
                 raise UserError(
@@ -51,12 +182,12 @@ def stream_split(
                     f"{listed(labels.names, 20)}. Add a column for each, or set --data.label-column."
                 )
             # The first cell that lists several labels may come late.
-            encoder.form = model_label_form(labels, rows, file_options.label_separator)
-            split = complete_rows(rows, encoder, omissions)
+            encoder.label_format = model_label_format(labels, rows, file_options.label_separator)
+            split = keep_complete_rows(rows, encoder, warnings)
         count += len(split)
         if len(split):
             yield split
-    omissions.report()
+    warnings.report()
     if not count:
         raise UserError(f"{', '.join(paths)}: no row has both a text and a label. Check --data.label-column.")
 

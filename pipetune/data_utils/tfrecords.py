@@ -5,29 +5,23 @@ from __future__ import annotations
 import json
 import logging
 import os
-import struct
 from functools import lru_cache
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, NamedTuple
 
-import numpy as np
-
+from pipetune.data_utils.dataset import Rows
 from pipetune.data_utils.examples import Examples, Segment
-from pipetune.data_utils.labels.rows import Rows
-from pipetune.data_utils.tables.cells import cell_text
+from pipetune.data_utils.tables.formats import CHECKSUM_BYTES, RECORD_HEADER, checksums
 from pipetune.data_utils.tables.limits import MAX_CLASSES, MAX_TFRECORD_BYTES
-from pipetune.data_utils.tables.sources import damaged, open_bytes
-from pipetune.data_utils.tables.table import Origin
+from pipetune.data_utils.tables.sources import corrupt_file, open_bytes
+from pipetune.data_utils.tables.table import Origin, cell_text
 from pipetune.utilities.encodings import decode_text
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
-# A record is this header, its content, and the content's checksum.
-_HEADER = struct.Struct("<QI")  # the content's length, and the checksum of those eight bytes
-_CHECKSUM_BYTES = 4
 _FEATURE_NAMES = {
     "ids": ("input_ids", "input_word_ids"),
     "mask": ("input_mask", "attention_mask"),
@@ -37,36 +31,7 @@ _FEATURE_NAMES = {
 
 
 @lru_cache(maxsize=None)
-def _crc_table() -> np.ndarray:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = (table >> 1) ^ ((table & 1) * np.uint32(0x82F63B78))
-    return table
-
-
-def checksums(contents: Sequence[bytes]) -> np.ndarray:
-    """uint32 [contents], TFRecord's masked CRC-32C. All contents advance together, a byte at a time."""
-    lengths = np.array([len(content) for content in contents])
-    data = np.frombuffer(b"".join(contents), np.uint8)
-    starts = np.cumsum(lengths) - lengths
-    crc = np.full(len(contents), 0xFFFFFFFF, np.uint32)
-    for offset in range(lengths.max()):
-        byte = data.take(starts + offset, mode="clip")
-        crc = np.where(offset < lengths, _crc_table()[(crc ^ byte) & 0xFF] ^ (crc >> 8), crc)
-    crc = ~crc
-    return ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
-
-
-def first_record_size(head: bytes) -> int | None:
-    """The bytes of the first record, or None if `head` is not the start of a TFRecord file."""
-    if len(head) < _HEADER.size:
-        return None
-    length, checksum = _HEADER.unpack_from(head)
-    return _HEADER.size + length + _CHECKSUM_BYTES if checksums([head[:8]])[0] == checksum else None
-
-
-@lru_cache(maxsize=None)
-def example_class() -> Any:
+def _example_class() -> Any:
     """A message with the wire format of `tf.train.Example`."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -95,29 +60,24 @@ def example_class() -> Any:
     return make(pool.FindMessageTypeByName("Example"))
 
 
-class _Record(NamedTuple):
-    number: int
-    content: bytes
-    checksum: int
-
-
-def _records(origin: Origin) -> Iterator[_Record]:
+def _records(origin: Origin) -> Iterator[tuple[int, bytes, int]]:
+    """The number, the content and the stored checksum of each record."""
     with open_bytes(origin.name) as stream:
-        for number, header in enumerate(iter(lambda: stream.read(_HEADER.size), b""), 1):
+        for number, header in enumerate(iter(lambda: stream.read(RECORD_HEADER.size), b""), 1):
             length = int.from_bytes(header[:8], "little")
             if length > MAX_TFRECORD_BYTES:
-                raise damaged(origin.at(number), f"its length is above the limit of {MAX_TFRECORD_BYTES:,} bytes")
-            rest = stream.read(length + _CHECKSUM_BYTES)
-            if len(rest) < length + _CHECKSUM_BYTES:
-                raise damaged(origin.at(number), "the file ends inside it")
-            yield _Record(number, rest[:length], int.from_bytes(rest[length:], "little"))
+                raise corrupt_file(origin.at(number), f"its length is above the limit of {MAX_TFRECORD_BYTES:,} bytes")
+            rest = stream.read(length + CHECKSUM_BYTES)
+            if len(rest) < length + CHECKSUM_BYTES:
+                raise corrupt_file(origin.at(number), "the file ends inside it")
+            yield number, rest[:length], int.from_bytes(rest[length:], "little")
 
 
 def _features(place: str, content: bytes) -> dict[str, list[Any]]:
     from google.protobuf.message import DecodeError
 
     try:
-        entries = example_class().FromString(content).features.entries
+        entries = _example_class().FromString(content).features.entries
     except (DecodeError, UnicodeDecodeError):
         raise UserError(f"{place} is not a tf.train.Example. Write the file with BERT's classifier script.") from None
     features = {
@@ -157,21 +117,21 @@ def tfrecord_chunks(path: str, first_index: int, chunk_rows: int) -> Iterator[Ro
     origin = Origin(path, "record")
     records = _records(origin)
     fillers, has_weights = 0, False
-    for chunk in iter(lambda: list(islice(records, chunk_rows)), []):
+    while chunk := list(islice(records, chunk_rows)):
         rows = Rows([], [], [], [], [], [origin])
         segments, numbers = [], []
-        for record, checksum in zip(chunk, checksums([record.content for record in chunk])):
-            place = origin.at(record.number)
-            if checksum != record.checksum:
-                raise damaged(place, "its checksum is wrong")
-            features = _features(place, record.content)
+        for (number, content, stored), computed in zip(chunk, checksums([content for _, content, _ in chunk])):
+            place = origin.at(number)
+            if computed != stored:
+                raise corrupt_file(place, "its checksum is wrong")
+            features = _features(place, content)
             if features.get("is_real_example") == [0]:
                 fillers += 1
                 continue
             label = _feature(features, "label")
             has_weights = has_weights or features.get("weight", [1]) != [1]
             segments.append(_segment(place, features))
-            numbers.append(record.number)
+            numbers.append(number)
             rows.ids.append(cell_text((features.get("example_id") or [first_index + len(rows)])[0]))
             rows.labels.append((cell_text(label[0] if len(label) == 1 else label),) if label else ())
         rows.numbers = numbers
@@ -181,12 +141,14 @@ def tfrecord_chunks(path: str, first_index: int, chunk_rows: int) -> Iterator[Ro
         if rows:
             yield rows
     if fillers:
-        logger.info("%s: left out %s (is_real_example is 0).", path, counted(fillers, "filler record"))
+        log.info("%s: left out %s (is_real_example is 0).", path, counted(fillers, "filler record"))
     if has_weights:
-        logger.warning("%s: the records' weights are not used. --data.class-weights weighs whole classes.", path)
+        log.warning("%s: the records' weights are not used. --data.class-weights weighs whole classes.", path)
 
 
 class MetaData(NamedTuple):
+    """What BERT's scripts note of the labels, in a file beside the records."""
+
     is_regression: bool
     class_count: int | None
 
@@ -208,6 +170,6 @@ def read_meta_data(record_path: str) -> MetaData | None:
             raise ValueError(f"num_labels must be a whole number from 1 to {MAX_CLASSES:,}")
     except (ValueError, AttributeError, RecursionError) as error:
         raise UserError(f"{file} is not the JSON object that BERT writes ({error}). Correct or remove it.") from None
-    logger.info("%s describes the records.", file)
+    log.info("%s describes the records.", file)
     is_regression = meta.get("task_type") == "bert_regression" or count == 1
     return MetaData(is_regression, None if is_regression else count)

@@ -6,10 +6,12 @@ Going through `transformers` would import PyTorch wherever that is installed, wh
 from __future__ import annotations
 
 import json
+import re
 import shutil
+from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import tokenizers
 
@@ -17,6 +19,7 @@ from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import ModelSource, read_json
 
 _RUN_SETTINGS = ("max_length", "stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id")
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _NORMALIZER_KEYS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -36,24 +39,35 @@ class Template:
         return sum(len(ids) for ids, _ in self.gaps)
 
     def fill(self, texts: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-        ids, types = list(self.gaps[0][0]), list(self.gaps[0][1])
+        ids, types = map(list, self.gaps[0])
         for text, text_type, (gap_ids, gap_types) in zip(texts, self.text_types, self.gaps[1:]):
             ids += text + gap_ids
             types += [text_type] * len(text) + gap_types
         return ids, types
 
+    def fill_offsets(self, texts: Sequence[list[tuple[int, int]]]) -> list[tuple[int, int, int]]:
+        """(text, start, end) for each token that `fill` gives, and -1s for the special ones."""
+        offsets, *gaps = ([(-1, -1, -1)] * len(ids) for ids, _ in self.gaps)
+        for index, (spans, gap) in enumerate(zip(texts, gaps)):
+            offsets += [(index, start, end) for start, end in spans] + gap
+        return offsets
 
-def _token_text(token: Any) -> Any:
-    return token["content"] if isinstance(token, dict) else token
+
+def _valid_unicode(texts: Sequence[str]) -> list[str]:
+    """Half an emoji, as JSON can hold, is not valid Unicode and becomes U+FFFD. Two halves are joined."""
+    return [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for text in texts]
 
 
 def _from_wordpiece_list(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     names = ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
-    special = {name: _token_text(settings[name]) for name in names if settings.get(name)}
+    given = {name: settings[name] for name in names if settings.get(name)}
+    special = {name: token["content"] if isinstance(token, dict) else token for name, token in given.items()}
     return tokenizers.Tokenizer.from_str(tokenizers.BertWordPieceTokenizer(str(path), **special).to_str())
 
 
 class Tokenizer:
+    """Turns whole texts into token ids and back. It never cuts, pads or adds special tokens: see `template`."""
+
     def __init__(self, source: ModelSource) -> None:
         self._source = source
         settings_path = source.find("tokenizer_config.json")
@@ -99,10 +113,18 @@ class Tokenizer:
         """The ids of each whole text, without special tokens."""
         try:
             encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        except (TypeError, UnicodeError):  # half an emoji, as JSON can hold, is not valid Unicode
-            mended = [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for text in texts]
-            encodings = self._backend.encode_batch_fast(mended, add_special_tokens=False)
+        except (TypeError, UnicodeError):
+            encodings = self._backend.encode_batch_fast(_valid_unicode(texts), add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
+
+    def offsets(self, texts: Sequence[str]) -> Iterator[list[tuple[int, int]]]:
+        """For each text, the start and end character of each token that `encode` gives."""
+        for text, encoding in zip(texts, self._backend.encode_batch(_valid_unicode(texts), add_special_tokens=False)):
+            # The tokenizer saw each pair of surrogates as one character, where the text has two.
+            pairs = [pair.start() - earlier for earlier, pair in enumerate(_SURROGATE_PAIR.finditer(text))]
+            yield [
+                (start + bisect_left(pairs, start), end + bisect_left(pairs, end)) for start, end in encoding.offsets
+            ]
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=not keep_special)
@@ -115,8 +137,9 @@ class Tokenizer:
         after_text = False
         for token, token_type, is_special in zip(sample.ids, sample.type_ids, sample.special_tokens_mask):
             if is_special:
-                gaps[-1][0].append(token)
-                gaps[-1][1].append(token_type)
+                gap_ids, gap_types = gaps[-1]
+                gap_ids.append(token)
+                gap_types.append(token_type)
             elif not after_text:
                 gaps.append(([], []))
                 text_types.append(token_type)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import AbstractSet, Dict, Iterable, Iterator, Mapping, Sequence, TextIO
 
-from pipetune.data_utils.tables.cells import tidy
-from pipetune.data_utils.tables.text_files import detect_encoding, read_lines
+from pipetune.data_utils.tables.sources import detect_encoding, read_lines
+from pipetune.data_utils.tables.table import normalize_cell
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, quoted
 
@@ -25,17 +26,15 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def _number(text: str, what: str, place: str, form: str) -> float:
-    try:
+    with suppress(ValueError):
         if math.isfinite(float(text)):
             return float(text)
-    except ValueError:
-        pass
     raise UserError(f"{place}: the {what} is {quoted(text)}, not a number. Write each line as {form}, with no header.")
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """In the file's order."""
+    """The documents to rank for each query, in the file's order."""
 
     path: str
     pairs: list[tuple[str, str]]  # (query, document)
@@ -65,10 +64,10 @@ def read_candidates(path: str) -> Candidates:
                 f"{place} has {counted(len(fields), 'field')}. Write every line as {_RUN_FORM}, or every line as "
                 "`query document`, with spaces or tabs between."
             )
-        pair = fields[0], fields[2 if is_run else 1]
+        query, document = pair = fields[0], fields[2 if is_run else 1]
         if seen.setdefault(pair, number) != number:
             raise UserError(
-                f"{place}: the document {quoted(pair[1])} is a candidate for the query {quoted(pair[0])} already, in "
+                f"{place}: the document {quoted(document)} is a candidate for the query {quoted(query)} already, in "
                 f"line {seen[pair]}. Remove one of the two."
             )
         if is_run:
@@ -84,12 +83,13 @@ def read_qrels(path: str) -> Qrels:
         fields, place = line.split(), f"{path}, line {number}"
         if len(fields) != 4:
             raise UserError(f"{place} has {counted(len(fields), 'field')}. Write each line as {_QRELS_FORM}.")
-        grade = _number(fields[3], "grade", place, _QRELS_FORM)
+        query, _, document, grade_text = fields
+        grade = _number(grade_text, "grade", place, _QRELS_FORM)
         if grade % 1 or abs(grade) > 1000:
-            raise UserError(f"{place}: the grade is {fields[3]}. Use a small whole number, above 0 for relevant.")
-        if qrels.setdefault(fields[0], {}).setdefault(fields[2], int(grade)) != grade:
+            raise UserError(f"{place}: the grade is {grade_text}. Use a small whole number, above 0 for relevant.")
+        if qrels.setdefault(query, {}).setdefault(document, int(grade)) != grade:
             raise UserError(
-                f"{place}: the document {quoted(fields[2])} has another grade for the query {quoted(fields[0])} in an "
+                f"{place}: the document {quoted(document)} has another grade for the query {quoted(query)} in an "
                 "earlier line. Remove one of the two."
             )
     if not qrels:
@@ -104,14 +104,15 @@ def _read_texts(paths: Sequence[str], wanted: Mapping[str, AbstractSet[str]]) ->
     for path in paths:
         for number, line in _lines(path):
             kind, name, text = [*line.rstrip("\n").split("\t", 2), "", ""][:3]  # an editor may drop an empty text's tab
-            kind, name, text = kind.strip().casefold(), name.strip(), tidy(text)
+            kind, name, text = kind.strip().casefold(), name.strip(), normalize_cell(text)
             if kind not in wanted or len(name.split()) != 1:
                 raise UserError(
                     f"{path}, line {number} begins with {quoted(line.strip(), 30)}. Write each line as `query` or "
                     "`doc`, a tab, an id without spaces, a tab and the text, with no header."
                 )
             if name in wanted[kind]:
-                replaced += [f"{path}, line {number}"] * (texts[kind].get(name, text) != text)
+                if texts[kind].get(name, text) != text:
+                    replaced.append(f"{path}, line {number}")
                 texts[kind][name] = text
     if replaced:
         log.warning(
@@ -122,11 +123,11 @@ def _read_texts(paths: Sequence[str], wanted: Mapping[str, AbstractSet[str]]) ->
 
 def read_texts(paths: Sequence[str], lists: Sequence[Candidates]) -> tuple[dict[str, str], dict[str, str]]:
     """The text of every query and of every document in `lists`."""
-    kinds = ("query", "doc")
-    texts = _read_texts(paths, {kind: {p[i] for own in lists for p in own.pairs} for i, kind in enumerate(kinds)})
+    pairs = [pair for candidates in lists for pair in candidates.pairs]
+    texts = _read_texts(paths, {"query": {query for query, _ in pairs}, "doc": {document for _, document in pairs}})
     for candidates in lists:
         for pair, number in zip(candidates.pairs, candidates.lines):
-            for kind, name in zip(kinds, pair):
+            for kind, name in zip(("query", "doc"), pair):
                 if name not in texts[kind]:
                     raise UserError(
                         f"{candidates.path}, line {number}: no data file has the {kind} {quoted(name)}. Add a line for "
@@ -137,13 +138,16 @@ def read_texts(paths: Sequence[str], lists: Sequence[Candidates]) -> tuple[dict[
 
 def ranked(scores: Scores) -> Iterator[dict[str, object]]:
     """In trec_eval's order: by score, and ties by document id, both descending."""
-    for query, own in scores.items():
-        for rank, document in enumerate(sorted(own, key=lambda name: (own[name], name), reverse=True), 1):
-            yield {"query": query, "document": document, "rank": rank, "score": own[document]}
+    for query, by_document in scores.items():
+        best_first = sorted(((score, document) for document, score in by_document.items()), reverse=True)
+        for rank, (score, document) in enumerate(best_first, 1):
+            yield {"query": query, "document": document, "rank": rank, "score": score}
 
 
 def write_run(stream: TextIO, rows: Iterable[Mapping[str, object]]) -> int:
-    return sum(
-        bool(stream.write(f"{row['query']} Q0 {row['document']} {row['rank']} {row['score']!r} pipetune\n"))
-        for row in rows
-    )
+    """Returns the number of lines written."""
+    count = 0
+    for row in rows:
+        stream.write(f"{row['query']} Q0 {row['document']} {row['rank']} {row['score']!r} pipetune\n")
+        count += 1
+    return count

@@ -1,1 +1,1 @@
-"""Optimizers, schedules, outfeed queues and callbacks."""
+"""The Keras functional model and TensorFlow's `ops`; update rules, schedules, outfeed queues and callbacks."""

@@ -51,8 +51,9 @@ def _translate(path: str, block: int | None) -> Iterator[tuple[str, _Conversion]
 
 
 class GraphcoreCheckpoint:
+    """The `TensorStore` of a checkpoint's prefix, or of a folder, which stands for its latest checkpoint."""
+
     def __init__(self, path: Path) -> None:
-        """`path` is a checkpoint's prefix, or a folder, which stands for its latest checkpoint."""
         tf = import_tensorflow()
         prefix = str(path)
         if path.is_dir():

@@ -1,73 +1,87 @@
-"""AdamW, LAMB and SGD as pure functions of float32 tensors. Both back ends apply these same rules."""
+"""AdamW, LAMB and SGD as plain functions of float32 arrays, with the clipping and loss scaling around them."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, NamedTuple, Sequence
 
-import tensorflow as tf
-
+from pipetune.model.ops import Array, Ops
 from pipetune.options.training import OptimizerOptions
 
-_FLOAT32_EXPONENT_BITS = 0x7F800000
-_FLOAT16_SMALLEST_NORMAL = 2.0**-14
-_FLOAT16_PRECISION = 2.0**-10
+_FIRST_DYNAMIC_SCALE = 2.0**15
+_UPDATES_BEFORE_GROWTH = 2000
 
 
-def debiasing(beta: float, count: tf.Tensor) -> tf.Tensor:
+class SparseGradient(NamedTuple):
+    """The gradient of some rows of a table. It holds no row twice, rows of zeros aside."""
+
+    indices: Array
+    values: Array
+
+
+def _bias_correction(ops: Ops, beta: float, count: Array) -> Array:
     """1 - beta ** count, without the cancellation that float32 suffers in the first updates."""
-    return -tf.math.expm1(count * math.log(beta)) if beta else tf.ones_like(count)
+    return -ops.expm1(count * math.log(beta)) if beta else 1.0
 
 
-def clip_factor(norm: Any, max_norm: float | None) -> Any:
-    """What to multiply the gradients by. `norm`, a number or a tensor, spans the whole model."""
-    smaller = tf.minimum if tf.is_tensor(norm) else min
-    return smaller(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
+def apply_update(
+    ops: Ops, options: OptimizerOptions, state: Sequence[Array], gradient: Any, rate: Array, count: Array, decays: bool
+) -> list[Array]:
+    """The next `state`, which is a weight and then its moments. `count` numbers the updates not skipped, from 1.
 
-
-def _plus(total: tf.Tensor, gradient: Any, term: Callable[[tf.Tensor], tf.Tensor] = tf.identity) -> tf.Tensor:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.tensor_scatter_nd_add(total, gradient.indices[:, None], term(gradient.values))
-    return total + term(gradient)
-
-
-def updated(
-    options: OptimizerOptions,
-    weight: tf.Tensor,
-    gradient: tf.Tensor | tf.IndexedSlices,
-    moments: Sequence[tf.Tensor],
-    *,
-    rate: tf.Tensor,
-    count: tf.Tensor,
-    decays: bool,
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """The new weight and moments. `count` numbers this update from 1, leaving out skipped ones.
-
-    Biases and norm gains do not decay, and under LAMB they are not scaled by a trust ratio either. Slices must not
-    hold a row twice, zeros aside; the rows that they lack still decay and move, as under a dense gradient.
+    Biases and norm gains do not decay, and under LAMB they are not scaled by a trust ratio either. The rows that a
+    `SparseGradient` lacks still decay and move, as under a dense gradient.
     """
+    weight, *moments = state
+
+    def plus_gradient(total: Array, term: Callable[[Array], Array] = lambda values: values) -> Array:
+        if isinstance(gradient, SparseGradient):
+            return ops.add_rows(total, gradient.indices, term(gradient.values))
+        return total + term(gradient)
+
     if options.name == "SGD":
-        moments = [_plus(options.momentum * moment, gradient) for moment in moments]
-        direction = moments[0] if moments else _plus(tf.zeros_like(weight), gradient)
+        moments = [plus_gradient(options.momentum * moment) for moment in moments]
+        direction = moments[0] if moments else plus_gradient(ops.zeros_like(weight))
     else:
-        mean = _plus(options.beta1 * moments[0], gradient, lambda part: (1 - options.beta1) * part)
-        square = _plus(options.beta2 * moments[1], gradient, lambda part: (1 - options.beta2) * tf.square(part))
-        moments = [mean, square]
-        spread = tf.sqrt(square) * tf.math.rsqrt(debiasing(options.beta2, count)) + options.resolved_epsilon
-        direction = mean * (1 / debiasing(options.beta1, count)) / spread
+        beta1, beta2 = options.beta1, options.beta2
+        first = plus_gradient(beta1 * moments[0], lambda values: (1 - beta1) * values)
+        second = plus_gradient(beta2 * moments[1], lambda values: (1 - beta2) * ops.square(values))
+        moments = [first, second]
+        denominator = ops.sqrt(second) * ops.rsqrt(_bias_correction(ops, beta2, count)) + options.resolved_epsilon
+        direction = first * (1 / _bias_correction(ops, beta1, count)) / denominator
     if decays and options.weight_decay_rate:
-        direction += options.weight_decay_rate * weight
+        direction = direction + options.weight_decay_rate * weight
     if options.name == "LAMB" and decays:
-        weight_norm, direction_norm = tf.norm(weight), tf.norm(direction)
-        rate *= tf.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1.0)
-    return weight - rate * direction, list(moments)
+        weight_norm, direction_norm = ops.norm(weight), ops.norm(direction)
+        rate = rate * ops.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1.0)
+    return [weight - rate * direction, *moments]
 
 
-def round_stochastically(x: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """float32 to one of its two float16 neighbours, such that the expected result is x itself."""
-    power_of_two = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, tf.int32), _FLOAT32_EXPONENT_BITS), tf.float32)
-    spacing = tf.maximum(power_of_two, _FLOAT16_SMALLEST_NORMAL) * _FLOAT16_PRECISION
-    steps = x / spacing
-    below = tf.floor(steps)
-    goes_up = tf.random.stateless_uniform(tf.shape(x), seed, alg="philox") < steps - below
-    return tf.cast((below + tf.cast(goes_up, tf.float32)) * spacing, tf.float16)
+def clip_factor(norm: Any, max_norm: float | None, minimum: Callable[..., Any] = min) -> Any:
+    """What to multiply the gradients by. `norm` spans the whole model; for an array, pass `ops.minimum`."""
+    return minimum(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
+
+
+@dataclass
+class LossScale:
+    """Keeps float16 gradients in range. A dynamic scale halves at an overflow, and doubles after many clean updates."""
+
+    value: float
+    dynamic: bool
+    clean_updates: int = 0
+
+    @classmethod
+    def for_precision(cls, precision: str, fixed: float | None) -> LossScale:
+        if precision not in ("float16", "mixed_float16"):
+            return cls(1.0, dynamic=False)
+        return cls(fixed or _FIRST_DYNAMIC_SCALE, dynamic=fixed is None)
+
+    def record(self, *, overflowed: bool) -> None:
+        if not self.dynamic:
+            return
+        self.clean_updates = 0 if overflowed else self.clean_updates + 1
+        if overflowed:
+            self.value = max(1.0, self.value / 2)
+        elif self.clean_updates >= _UPDATES_BEFORE_GROWTH:
+            self.value, self.clean_updates = self.value * 2, 0

@@ -9,6 +9,8 @@ from typing import Any, Mapping
 
 import numpy as np
 
+LOSS_SUMS = ("loss", "correct", "counted")  # what a loss function gives for each micro-batch
+
 
 class OutfeedQueue:
     """The host's counterpart of the SDK's `IPUOutfeedQueue`. Tensors stay on their device until they are dequeued."""
@@ -22,10 +24,11 @@ class OutfeedQueue:
     def dequeue(self) -> dict[str, np.ndarray]:
         """All that is queued, with a leading axis for the enqueues."""
         entries = [self._entries.popleft() for _ in range(len(self._entries))]
-        return {name: np.array([np.asarray(entry[name]) for entry in entries]) for name in (entries or [{}])[0]}
+        names = entries[0] if entries else ()
+        return {name: np.array([np.asarray(entry[name]) for entry in entries]) for name in names}
 
 
-def total(values: np.ndarray) -> float:
+def exact_sum(values: np.ndarray) -> float:
     """A sum that does not depend on the order in which replicas finished."""
     numbers = np.ravel(values).tolist()
     return math.fsum(numbers) if all(map(math.isfinite, numbers)) else math.nan
@@ -47,9 +50,8 @@ class UpdateReport:
         return not math.isfinite(self.grad_norm)
 
     @classmethod
-    def from_outfeeds(cls, steps: Mapping[str, Any], update: Mapping[str, Any]) -> UpdateReport:
+    def from_outfeeds(cls, steps: Mapping[str, Any], update: Mapping[str, Any], loss_scale: float) -> UpdateReport:
         """`steps` holds the update's micro-batches over all replicas, and `update` its one weight update."""
-        return cls(
-            *(total(steps[name]) for name in ("loss", "correct", "counted")),
-            *(float(np.ravel(update[name])[0]) for name in ("learning_rate", "grad_norm", "loss_scale")),
-        )
+        loss, correct, counted = (exact_sum(steps[name]) for name in LOSS_SUMS)
+        learning_rate, grad_norm = (float(np.ravel(update[name])[0]) for name in ("learning_rate", "grad_norm"))
+        return cls(loss, correct, counted, learning_rate, grad_norm, loss_scale)

@@ -32,6 +32,8 @@ def schedule(name: str, peak: float, updates: int, warmup: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class LearningRates:
+    """The encoder's rate at each update of a run. The head's is `head_factor` times that."""
+
     encoder: np.ndarray  # [updates]
     head_factor: float
 

@@ -14,8 +14,6 @@ from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_NARROWEST_FOR_ONEDNN = 256
-
 
 @contextlib.contextmanager
 def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
@@ -56,15 +54,6 @@ def prepare_environment() -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if log.isEnabledFor(logging.DEBUG) else "3")
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
-
-
-def choose_matrix_library(traced_width: int) -> None:
-    """oneDNN doubles the speed of large products, but plans each new shape at a cost that small ones never repay.
-
-    Its allocator also keeps all memory that it has ever had.
-    """
-    if "tensorflow" not in sys.modules:
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(traced_width >= _NARROWEST_FOR_ONEDNN)))
 
 
 def import_tensorflow() -> Any:

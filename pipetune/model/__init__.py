@@ -1,1 +1,1 @@
-"""Layers, the functional builder, Hugging Face names and stages. Nothing here knows a device."""
+"""The mathematics of each model over `ops`, its weights by Hugging Face's names, and its stages. No framework."""

@@ -1,13 +1,17 @@
-"""The encoder families. Each is a table of Hugging Face names and a few settings; loading and export share it."""
+"""The encoder families, and how their config.json is read. Loading and export share these tables of names."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Mapping
 
+from pipetune.utilities.errors import UserError
+
 
 @dataclass(frozen=True)
 class Family:
+    """What sets one kind of Hugging Face encoder apart: the names of its tensors and settings, and its head."""
+
     architecture: str  # the class that loads an export
     prefix: str  # of the encoder's tensors
     block: str  # of the tensors of block {}
@@ -41,7 +45,7 @@ _BERT = Family(
     config_keys={
         "vocabulary": "vocab_size",
         "width": "hidden_size",
-        "blocks": "num_hidden_layers",
+        "layers": "num_hidden_layers",
         "heads": "num_attention_heads",
         "inner_width": "intermediate_size",
         "activation": "hidden_act",
@@ -94,7 +98,7 @@ _DISTILBERT = Family(
     config_keys={
         "vocabulary": "vocab_size",
         "width": "dim",
-        "blocks": "n_layers",
+        "layers": "n_layers",
         "heads": "n_heads",
         "inner_width": "hidden_dim",
         "activation": "activation",
@@ -116,3 +120,79 @@ FAMILIES = {
     "xlm-roberta": replace(_ROBERTA, architecture="XLMRobertaForSequenceClassification"),
     "distilbert": _DISTILBERT,
 }
+
+# Hugging Face's names for activations, and ours.
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    """An encoder's sizes and settings, under the same names for every family."""
+
+    model_type: str
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    inner_width: int
+    activation: str
+    hidden_dropout: float
+    attention_dropout: float
+    head_dropout: float
+    positions: int
+    token_types: int  # 0: the family has no such table
+    epsilon: float
+    padding_id: int
+    zeroed_biases: tuple[str, ...] = ()  # roles
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], name: str, dropout: float | None = None) -> EncoderConfig:
+        model_type = config.get("model_type")
+        if model_type not in FAMILIES:
+            raise UserError(
+                f"The model {name} is of type '{model_type}', which this task does not support. "
+                f"Choose a --model of type {', '.join(FAMILIES)}; a T5 needs --task text_to_text."
+            )
+        family = FAMILIES[model_type]
+        found = {ours: config[key] for ours, key in family.config_keys.items() if config.get(key) is not None}
+        settings = {**family.defaults, **found}
+        settings.setdefault("head_dropout", settings["hidden_dropout"])
+        if dropout is not None:
+            settings.update(hidden_dropout=dropout, attention_dropout=dropout, head_dropout=dropout)
+        missing = [key for ours, key in family.config_keys.items() if ours not in settings]
+        if missing:
+            raise UserError(f"The config.json of {name} lacks {', '.join(missing)}. Add it, or choose another --model.")
+        if settings["activation"] not in ACTIVATIONS:
+            raise UserError(
+                f"The model {name} has the activation '{settings['activation']}' ({family.config_keys['activation']}). "
+                f"Supported are {', '.join(ACTIVATIONS)}."
+            )
+        if (config.get("position_embedding_type") or "absolute") != "absolute" or config.get("is_decoder"):
+            raise UserError(f"The model {name} is not a plain encoder with absolute positions. Choose another --model.")
+        if settings["width"] % settings["heads"]:
+            raise UserError(
+                f"{family.config_keys['width']} ({settings['width']}) must be a multiple of "
+                f"{family.config_keys['heads']} ({settings['heads']}) in the config of {name}."
+            )
+        return cls(model_type=model_type, **{**settings, "activation": ACTIVATIONS[settings["activation"]]})
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def first_position(self) -> int:
+        return self.padding_id + 1 if self.family.positions_follow_padding_id else 0
+
+    @property
+    def max_length(self) -> int:
+        return self.positions - self.first_position

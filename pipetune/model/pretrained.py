@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
-import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
-
-import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
+from typing import Any, Callable, Mapping, Sequence
 
 from pipetune.data_utils.tokenizer import Tokenizer
-from pipetune.model.blueprint import Parameter
-from pipetune.model.weights import SafetensorsStore, StartingWeights, TensorStore
+from pipetune.model.blocks import Block, parameters_of
+from pipetune.model.families import EncoderConfig
+from pipetune.model.weights import InitialWeights, SafetensorsStore, Tensors, TensorStore, save_tensors
 from pipetune.options.training import Options
+from pipetune.utilities.arithmetic import round_up
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import ModelSource
 from pipetune.utilities.writing import FORMAT_VERSION, write_json
@@ -37,9 +34,8 @@ def _saved_weights(path: str) -> ModelSource | Path:
     for folder in [given.parent] if given.name == "model.safetensors" else folders:
         if any(folder.glob("model.safetensors*")):
             return ModelSource(str(folder), "--pretrained-ckpt-path")
-    indexes = sorted(given.glob("*.index"), key=lambda index: index.stat().st_mtime)
-    for index in (Path(f"{given}.index"), *([given] if given.suffix == ".index" else []), *reversed(indexes)):
-        if index.is_file():
+    for index in (Path(f"{given}.index"), given, *given.glob("*.index")):
+        if index.suffix == ".index" and index.is_file():
             return given if given.is_dir() else index.with_suffix("")
     raise UserError(
         f"--pretrained-ckpt-path {path} {'holds no weights' if given.exists() else 'does not exist'}. "
@@ -48,36 +44,47 @@ def _saved_weights(path: str) -> ModelSource | Path:
 
 
 class Pretrained:
-    """Only the config is fetched at once."""
+    """The model that a run starts from. Its config, tokenizer and weights are each fetched when first needed."""
 
-    def __init__(self, options: Options, default_model: str) -> None:
-        self._options = options
+    def __init__(
+        self, options: Options, default_model: str, open_keras_checkpoint: Callable[[Path], TensorStore] | None = None
+    ) -> None:
+        """`open_keras_checkpoint` is passed in because it needs TensorFlow."""
+        self._options, self._open_keras_checkpoint = options, open_keras_checkpoint
         self._saved = _saved_weights(options.pretrained_ckpt_path) if options.pretrained_ckpt_path else None
-        self._source: ModelSource | None = None
-        if options.bert_config and not options.model:
-            self.name, self.config = "bert_config", {"model_type": "bert", **options.bert_config.model_dump()}
-            self._fit_vocabulary()
-            return
-        own = self._saved if isinstance(self._saved, ModelSource) and not options.model else None
-        self._source = own or ModelSource(options.model or default_model)
-        self.name, self.config = self._source.name, self._source.config()
-        if self.settings.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise UserError(f"{self.name} was saved by a newer pipetune. Upgrade pipetune to open it.")
+        self._source: ModelSource | None = None  # None for a `bert_config`
+        if isinstance(self._saved, ModelSource) and not (options.model or options.bert_config):
+            self._source = self._saved
+        elif options.model or not options.bert_config:
+            self._source = ModelSource(options.model or default_model)
+        self.name = self._source.name if self._source else "bert_config"
 
-    def _fit_vocabulary(self) -> None:
-        needed = self.tokenizer.vocabulary_size
-        if self.config["vocab_size"] < needed:
-            factor = self._options.embedding_serialization_factor or 1
-            grown = -(-needed // factor) * factor
-            log.warning(
-                "bert_config.vocab_size is %d, but the tokenizer has %d tokens; the word table grows to %d rows",
-                *(self.config["vocab_size"], needed, grown),
-            )
-            self.config["vocab_size"] = grown
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        if self._source:
+            config = self._source.config()
+            if (config.get(SETTINGS_KEY) or {}).get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                raise UserError(f"{self.name} was saved by a newer pipetune. Upgrade pipetune to open it.")
+            return config
+        config = {"model_type": "bert", **self._options.model_dump()["bert_config"]}
+        given, needed = config["vocab_size"], self.tokenizer.vocabulary_size
+        if given < needed:
+            config["vocab_size"] = round_up(needed, self._options.embedding_serialization_factor or 1)
+            message = "bert_config.vocab_size is %d, but the tokenizer has %d tokens; the word table grows to %d rows"
+            log.warning(message, given, needed, config["vocab_size"])
+        return config
 
-    @property
-    def is_random(self) -> bool:
-        return self._source is None and self._saved is None
+    def encoder_config(self) -> EncoderConfig:
+        """The encoder's settings under the run's options."""
+        options = self._options
+        config = EncoderConfig.from_config(self.config, self.name, options.dropout)
+        zeroed = [] if options.use_qkv_bias else ["query", "key", "value"]
+        if not options.use_projection_bias:
+            zeroed.append("projection")
+        if zeroed and (self._source or self._saved):
+            roles = ", ".join(zeroed)
+            log.warning("As the config asks, the pretrained %s biases are dropped, which changes the model", roles)
+        return replace(config, zeroed_biases=tuple(zeroed))
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -93,38 +100,25 @@ class Pretrained:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        named = self._options.tokenizer
-        source = (
-            ModelSource(named, "--tokenizer")
-            if named
-            else self._source or ModelSource(GRAPHCORE_TOKENIZER, "--tokenizer")
-        )
-        return Tokenizer(source)
+        if self._source and not self._options.tokenizer:
+            return Tokenizer(self._source)
+        return Tokenizer(ModelSource(self._options.tokenizer or GRAPHCORE_TOKENIZER, "--tokenizer"))
 
     @functools.cached_property
     def store(self) -> TensorStore | None:
         if isinstance(self._saved, Path):
-            from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
-
-            return GraphcoreCheckpoint(self._saved)
+            assert self._open_keras_checkpoint is not None
+            return self._open_keras_checkpoint(self._saved)
         source = self._saved or self._source
         return SafetensorsStore(source.name, source.weight_files()) if source else None
 
-    def starting_weights(self, parameters: Sequence[Parameter], renew: Sequence[str] = ()) -> StartingWeights:
-        grown = [p.name for p in parameters if "word_embeddings" in p.name] if self._source is None else []
-        deviation = self.config.get("initializer_range", 0.02)
-        return StartingWeights(
-            parameters, self.store, seed=self._options.seed, deviation=deviation, renew=renew, may_grow=grown
-        )
+    def initial_weights(self, blocks: Sequence[Block], reinitialise: Sequence[str] = ()) -> InitialWeights:
+        parameters, stddev = parameters_of(blocks), self.config.get("initializer_range", 0.02)
+        may_grow = [] if self._source else [p.name for p in parameters if "word_embeddings" in p.name]
+        return InitialWeights(parameters, self.store, self._options.seed, stddev, reinitialise, may_grow)
 
     def export(
-        self,
-        folder: Path,
-        tensors: Iterable[tuple[str, np.ndarray]],
-        *,
-        config: Mapping[str, Any],
-        settings: Mapping[str, Any],
-        model_limit: int,
+        self, folder: Path, tensors: Tensors, config: Mapping[str, Any], settings: Mapping[str, Any], model_limit: int
     ) -> None:
         """Writes a Hugging Face folder, with `config` on top of the model's own."""
         kept = {key: value for key, value in self.config.items() if key not in _STALE_CONFIG_KEYS}
@@ -132,17 +126,3 @@ class Pretrained:
         write_json(folder / "config.json", {**kept, **config, **ours})
         save_tensors(folder / "model.safetensors", tensors)
         self.tokenizer.save(folder, model_limit)
-
-
-def save_tensors(path: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    arrays = {name: np.ascontiguousarray(value, np.float32) for name, value in tensors}
-    path.touch()
-    usual_mode = path.stat().st_mode
-    try:
-        save_file(arrays, str(path), metadata={"format": "pt"})  # the layout of the matrices is PyTorch's
-    except SafetensorError as error:
-        number = re.search(r"os error (\d+)", str(error))  # so that a full disk is known for one
-        if number is None:
-            raise
-        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
-    path.chmod(usual_mode)  # the library's file is readable by its owner alone

@@ -6,14 +6,14 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Callable, List, Sequence
 
-from pipetune.model.blueprint import BlockSpec
+from pipetune.model.blocks import Block
 from pipetune.options.aliases import BLOCK_ALIASES
 from pipetune.utilities.errors import UserError, suggestion
 
-Stages = List[List[BlockSpec]]
+Stages = List[List[Block]]
 
 
-def _units(blocks: Sequence[BlockSpec]) -> Stages:
+def _units(blocks: Sequence[Block]) -> Stages:
     """Each block that a config can name, with the nameless ones that stay with it."""
     units: Stages = []
     for block in blocks:
@@ -24,16 +24,16 @@ def _units(blocks: Sequence[BlockSpec]) -> Stages:
     return units
 
 
-def most_stages(blocks: Sequence[BlockSpec]) -> int:
+def most_stages(blocks: Sequence[Block]) -> int:
     return len(_units(blocks))
 
 
-def describe(blocks: Sequence[BlockSpec]) -> str:
+def describe(blocks: Sequence[Block]) -> str:
     runs = [(kind, len(list(run))) for kind, run in groupby(block.kind for block in blocks if block.kind)]
     return ", ".join(f"{count} x {kind}" if count > 1 else str(kind) for kind, count in runs)
 
 
-def assign(blocks: Sequence[BlockSpec], listed: Sequence[Sequence[str]]) -> Stages:
+def assign(blocks: Sequence[Block], listed: Sequence[Sequence[str]]) -> Stages:
     """Each block goes to the first stage that still has a mention of its kind; order within a stage is free."""
     units = _units(blocks)
     kinds = [str(unit[0].kind) for unit in units]
@@ -66,7 +66,7 @@ def assign(blocks: Sequence[BlockSpec], listed: Sequence[Sequence[str]]) -> Stag
 
 
 def balance(
-    blocks: Sequence[BlockSpec], count: int, excess: Callable[[int, Sequence[BlockSpec]], float] = lambda *_: 0
+    blocks: Sequence[Block], count: int, excess: Callable[[int, Sequence[Block]], float] = lambda *_: 0
 ) -> Stages:
     """The split into `count` stages with the cheapest slowest stage, among those that fit in memory.
 
@@ -87,13 +87,12 @@ def balance(
         last_end = len(units) - (count - stage - 1)
         candidates = []
         for end in range(last_end if stage == count - 1 else start + 1, last_end + 1):
-            own = [block for unit in units[start:end] for block in unit]
-            cost = sum(block.flops_per_token for block in own)
-            rest = best(stage + 1, end)
-            candidates.append(
-                (max(excess(stage, own), rest[0]), max(cost, rest[1]), cost**2 + rest[2], (end, *rest[3]))
-            )
+            members = [block for unit in units[start:end] for block in unit]
+            cost = sum(block.flops_per_token for block in members)
+            rest_excess, rest_cost, rest_squares, ends = best(stage + 1, end)
+            worst_excess = max(excess(stage, members), rest_excess)
+            candidates.append((worst_excess, max(cost, rest_cost), cost**2 + rest_squares, (end, *ends)))
         return min(candidates)
 
-    ends = best(0, 0)[3]
+    *_, ends = best(0, 0)
     return [[block for unit in units[start:end] for block in unit] for start, end in zip((0, *ends), ends)]

@@ -1,23 +1,30 @@
-"""Starting weights, one tensor at a time and by name, from safetensors files or drawn at random."""
+"""Weights by name, one tensor at a time: read from safetensors files or drawn at random, and written again."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import re
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator, Protocol, Sequence
+from typing import Iterable, Iterator, Protocol, Sequence, Tuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
-from pipetune.model.blueprint import Parameter
+from pipetune.model.blocks import Parameter
+from pipetune.model.families import FAMILIES
 from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
 
+Tensors = Iterable[Tuple[str, np.ndarray]]  # by their Hugging Face names
+
 _OLD_NORM_SUFFIXES = {".gamma": ".weight", ".beta": ".bias"}
-_ENCODER_PREFIXES = ("bert.", "roberta.", "distilbert.")
+_ENCODER_PREFIXES = [family.prefix for family in FAMILIES.values()]
 _T5_WORD_TABLES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")  # a file may keep any one name
 
 
@@ -32,6 +39,8 @@ def comparable_name(name: str) -> str:
 
 
 class TensorStore(Protocol):
+    """A checkpoint whose tensors are listed at once, and read as float32 when they are asked for."""
+
     name: str
     shapes: dict[str, tuple[int, ...]]  # by comparable name
 
@@ -39,16 +48,18 @@ class TensorStore(Protocol):
 
 
 class SafetensorsStore:
+    """The `TensorStore` of one safetensors file, or of a model's shards."""
+
     def __init__(self, name: str, files: Sequence[Path]) -> None:
         self.name = name
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         for path in files:
             try:
                 with safe_open(str(path), "numpy") as tensors:
                     for key in tensors.keys():  # noqa: SIM118 - not a dict
                         self.shapes[comparable_name(key)] = tuple(tensors.get_slice(key).get_shape())
-                        self._places[comparable_name(key)] = path, key
+                        self._locations[comparable_name(key)] = path, key
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
@@ -56,50 +67,48 @@ class SafetensorsStore:
         with contextlib.suppress(ImportError):
             import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 
-        path, key = self._places[comparable_name(name)]
+        path, key = self._locations[comparable_name(name)]
         # Opened anew each time, so that the pages of tensors already read do not stay mapped.
         with safe_open(str(path), "numpy") as tensors:
             return tensors.get_tensor(key).astype(np.float32, copy=False)
 
 
-def fresh_value(parameter: Parameter, seed: int, deviation: float) -> np.ndarray:
+def initial_value(parameter: Parameter, seed: int, stddev: float) -> np.ndarray:
     """A function of the seed and the name alone, so every layout and back end starts from the same weights."""
-    if parameter.start is not None:
-        return np.reshape(np.asarray(parameter.start, np.float32), parameter.shape)
+    if parameter.initial_values is not None:
+        return np.reshape(np.asarray(parameter.initial_values, np.float32), parameter.shape)
     if not parameter.decays:
         return np.full(parameter.shape, parameter.kind == "gain", np.float32)
     random = np.random.RandomState([seed, zlib.crc32(parameter.name.encode())])
-    return (random.standard_normal(parameter.shape) * (parameter.deviation or deviation)).astype(np.float32)
+    return (random.standard_normal(parameter.shape) * (parameter.stddev or stddev)).astype(np.float32)
 
 
-class StartingWeights:
-    """Checks a checkpoint against a model at once, and yields the tensors later."""
+@dataclass
+class InitialWeights:
+    """Checks a checkpoint against a model at once, and yields the tensors later. `new` names those that are drawn."""
 
-    def __init__(
-        self,
-        parameters: Sequence[Parameter],
-        store: TensorStore | None,
-        *,
-        seed: int,
-        deviation: float,
-        renew: Sequence[str] = (),
-        may_grow: Sequence[str] = (),
-    ) -> None:
-        """Tensors named in `renew` are not read. Tables in `may_grow` can have more rows than the stored ones."""
-        self._parameters, self._store, self._seed, self._deviation = parameters, store, seed, deviation
-        self.new = [p.name for p in parameters if store is None or p.name in renew]
+    parameters: Sequence[Parameter]
+    store: TensorStore | None
+    seed: int
+    stddev: float
+    reinitialise: Sequence[str] = ()  # tensors that are drawn although the store has them
+    may_grow: Sequence[str] = ()  # tables that can have more rows than the stored ones
+
+    def __post_init__(self) -> None:
+        store = self.store
+        self.new = [p.name for p in self.parameters if store is None or p.name in self.reinitialise]
         if store is None:
             return
         missing = []
-        for parameter in parameters:
+        for parameter in self.parameters:
             shape = store.shapes.get(comparable_name(parameter.name))
-            if parameter.name in renew or parameter.zeroed or shape == parameter.shape:
+            if parameter.name in self.new or parameter.zeroed or shape == parameter.shape:
                 continue
             if parameter.in_head:
                 self.new.append(parameter.name)
             elif shape is None:
                 missing.append(parameter.name)
-            elif not (parameter.name in may_grow and shape[1:] == parameter.shape[1:] and shape < parameter.shape):
+            elif not (parameter.name in self.may_grow and shape[1:] == parameter.shape[1:] and shape < parameter.shape):
                 raise UserError(
                     f"{parameter.name} has the shape {list(shape)} in {store.name}, but the model's config calls for "
                     f"{list(parameter.shape)}. Use the config that these weights were saved with."
@@ -111,25 +120,39 @@ class StartingWeights:
                 "Use a complete checkpoint of this model."
             )
 
-    def report(self) -> None:
-        if self._store is None:
+    def log_origin(self) -> None:
+        if self.store is None:
             log.info("Weights: all random")
         elif self.new:
             modules = sorted({name.rpartition(".")[0] for name in self.new})
-            log.info("Weights: from %s; new and untrained: %s", self._store.name, ", ".join(modules))
+            log.info("Weights: from %s; new and untrained: %s", self.store.name, ", ".join(modules))
         else:
-            log.info("Weights: all from %s", self._store.name)
+            log.info("Weights: all from %s", self.store.name)
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             yield parameter.name, self._value(parameter)
 
     def _value(self, parameter: Parameter) -> np.ndarray:
         if parameter.zeroed:
             return np.zeros(parameter.shape, np.float32)
-        if self._store is None or parameter.name in self.new:
-            return fresh_value(parameter, self._seed, self._deviation)
-        stored = self._store.read(parameter.name)
+        if self.store is None or parameter.name in self.new:
+            return initial_value(parameter, self.seed, self.stddev)
+        stored = self.store.read(parameter.name)
         if stored.shape == parameter.shape:
             return stored
-        return np.concatenate([stored, fresh_value(parameter, self._seed, self._deviation)[len(stored) :]])
+        return np.concatenate([stored, initial_value(parameter, self.seed, self.stddev)[len(stored) :]])
+
+
+def save_tensors(path: Path, tensors: Tensors) -> None:
+    arrays = {name: np.ascontiguousarray(value, np.float32) for name, value in tensors}
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(arrays, str(path), metadata={"format": "pt"})  # the layout of the matrices is PyTorch's
+    except SafetensorError as error:
+        number = re.search(r"os error (\d+)", str(error))  # so that a full disk is known for one
+        if number is None:
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
+    path.chmod(usual_mode)  # the library's file is readable by its owner alone

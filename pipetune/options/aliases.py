@@ -23,8 +23,10 @@ APPLY_ALIASES = {
     "model_weights": "model",
     "run": "input",
     "out_path": "output",
-    **{f"{prefix}source_column": "text_columns" for prefix in ("", "data.")},
-    **{f"{prefix}target_column": "label_column" for prefix in ("", "data.")},
+    "source_column": "text_columns",
+    "target_column": "label_column",
+    "data.source_column": "text_columns",
+    "data.target_column": "label_column",
 }
 
 # None marks a layer of Graphcore's other applications: their GLUE configs may list it, and it matches nothing.
@@ -46,5 +48,5 @@ def translate_keys(values: Mapping[str, Any]) -> dict[str, Any]:
             value = int(value) * (int(updates_per_execution) if updates_per_execution.isdecimal() else 1)
         if nested.get(translated, new) not in (nested.MISSING, value):
             raise UserError(f"'{old}' is another name for '{new}', and the two are set differently. Remove one.")
-        translated = nested.merge(nested.without(translated, old), nested.single(new, value))
+        translated = nested.with_value(nested.without(translated, old), new, value)
     return translated

@@ -10,6 +10,8 @@ from typing import Any, Iterable, Mapping, Sequence
 import yaml
 
 from pipetune.options.aliases import translate_keys
+from pipetune.options.roles import INPUT_PATHS, names_where
+from pipetune.options.training import Phase
 from pipetune.utilities import nested
 from pipetune.utilities.encodings import decode_text
 from pipetune.utilities.errors import UserError, suggestion
@@ -23,20 +25,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TARGET_FILES = ("train_target_file", "validation_target_file", "test_target_file")
-INPUT_PATHS = (
-    "model",
-    "tokenizer",
-    "pretrained_ckpt_path",
-    "dataset_dir",
-    "data.train_file",
-    "data.validation_file",
-    "data.test_file",
-    "data.submission_template",
-    "later_phases",
-    *("datafiles", "qrels", "train_pairs", "valid_run", "test_run"),
-    *_TARGET_FILES,
-)
-
+_PHASE_PATHS = names_where(lambda role: role.input_path, Phase)
 _RATES = "optimizer_opts.learning_rate"
 
 # Setting the option on the left retires what a lower layer said about those on the right, which would contradict it.
@@ -56,6 +45,7 @@ _REPLACES = {
 
 
 def overlay(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
+    """`override` on top of `base`, less what it retires there."""
     for name, retired in _REPLACES.items():
         value = nested.get(override, name)
         if value not in (nested.MISSING, None, [], False, "false", nested.get(base, name)):
@@ -81,30 +71,28 @@ def parse_yaml(text: str, source: str) -> Any:
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        entries: dict[str, Any] = {}
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in own:
+            if not isinstance(key, yaml.ScalarNode) or key.value in entries:
                 problem = f"'{key.value}' is set twice" if isinstance(key, yaml.ScalarNode) else "a key is not a name"
                 raise UserError(f"{source}, line {key.start_mark.line + 1}: {problem}. Keep one plain entry.")
-            own[key.value] = convert(value, depth + 1)
-        inherited = own.pop("<<", [])
+            entries[key.value] = convert(value, depth + 1)
+        inherited = entries.pop("<<", [])
         for part in reversed(inherited if isinstance(inherited, list) else [inherited]):
             merged.update(part if isinstance(part, dict) else {"<<": part})
-        return {**merged, **own}
+        return {**merged, **entries}
 
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
-    except RecursionError:
-        raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        hint = (
-            "Indent with spaces, not tabs."
-            if "\\t" in str(error)
-            else "Check the indentation, colons and quotes there."
-        )
+        place = f"{source}, line {mark.line + 1}" if mark else source
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}. {hint}") from None
+        if "\\t" in str(error):
+            raise UserError(f"{place}: {problem}. Indent with spaces, not tabs.") from None
+        raise UserError(f"{place}: {problem}. Check the indentation, colons and quotes there.") from None
+    except RecursionError:
+        raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
     return None if root is None else convert(root, 0)
 
 
@@ -128,16 +116,18 @@ def _parse_json(text: str, source: str) -> Any:
 def find_config(name: str, beside: Path | None = None) -> Path:
     """A path, or the name of a shipped config. One that extends its shipped namesake does not find itself."""
     path = Path(name).expanduser()
-    own = beside.parent / path if beside else path
+    local = beside.parent / path if beside else path
     shipped = [SHIPPED / path.name, SHIPPED / f"{path.name}.yml"] if str(path.parent) in (".", "configs") else []
-    for candidate in (own, *shipped):
-        if candidate.is_file() and not (beside and candidate.samefile(beside) and shipped[:1] and shipped[0].is_file()):
+    has_namesake = bool(shipped) and shipped[0].is_file()
+    for candidate in (local, *shipped):
+        if candidate.is_file() and not (beside and has_namesake and candidate.samefile(beside)):
             return candidate
-    if (own / "config.yml").is_file():
-        return own / "config.yml"
+    if (local / "config.yml").is_file():
+        return local / "config.yml"
+    asked_by = f"{beside} extends" if beside else "--config names"
     names = sorted(config.name for config in SHIPPED.glob("*.yml"))
     raise UserError(
-        f"{f'{beside} extends' if beside else '--config names'} {name}, but there is no such file."
+        f"{asked_by} {name}, but there is no such file."
         f"{suggestion(path.name, names)} The shipped configs are {', '.join(names)}."
     )
 
@@ -149,7 +139,7 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(value, list):
             return [anchored(item) for item in value]
         if isinstance(value, dict):
-            return {key: anchored(item) if key == "train_file" else item for key, item in value.items()}
+            return {key: anchored(item) if key in _PHASE_PATHS else item for key, item in value.items()}
         if isinstance(value, str) and value and os.path.exists(folder / os.path.expanduser(value)):
             return os.path.abspath(folder / os.path.expanduser(value))
         return value
@@ -158,7 +148,7 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for name in INPUT_PATHS:
         value = nested.get(values, name)
         if value is not nested.MISSING:
-            result = nested.merge(result, nested.single(name, anchored(value)))
+            result = nested.with_value(result, name, anchored(value))
     return result
 
 
@@ -168,7 +158,7 @@ def _expand_dotted_keys(values: Mapping[str, Any], source: Path) -> dict[str, An
     for key, value in values.items():
         if nested.get(result, key) is not nested.MISSING and not isinstance(value, dict):
             raise UserError(f"{source}: '{key}' is set twice. Keep one.")
-        result = nested.merge(result, nested.single(key, value))
+        result = nested.with_value(result, key, value)
     return result
 
 
@@ -183,7 +173,8 @@ def read_config(path: Path, extended_by: Iterable[Path] = ()) -> dict[str, Any]:
         text = decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-    values = (_parse_json if path.suffix.lower() == ".json" else parse_yaml)(text, str(path))
+    parse = _parse_json if path.suffix.lower() == ".json" else parse_yaml
+    values = parse(text, str(path))
     if not isinstance(values, (dict, type(None))):
         raise UserError(f"{path} must hold options as `name: value` lines. For a data file, use --data.train-file.")
     values = _expand_dotted_keys(values or {}, path)

@@ -1,21 +1,65 @@
-"""The building blocks of option models: a strict base class, documented fields and forgiving value types."""
+"""The building blocks of option models: a strict base class, and fields with roles."""
 
 from __future__ import annotations
 
 import os
-from typing import Any, Iterator, List, NamedTuple, get_args
+from functools import partial
+from typing import Any, Iterator, Literal, NamedTuple, Sequence, cast, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
-from typing_extensions import Annotated
+
+TaskName = Literal["classification", "ranking", "text_to_text"]
+BackendName = Literal["ipu", "gpu", "cpu"]
+
+
+class Role(NamedTuple):
+    """What an option is for, and who reads it. An option takes from its section whatever it does not state itself."""
+
+    kind: Literal["recipe", "layout", "output"]  # what is learnt, how it is computed, or what is written
+    tasks: Sequence[str] = get_args(TaskName)
+    backends: Sequence[str] = get_args(BackendName)
+    why_unread: str = ""  # what to say on other back ends, in place of naming these
+    needs: Sequence[str] = ()  # switches: it has no effect if one of them is off
+    source: Literal["any", "glue", "files"] = "any"  # the kind of data that it applies to
+    input_path: bool = False
+    resumable: bool = False  # for the recipe; layout and output may always change on resume
+
+    @property
+    def fixed_on_resume(self) -> bool:
+        return self.kind == "recipe" and not self.resumable
+
+
+def _option(kind: str, default: Any, help: str, *, group: str = "", **keywords: Any) -> Any:
+    """`keywords` are pydantic's bounds and parts of a `Role`. `group` opens a heading, which lasts until the next."""
+    bounds = {key: keywords.pop(key) for key in ("ge", "le", "lt", "min_length", "max_length") if key in keywords}
+    extra: dict[str, Any] = {"group": group, "role": {"kind": kind, **keywords}}
+    if callable(default):
+        return Field(default_factory=default, description=help, json_schema_extra=extra, **bounds)
+    return Field(default, description=help, json_schema_extra=extra, **bounds)
+
+
+# In place of pydantic's `Field`. In lower case, the options `layout` and `output` would hide them in a class body.
+Recipe = partial(_option, "recipe")
+Layout = partial(_option, "layout")
+Output = partial(_option, "output")
+Table = partial(Recipe, tasks=["classification", "text_to_text"])  # the tasks that read their examples from tables
+Ranking = partial(Recipe, tasks=["ranking"])
+TextToText = partial(Recipe, tasks=["text_to_text"])
 
 
 class Section(BaseModel):
-    """A group of options. Unknown keys are errors."""
+    """An immutable group of options, each declared with its role. Unknown keys are errors."""
 
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=(), frozen=True
     )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        for name, field in cls.model_fields.items():
+            if not isinstance(field.json_schema_extra, dict) or "role" not in field.json_schema_extra:
+                raise TypeError(f"{cls.__name__}.{name} has no role. Declare it with Recipe, Layout or Output.")
 
     @field_validator("*", mode="before")
     @classmethod
@@ -27,34 +71,13 @@ class Section(BaseModel):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def option(default: Any, help: str, *, group: str = "", **constraints: Any) -> Any:
-    """A field with its help text. `group` opens a new heading in `--help`, which lasts until the next one."""
-    extra: dict[str, Any] = {"group": group}
-    if callable(default):
-        return Field(default_factory=default, description=help, json_schema_extra=extra, **constraints)
-    return Field(default, description=help, json_schema_extra=extra, **constraints)
-
-
-def _as_list(value: Any) -> Any:
-    values = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
-    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
-
-
-def any_case(*names: str, **synonyms: str) -> BeforeValidator:
-    """Accepts `names` in any case, and `synonyms` for them."""
-    spellings = {**{name.lower(): name for name in names}, **synonyms}
-    return BeforeValidator(lambda value: spellings.get(value.lower(), value) if isinstance(value, str) else value)
-
-
-OneOrMore = Annotated[List[str], BeforeValidator(_as_list)]
-
-
 class Leaf(NamedTuple):
     """One option that holds a value, as opposed to a section."""
 
     name: str  # with dots for nesting
     field: FieldInfo
-    group: str
+    group: str  # its heading in `--help`
+    role: Role
 
 
 def _section_of(annotation: Any) -> type[Section] | None:
@@ -66,16 +89,18 @@ def _section_of(annotation: Any) -> type[Section] | None:
     return None
 
 
-def leaves(section: type[Section], prefix: str = "", group: str = "") -> Iterator[Leaf]:
-    """Every option below `section`, in the order of declaration."""
+def leaves(section: type[Section], parent: Leaf | None = None) -> Iterator[Leaf]:
+    """Every option below `section`, in the order of declaration. `parent` is the field that holds the section."""
+    prefix, group, inherited = (f"{parent.name}.", parent.group, parent.role._asdict()) if parent else ("", "", {})
     for name, field in section.model_fields.items():
-        extra = field.json_schema_extra
-        group = str(extra.get("group") or group) if isinstance(extra, dict) else group
-        nested = _section_of(field.annotation)
-        if nested:
-            yield from leaves(nested, f"{prefix}{name}.", group)
+        declared = cast(dict, field.json_schema_extra)
+        group = declared["group"] or group
+        leaf = Leaf(prefix + name, field, group, Role(**{**inherited, **declared["role"]}))
+        subsection = _section_of(field.annotation)
+        if subsection:
+            yield from leaves(subsection, leaf)
         else:
-            yield Leaf(prefix + name, field, group)
+            yield leaf
 
 
 def flag(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from functools import partial
 from typing import Any, Literal, Mapping, NoReturn, Sequence, Union, get_args, get_origin
 
 from typing_extensions import Annotated
@@ -16,16 +17,12 @@ from pipetune.utilities import nested
 from pipetune.utilities.errors import UserError
 
 
-class _Formatter(argparse.HelpFormatter):
-    def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=38)
-
-
 class Parser(argparse.ArgumentParser):
     """Raises `UserError`, and reads a flag's underscores as hyphens. Unset flags are left out of the result."""
 
     def __init__(self, prog: str, usage: str, description: str) -> None:
-        super().__init__(prog, usage, description, formatter_class=_Formatter, argument_default=argparse.SUPPRESS)
+        formatter = partial(argparse.HelpFormatter, max_help_position=38)
+        super().__init__(prog, usage, description, formatter_class=formatter, argument_default=argparse.SUPPRESS)
         self._options: dict[str, Leaf] = {}
 
     def error(self, message: str) -> NoReturn:
@@ -34,14 +31,19 @@ class Parser(argparse.ArgumentParser):
     def add_options(
         self, model: type[Section], aliases: Mapping[str, str] = OPTION_ALIASES, *, also_under: str = ""
     ) -> None:
+        """A flag per option. Hidden flags stand for its aliases, and for its name behind `also_under`."""
         groups: dict[str, Any] = {"": self}
         for leaf in leaves(model):
             if leaf.group not in groups:
                 groups[leaf.group] = self.add_argument_group(leaf.group)
-            text = f"{leaf.field.description}{_default_note(leaf)}".replace("%", "%%")
+            default = default_text(leaf)
+            text = f"{leaf.field.description} [{default}]" if default else str(leaf.field.description)
+            text = text.replace("%", "%%")
             groups[leaf.group].add_argument(flag(leaf.name), dest=leaf.name, help=text, **_arity(leaf))
-            others = [old for old, new in aliases.items() if new == leaf.name]
-            for name in [*others, *([also_under + leaf.name] if also_under else [])]:
+            hidden = [old for old, new in aliases.items() if new == leaf.name]
+            if also_under:
+                hidden.append(also_under + leaf.name)
+            for name in hidden:
                 self.add_argument(flag(name), dest=leaf.name, help=argparse.SUPPRESS, **_arity(leaf))
             self._options[leaf.name] = leaf
 
@@ -59,7 +61,7 @@ class Parser(argparse.ArgumentParser):
         values: dict[str, Any] = {}
         for name, words in vars(namespace).items():
             value = _interpret(self._options[name], words) if name in self._options else words
-            values = nested.merge(values, nested.single(name, value))
+            values = nested.with_value(values, name, value)
         return values
 
 
@@ -86,11 +88,9 @@ def value_hint(leaf: Leaf) -> str:
 
 def default_text(leaf: Leaf) -> str:
     default = None if leaf.field.is_required() else leaf.field.get_default(call_default_factory=True)
-    return "" if default in (None, []) else str(default).lower() if isinstance(default, bool) else str(default)
-
-
-def _default_note(leaf: Leaf) -> str:
-    return f" [{default_text(leaf)}]" if default_text(leaf) else ""
+    if default in (None, []):
+        return ""
+    return str(default).lower() if isinstance(default, bool) else str(default)
 
 
 def _arity(leaf: Leaf) -> dict[str, Any]:
@@ -111,6 +111,6 @@ def _interpret(leaf: Leaf, words: str | list[str]) -> Any:
         return parse_yaml(text, flag(leaf.name))
     if isinstance(words, str):
         return words
-    if any(get_origin(m) is list and _members(get_args(m)[0])[0] in (int, float) for m in members):
+    if any(get_origin(member) is list and _members(get_args(member)[0])[0] in (int, float) for member in members):
         return text.replace(",", " ").split()
     return words[0] if len(words) == 1 and hint != "LIST" else words

@@ -1,6 +1,6 @@
 """The options of `predict` and `evaluate`."""
 
-# As in options.py, pydantic evaluates the annotations on Python 3.8 too.
+# As in training.py, pydantic evaluates the annotations on Python 3.8 too.
 # ruff: noqa: UP045
 
 from __future__ import annotations
@@ -9,48 +9,42 @@ from typing import Literal, Optional
 
 from pydantic import PositiveInt
 
-from pipetune.options.fields import OneOrMore, option
-from pipetune.options.training import FileFormatOptions, LogLevel, Options, Precision, RankerName
-
-# The options that only some tasks take.
-TASK_OPTIONS = {
-    "classification": (*FileFormatOptions.model_fields, "long_texts", "text", "text_pair"),
-    "ranking": ("datafiles", "qrels", "ranker"),
-    "text_to_text": (
-        *(*FileFormatOptions.model_fields, "long_texts", "text"),
-        *("prefix", "max_target_length", "num_beams", "target_file"),
-    ),
-}
+from pipetune.options.fields import BackendName, Layout, Output, Ranking, Recipe, Table, TextToText
+from pipetune.options.training import FileFormatOptions, LogLevel, LongTexts, OneOrMore, Options, Precision, RankerName
 
 
 class EvaluateOptions(FileFormatOptions):
-    model: str = option(..., "An export, a run folder or a hub name.", group="Model and data")
-    input: OneOrMore = option(list, "The file or files to read.")
-    max_seq_length: Optional[PositiveInt] = option(None, "Tokens per example. Unset: as in training.")
-    long_texts: Optional[Literal["head", "head_tail", "windows"]] = option(None, "Unset: as in training.")
-    backend: Literal["auto", "ipu", "gpu", "cpu"] = option("auto", "Where to run.")
-    precision: Literal["auto", Precision] = option("auto", "As for train.")
-    fused_kernels: bool = option(True, "As for train.")
-    logging: LogLevel = option("INFO", "How much to print.")
+    """A saved model, the data to apply it to, and any departures from how it was trained."""
 
-    datafiles: OneOrMore = option(list, "The texts of the run that --input names.", group="Ranking")
-    qrels: Optional[str] = option(None, "The judgements, for evaluate.")
-    ranker: Optional[RankerName] = option(None, "Checked against the model, which knows its own head.")
+    model: str = Recipe(..., "An export, a run folder or a hub name.", group="Model and data")
+    input: OneOrMore = Recipe(list, "The file or files to read.")
+    max_seq_length: Optional[PositiveInt] = Recipe(None, "Tokens per example. Unset: as in training.")
+    long_texts: Optional[LongTexts] = Table(None, "Unset: as in training.")
+    backend: Literal["auto", BackendName] = Layout("auto", "Where to run.")
+    precision: Literal["auto", Precision] = Layout("auto", "As for train.")
+    fused_kernels: bool = Layout(True, "As for train.", backends=["cpu"])
+    logging: LogLevel = Output("INFO", "How much to print.")
 
-    prefix: Optional[str] = option(None, "Put before every source. Unset: as in training.", group="Text to text")
-    max_target_length: Optional[PositiveInt] = option(None, "Tokens to generate at most. Unset: as in training.")
-    num_beams: Optional[PositiveInt] = option(None, "The width of the search. Unset: as in training.", le=64)
-    target_file: OneOrMore = option(list, "For evaluate, the references of a file of one source a line.")
+    datafiles: OneOrMore = Ranking(list, "The texts of the run that --input names.", group="Ranking")
+    qrels: Optional[str] = Ranking(None, "The judgements, for evaluate.")
+    ranker: Optional[RankerName] = Ranking(None, "Checked against the model, which knows its own head.")
+
+    prefix: Optional[str] = TextToText(None, "Put before every source. Unset: as in training.", group="Text to text")
+    max_target_length: Optional[PositiveInt] = TextToText(None, "Tokens to generate at most. Unset: as in training.")
+    num_beams: Optional[PositiveInt] = TextToText(None, "The width of the search. Unset: as in training.", le=64)
+    target_file: OneOrMore = TextToText(list, "For evaluate, the references of a file of one source a line.")
 
     def as_run_options(self) -> Options:
-        return Options.model_validate(
-            {"do_training": False, **self.model_dump(include={"model", "backend", "precision", "fused_kernels"})}
-        )
+        """The options of a run without training, from which a back end plans its layout."""
+        shared = self.model_dump(include={"model", "backend", "precision", "fused_kernels"})
+        return Options.model_validate({"do_training": False, **shared})
 
 
 class PredictOptions(EvaluateOptions):
-    output: Optional[str] = option(
+    """As for `evaluate`, with a place for the predictions, and texts in place of a file."""
+
+    output: Optional[str] = Output(
         None, "The .csv, .tsv or .jsonl file, or the TREC run, to write. Unset: standard output.", group="Predict"
     )
-    text: OneOrMore = option(list, "One or more texts, in place of --input.")
-    text_pair: OneOrMore = option(list, "For a model of pairs, the second text of each.")
+    text: OneOrMore = Table(list, "One or more texts, in place of --input.")
+    text_pair: OneOrMore = Recipe(list, "For a model of pairs, the second text of each.", tasks=["classification"])

@@ -27,34 +27,38 @@ def nearest_option(name: str, known: list[str]) -> str:
     by_last = {option.rpartition(".")[2]: option for option in reversed(known)}
     near_last = suggestion(last, by_last).split("'")[1:2]
     whole = suggestion(name, known)
-    return f" Did you mean '{by_last[near_last[0]]}'?" if near_last and ("." not in name or not whole) else whole
+    if near_last and ("." not in name or not whole):
+        return f" Did you mean '{by_last[near_last[0]]}'?"
+    return whole
 
 
 def _describe(error: Mapping[str, Any], model: type[Section]) -> tuple[str, str]:
     """(the option, what is wrong with it)"""
     options = {leaf.name: leaf for leaf in leaves(model)}
     parts = [str(part) for part in error["loc"]]
+    place = ".".join(parts)
     if error["type"] == "extra_forbidden":
-        name = ".".join(parts)
         sections = sorted({option.rpartition(".")[0] for option in options} - {""})
         known = list(Phase.model_fields) if parts[0] == "later_phases" else [*options, *sections, *OPTION_ALIASES]
-        return name, f"unknown option '{name}'.{nearest_option(name, known) or ' `pipetune train --help` lists them.'}"
-    name = next((n for n in (".".join(parts[:end]) for end in range(1, len(parts) + 1)) if n in options), "")
+        hint = nearest_option(place, known) or " `pipetune train --help` lists them."
+        return place, f"unknown option '{place}'.{hint}"
+    name = next((option for option in options if f"{place}.".startswith(f"{option}.")), "")
     if not name:
-        section = ".".join(parts)
-        inside = [option[len(section) + 1 :] for option in options if option.startswith(section + ".")]
+        inside = [option[len(place) + 1 :] for option in options if option.startswith(place + ".")]
         if not inside:
-            return section, error["msg"].replace("Value error, ", "")
-        return section, f"{section} is a section, not a value. Set its options: {', '.join(inside[:6])}."
+            return place, error["msg"].replace("Value error, ", "")
+        return place, f"{place} is a section, not a value. Set its options: {', '.join(inside[:6])}."
     problem = error["msg"].replace("Input should", "it should").replace("Value error, ", "")
     if error["type"] == "missing":
-        return name, f"{'.'.join(parts)} is missing. Add it{f' with {flag(name)}' * (len(parts) == 1)}."
+        fix = f"Add it with {flag(name)}" if len(parts) == 1 else "Add it"
+        return name, f"{place} is missing. {fix}."
     shown = repr(error["input"])
     shown = shown if len(shown) <= 80 else shown[:77] + "..."
     return name, f"{name} ({flag(name)}) cannot be {shown}: {problem}. {options[name].field.description}"
 
 
 def validate(model: type[_Model], values: Mapping[str, Any], source: str = "") -> _Model:
+    """Raises one `UserError` that names every wrong option, and the file `source` if they came from one."""
     try:
         return model.model_validate(dict(values))
     except ValidationError as failure:
@@ -71,11 +75,13 @@ def load_options(config: str | os.PathLike[str] | None = None, **overrides: Any)
     values: dict[str, Any] = {}
     if config is not None:
         path = find_config(os.fspath(config))
-        values = {"name": path.stem, **read_config(path)} if not overrides.get("resume") else read_config(path)
+        values = read_config(path)
+        if not overrides.get("resume"):  # a resumed run keeps its name
+            values = {"name": path.stem, **values}
         validate(Options, values, str(path))
     given: dict[str, Any] = {}
     for name, value in overrides.items():
-        given = nested.merge(given, nested.single(name, value))
+        given = nested.with_value(given, name, value)
     return validate(Options, overlay(values, translate_keys(given)))
 
 
@@ -89,5 +95,5 @@ def replaced(options: Options, changes: Mapping[str, Any]) -> Options:
     """A copy with the options of these dotted names set."""
     values = options.model_dump(exclude_unset=True)
     for name, value in changes.items():
-        values = nested.merge(values, nested.single(name, value))
+        values = nested.with_value(values, name, value)
     return validate(Options, values)

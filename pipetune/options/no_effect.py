@@ -2,105 +2,89 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Iterable, Iterator, get_args
 
-from pipetune.options.fields import given_names, leaves
+from pipetune.options.fields import BackendName, given_names, leaves
+from pipetune.options.roles import names_where
 from pipetune.options.training import Options
 from pipetune.utilities import nested
 
-_IPU_ONLY = (
-    "ipu_config",
-    "replace_layers",
-    "use_outlining",
-    "embedding_serialization_factor",
-    "optimizer_state_offchip",
-    "matmul_partials_type",
-    "fp_exceptions",
-    "min_remote_tensor_size",
-)
-_ADAM_ONLY = ("optimizer_opts.beta1", "optimizer_opts.beta2", "optimizer_opts.epsilon")
-_TRAINING_ONLY = ("optimizer_opts", "num_epochs", "total_num_train_samples", "stop_after_updates", "checkpoint")
-_NOT_FOR_T5 = (
-    *("use_qkv_bias", "use_projection_bias", "data.problem", "data.label_separator"),
-    *("data.class_weights", "data.balanced_sampling", "data.submission_template"),
-)
+_WARMUP = "optimizer_opts.learning_rate.warmup_frac", "optimizer_opts.learning_rate.warmup_updates"
+_ADAM_ONLY = "optimizer_opts.beta1", "optimizer_opts.beta2", "optimizer_opts.epsilon"
 
 
-def _options_of(group: str) -> list[str]:
-    return [leaf.name for leaf in leaves(Options) if leaf.group == group]
+def _unread(options: Options, backend: str) -> Iterator[tuple[str, Iterable[str]]]:
+    roles = {leaf.name: leaf.role for leaf in leaves(Options)}
+    for name, role in roles.items():
+        if not role.backends:
+            yield role.why_unread, [name]
+    yield f"the task is {options.task}", names_where(lambda role: options.task not in role.tasks)
+    for other in get_args(BackendName):
+        for name, role in roles.items():
+            if other in role.backends and backend not in role.backends:
+                yield role.why_unread or f"the back end is {backend}, not {other}", [name]
 
 
-def _rules(options: Options, backend: str, precision: str) -> Iterator[tuple[bool, Sequence[str], str]]:
-    """(whether the rule holds, options or sections, the reason)"""
+def _switched_off(options: Options, switches: Iterable[str]) -> Iterator[tuple[str, Iterable[str]]]:
+    for switch in switches:
+        if getattr(options, switch) is False:  # None leaves the choice to us
+            yield f"{switch} is off", [leaf.name for leaf in leaves(Options) if switch in leaf.role.needs]
+
+
+def _overruled(options: Options, precision: str) -> Iterator[tuple[str, Iterable[str]]]:
     optimizer = options.optimizer_opts
-    yield True, ("use_qkv_split",), "Q, K and V are always three tensors, which gives the same results"
-    yield True, ("use_cls_layer", "use_prediction_bias", "max_predictions_per_seq"), "there is no masked-language head"
-    task = f"the task is {options.task}"
-    yield options.task != "ranking", _options_of("Ranking"), task
-    yield options.task != "text_to_text", _options_of("Text to text"), task
-    yield options.task == "ranking", (*_options_of("GLUE"), "data", "later_phases", "long_texts"), task
-    yield options.task == "text_to_text", _NOT_FOR_T5, task
-    yield backend != "ipu", _IPU_ONLY, f"the back end is {backend}, not ipu"
-    yield backend == "ipu", ("xla",), "the IPU always compiles static shapes"
-    yield backend != "cpu", ("fused_kernels",), f"the back end is {backend}, not cpu"
-    yield not options.replace_layers, ("embedding_serialization_factor",), "replace_layers is off"
-    yield (
-        not options.do_training,
-        (*_TRAINING_ONLY, "save_ckpt_path", "dropout", "validation", "train_pairs"),
-        "do_training is off",
-    )
-    yield not options.do_validation, ("validation", "data.validation_file", "valid_run"), "do_validation is off"
-    yield options.do_test is False, ("data.test_file", "data.submission_template", "test_run"), "do_test is off"
-    yield bool(options.model), ("bert_config",), "model is set"
-    yield options.uses_own_data, ("glue_task", "dataset_dir", "generated_dataset"), "the run has its own data"
-    yield not options.uses_own_data, (*_FILE_OPTIONS, "later_phases"), "the data is a GLUE task"
-    yield options.generated_dataset, ("dataset_dir",), "generated_dataset is on"
-    yield bool(options.total_num_train_samples), ("num_epochs",), "total_num_train_samples is set"
-    yield optimizer.name == "SGD", _ADAM_ONLY, "the optimizer is SGD"
-    yield optimizer.name != "SGD", ("optimizer_opts.momentum",), f"the optimizer is {optimizer.name}"
-    is_constant = optimizer.learning_rate.schedule_name == "constant"
-    warmup = "optimizer_opts.learning_rate.warmup_frac", "optimizer_opts.learning_rate.warmup_updates"
-    yield is_constant, warmup, "the schedule is constant"
-    yield optimizer.learning_rate.warmup_updates is not None, warmup[:1], "warmup_updates is set"
-    yield (
-        precision not in ("float16", "mixed_float16"),
-        ("optimizer_opts.loss_scaling",),
-        f"the precision is {precision}",
-    )
-    yield precision != "float16", ("enable_stochastic_rounding",), f"the precision is {precision}"
-    yield options.validation.every == "end", ("validation.patience", "validation.metric"), "validation.every is end"
-    yield not options.enable_wandb, ("wandb_entity_name", "wandb_project_name", "wandb_tags"), "enable_wandb is off"
+    if options.model:
+        yield "model is set", ["bert_config"]
+    if options.uses_own_data:
+        yield "the run has its own data", names_where(lambda role: role.source == "glue")
+    else:
+        yield "the data is a GLUE task", names_where(lambda role: role.source == "files")
+    if options.generated_dataset:
+        yield "generated_dataset is on", ["dataset_dir"]
+    if options.total_num_train_samples:
+        yield "total_num_train_samples is set", ["num_epochs"]
+    yield f"the optimizer is {optimizer.name}", _ADAM_ONLY if optimizer.name == "SGD" else ["optimizer_opts.momentum"]
+    if optimizer.learning_rate.schedule_name == "constant":
+        yield "the schedule is constant", _WARMUP
+    if optimizer.learning_rate.warmup_updates is not None:
+        yield "warmup_updates is set", ["optimizer_opts.learning_rate.warmup_frac"]
+    if precision not in ("float16", "mixed_float16"):
+        yield f"the precision is {precision}", ["optimizer_opts.loss_scaling"]
+    if precision != "float16":
+        yield f"the precision is {precision}", ["enable_stochastic_rounding"]
+    if options.validation.every == "end":
+        yield "validation.every is end", ["validation.patience", "validation.metric"]
 
 
-_FILE_OPTIONS = tuple(
-    f"data.{name}"
-    for name in type(Options().data).model_fields
-    if name not in ("class_weights", "balanced_sampling")  # these apply to GLUE too
-)
+def _reasons(options: Options, backend: str, precision: str) -> Iterator[tuple[str, Iterable[str]]]:
+    """(a reason, the options or sections that it leaves without effect). An option is listed under its first."""
+    yield from _unread(options, backend)
+    yield from _switched_off(options, ["replace_layers", "do_training", "do_validation", "do_test"])  # the broadest
+    yield from _overruled(options, precision)
+    yield from _switched_off(options, Options.model_fields)  # any other switch
 
 
-def _under(name: str, prefixes: Sequence[str]) -> bool:
+def _under(name: str, prefixes: Iterable[str]) -> bool:
     return any(name == prefix or name.startswith(prefix + ".") for prefix in prefixes)
 
 
-def idle_notes(options: Options, backend: str, precision: str) -> list[str]:
+def no_effect_notes(options: Options, backend: str, precision: str) -> list[str]:
     """One line per reason, naming the options that were set in vain."""
     values = options.model_dump()
     given = [name for name in given_names(options) if nested.get(values, name) not in (None, [])]
-    notes = []
-    for holds, prefixes, reason in _rules(options, backend, precision):
-        idle = [name for name in given if holds and _under(name, prefixes)]
-        given = [name for name in given if name not in idle]
-        if idle:
-            notes.append(f"No effect, as {reason}: {', '.join(idle)}")
-    return notes
+    by_reason: dict[str, list[str]] = {}
+    for reason, prefixes in _reasons(options, backend, precision):
+        for name in [name for name in given if _under(name, prefixes)]:
+            by_reason.setdefault(reason, []).append(name)
+            given.remove(name)
+    return [f"No effect, as {reason}: {', '.join(names)}" for reason, names in by_reason.items()]
 
 
 def effective_values(options: Options, backend: str, precision: str) -> dict[str, object]:
     """All options, less the defaults that had no effect: repeating a run should not complain of those."""
-    values, given = options.model_dump(), set(given_names(options))
-    idle = [prefix for holds, prefixes, _ in _rules(options, backend, precision) if holds for prefix in prefixes]
+    values, given = options.model_dump(), list(given_names(options))
+    without_effect = [prefix for _, prefixes in _reasons(options, backend, precision) for prefix in prefixes]
     for name, _ in list(nested.flatten(values)):
-        if _under(name, idle) and not _under(name, list(given)):
+        if _under(name, without_effect) and not _under(name, given):
             values = nested.without(values, name)
     return {key: value for key, value in values.items() if value != {}}

@@ -21,25 +21,31 @@ A flag beats the config, which beats the default. An option's flag is its name w
 A config is YAML or JSON, of at most {MAX_BYTES // 2**20} MB, {MAX_VALUES:,} values and {MAX_DEPTH} levels. \
 `extends: other.yml` starts from another
 config or from a shipped one. An input path is looked for beside the config first, then in the working folder.
-An unknown key is an error, and an option that has no effect on the run gets a line in the log."""
+An unknown key is an error, and an option that has no effect on the run gets a line in the log.
+
+The recipe is what is learnt, the layout is how it is computed, and the output is what is written. `--resume` may change
+the layout, the output and the options marked "recipe, resumable"; a data file may move, but its contents must stay."""
 
 
-def _table(options: list[Leaf]) -> str:
-    rows = [[f"`{leaf.name}`", value_hint(leaf), default_text(leaf), str(leaf.field.description)] for leaf in options]
-    lines = (["Option", "Values", "Default", "Meaning"], ["---"] * 4, *rows)
-    return "\n".join("| " + " | ".join(cell.replace("|", ", ") for cell in line) + " |" for line in lines)
+def _table(options: list[Leaf], *, with_roles: bool) -> str:
+    lines = [["Option", "Values", "Default", "Meaning", "Role"], ["---"] * 5]
+    for leaf in options:
+        role = f"{leaf.role.kind}, resumable" if leaf.role.resumable else leaf.role.kind
+        lines.append([f"`{leaf.name}`", value_hint(leaf), default_text(leaf), str(leaf.field.description), role])
+    shown = lines if with_roles else [line[:-1] for line in lines]
+    return "\n".join("| " + " | ".join(cell.replace("|", ", ") for cell in line) + " |" for line in shown)
 
 
 def reference() -> str:
     parts = [_INTRODUCTION]
     for group, options in groupby(leaves(Options), lambda leaf: leaf.group):
-        parts += [f"## {group}", _table(list(options))]
+        parts += [f"## {group}", _table(list(options), with_roles=True)]
     parts += ["## Other names", "\n".join(f"- `{old}`: `{new}`" for old, new in OPTION_ALIASES.items())]
     shared = ", ".join(f"`{name}`" for name in FileFormatOptions.model_fields)
-    own = [leaf for leaf in leaves(PredictOptions) if leaf.name not in FileFormatOptions.model_fields]
+    rest = [leaf for leaf in leaves(PredictOptions) if leaf.name not in FileFormatOptions.model_fields]
     others = ", ".join(f"`{flag(old)}`: `{flag(new)}`" for old, new in APPLY_ALIASES.items() if "." not in old)
     note = f"Both also take {shared}. `output`, `text` and `text_pair` are for `predict` alone.\nOther names: {others}."
-    return "\n\n".join([*parts, "## predict and evaluate", note, _table(own)])
+    return "\n\n".join([*parts, "## predict and evaluate", note, _table(rest, with_roles=False)])
 
 
 if __name__ == "__main__":

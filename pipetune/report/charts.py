@@ -8,6 +8,8 @@ from typing import Sequence
 
 import numpy as np
 
+from pipetune.utilities.arithmetic import ceil_div
+
 WIDTH, HEIGHT = 380, 220
 LEFT, RIGHT, TOP, BOTTOM = 52, 368, 10, 186
 _MOST_POINTS, _MOST_DOTS = 120, 2000
@@ -15,6 +17,8 @@ _MOST_POINTS, _MOST_DOTS = 120, 2000
 
 @dataclass(frozen=True)
 class Axis:
+    """Maps the values from `low` to `high` onto pixels."""
+
     low: float
     high: float
     start: float  # in pixels
@@ -42,6 +46,8 @@ class Axis:
 
 @dataclass
 class Chart:
+    """All that the template needs to draw one chart, in pixels."""
+
     title: str
     x_label: str
     x: Axis
@@ -60,26 +66,25 @@ def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
 
 def curves(title: str, series: dict[str, list[tuple[float, float]]], exported: int | None = None) -> Chart | None:
     series = {name: _thinned(points) for name, points in series.items() if points}
-    points = [point for own in series.values() for point in own]
+    points = [point for curve in series.values() for point in curve]
     if not points:
         return None
     x = Axis.covering([0, *(update for update, _ in points)], LEFT, RIGHT, whole=True)
     y = Axis.covering([value for _, value in points], BOTTOM, TOP)
-    lines = [(name, [(x(update), y(value)) for update, value in own]) for name, own in series.items()]
+    lines = [(name, [(x(update), y(value)) for update, value in curve]) for name, curve in series.items()]
     return Chart(title, "update", x, y, lines, marker=(x(exported), "exported") if exported else None)
 
 
 def histogram(lengths: np.ndarray, limit: int) -> Chart:
     """The longest percent share the last bar, so that one huge text does not flatten the rest."""
     top = int(np.percentile(lengths, 99)) + 1
-    width = max(1, -(-top // 40))
+    width = ceil_div(top, 40)
     counts = np.bincount(np.minimum(lengths, top) // width)
     x = Axis.covering([0, len(counts) * width], LEFT, RIGHT, whole=True)
     y = Axis.covering([0, int(counts.max())], BOTTOM, TOP, whole=True)
     bars = [(x(i * width), x(width) - x(0), y(count), i * width > limit) for i, count in enumerate(counts) if count]
-    return Chart(
-        "Training rows by length", "tokens", x, y, bars=bars, marker=(x(limit), "limit") if limit < x.high else None
-    )
+    marker = (x(limit), "limit") if limit < x.high else None
+    return Chart("Training rows by length", "tokens", x, y, bars=bars, marker=marker)
 
 
 def scatter(true: np.ndarray, predicted: np.ndarray) -> Chart:

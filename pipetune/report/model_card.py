@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any
 
 import yaml
 
-from pipetune.report.page import number
-from pipetune.run.setup import Setup
+from pipetune.report.page import RunSummary, number
 
 
 def _plain(text: Any) -> str:
@@ -17,37 +16,36 @@ def _plain(text: Any) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&~$!:@])", r"\\\1", " ".join(str(text).split()))
 
 
-def model_card(setup: Setup, results: Mapping[str, Any]) -> str:
-    options, task, train = setup.options, setup.task, results["train"]
+def model_card(run: RunSummary) -> str:
+    options, results, train = run.options, run.results, run.results["train"]
     optimizer, rates = options.optimizer_opts, options.optimizer_opts.learning_rate
-    base, is_local = task.pretrained.name, Path(task.pretrained.name).expanduser().exists()
+    base, is_local = run.model, Path(run.model).expanduser().exists()
     from_hub = {"base_model": base} if options.model and not is_local else {}
     base = Path(base).resolve().name if is_local else base
     recipe = {
-        "Training rows": " + ".join(f"{sampler.epoch_size:,}" for sampler in task.samplers) + " an epoch",
+        "Training rows": " + ".join(f"{size:,}" for size in run.epoch_sizes) + " an epoch",
         "Updates": f"{train['updates']:,} of {options.global_batch.examples_per_update} examples",
         "These weights": f"after update {train['exported_update']:,}",
         "Optimizer": f"{optimizer.name}, weight decay {optimizer.weight_decay_rate:g}",
         "Gradient clipping": optimizer.max_grad_norm or "off",
         "Learning rate": f"{rates.schedule_name}, peak {rates.max_learning_rate:g}, head {rates.head_learning_rate:g}",
-        "Tokens per example": f"at most {setup.workload.max_length}",
-        "Precision": setup.plan.precision,
+        "Tokens per example": f"at most {options.max_seq_length}",
+        "Precision": run.precision,
         "Seed": options.seed,
     }
-    splits = [split for split in task.splits if task.metric_names[0] in results[split]]
-    names = [name for name in ("rows", *task.metric_names) if all(name in results[split] for split in splits)]
+    splits = [split for split in run.analyses if run.metric_names[0] in results[split]]
+    names = [name for name in ("rows", *run.metric_names) if all(name in results[split] for split in splits)]
+    chose_weights = "validation" in splits and options.validation.every != "end"
     scores = [
         "## Scores\n",
         f"| | {' | '.join(splits)} |",
         "|---" * (len(splits) + 1) + "|",
         *(f"| {name} | {' | '.join(str(number(results[split][name])) for split in splits)} |" for name in names),
-        "\nThe validation rows also chose these weights.\n"
-        if "validation" in splits and options.validation.every != "end"
-        else "",
+        "\nThe validation rows also chose these weights.\n" if chose_weights else "",
     ]
     lines = [
         f"---\n{yaml.safe_dump({'library_name': 'transformers', **from_hub, 'tags': ['pipetune']})}---\n",
-        f"# {_plain(base)}, fine-tuned on {_plain(task.name)}\n",
+        f"# {_plain(base)}, fine-tuned on {_plain(run.data)}\n",
         "Trained with pipetune. Load it with `transformers`, or run `pipetune predict --model FOLDER --text TEXT`.\n",
         *(scores if splits else []),
         "## Data and recipe\n\n| | |\n|---|---|",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
@@ -12,16 +12,34 @@ import numpy as np
 import yaml
 
 from pipetune.backends.engine import Span
-from pipetune.backends.plan_summary import headline
-from pipetune.model import stages as staging
+from pipetune.options.training import Options
 from pipetune.report import charts
-from pipetune.run.folder import RunFolder
-from pipetune.run.setup import Setup
-from pipetune.tasks.task import Findings
+from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.writing import whole_file
 
-_SAMPLED_UPDATES = 30
 _MOST_CLASSES_DRAWN = 160
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """A finished or stopped run as plain data, from which the report and the model card are made."""
+
+    name: str
+    model: str
+    data: str
+    options: Options  # resolved
+    results: Mapping[str, Any]  # as in results.json
+    analyses: Mapping[str, ErrorAnalysis]  # by split
+    metric_names: Sequence[str]
+    records: Sequence[Mapping[str, Any]]  # the lines of metrics.jsonl
+    epoch_sizes: Sequence[int]  # by phase
+    token_lengths: np.ndarray  # of the training examples, before any are cut
+    layout: str
+    precision: str
+    replicas: int
+    stages: Sequence[str]  # the blocks of each, in words
+    packing: Mapping[str, float] | None  # `fill` and `padded_fill`
+    spans: Sequence[Span]  # of one update
 
 
 def number(value: Any) -> Any:
@@ -32,13 +50,13 @@ def number(value: Any) -> Any:
     return f"{value:,}" if isinstance(value, int) else value
 
 
-def _curves(setup: Setup, folder: RunFolder, exported: int) -> list[charts.Chart]:
-    records = [json.loads(line) for line in folder.metrics.read_text(encoding="utf-8").splitlines()]
-
+def _curves(run: RunSummary) -> list[charts.Chart]:
     def points(name: str) -> list[tuple[float, float]]:
-        return [(record["update"], record[name]) for record in records if record.get(name) is not None]
+        return [(record["update"], record[name]) for record in run.records if record.get(name) is not None]
 
-    metric = setup.leading_metric if setup.leading_metric != "loss" else setup.task.metric_names[0]
+    exported, metric = run.results["train"]["exported_update"], run.options.validation.metric
+    if metric is None or metric == "loss":
+        metric = run.metric_names[0]
     drawn = [
         charts.curves("Loss", {"training": points("loss"), "validation": points("val_loss")}, exported),
         charts.curves(metric, {"training": points(metric), "validation": points(f"val_{metric}")}, exported),
@@ -47,39 +65,20 @@ def _curves(setup: Setup, folder: RunFolder, exported: int) -> list[charts.Chart
     return [chart for chart in drawn if chart]
 
 
-def _packing(setup: Setup) -> dict[str, Any] | None:
-    """Measured on updates spread over the run."""
-    if not len(setup.order):
+def _timeline(run: RunSummary) -> dict[str, Any] | None:
+    if not run.spans:
         return None
-    feed, batching = setup.feed, setup.plan.batching
-    real = computed = padded = 0
-    for update in np.unique(np.linspace(0, len(setup.order) - 1, _SAMPLED_UPDATES).astype(int)).tolist():
-        batches = [batch for share in feed.micro_batches(update, range(batching.replicas)) for batch in share]
-        real += sum(batch.real_tokens for batch in batches)
-        computed += sum(batch.computed_tokens for batch in batches)
-        if setup.plan.backend == "ipu":  # it also computes the filler up to its depth
-            computed += (batching.micro_batches * batching.replicas - len(batches)) * batches[0].computed_tokens
-        sizes = [piece.size for rows in feed.rows(update) for row in rows for piece in row]
-        padded += max(sizes) * len(sizes)
-    return {"fill": real / computed, "padded_fill": real / padded}
-
-
-def _timeline(setup: Setup, spans: Sequence[Span]) -> dict[str, Any] | None:
-    if not spans:
-        return None
-    seconds = max(span.end for span in spans)
+    seconds = max(span.end for span in run.spans)
     lanes = []
-    for place in sorted({(span.replica, span.stage) for span in spans}):
-        own = [span for span in spans if (span.replica, span.stage) == place]
-        name = f"replica {place[0]}, " * (setup.plan.batching.replicas > 1) + f"stage {place[1]}"
-        lanes.append(
-            {
-                "name": name,
-                "blocks": staging.describe(setup.plan.stages[place[1]]),
-                "idle": 1 - sum(span.end - span.start for span in own) / seconds,
-                "spans": [(span.kind, span.start / seconds, (span.end - span.start) / seconds) for span in own],
-            }
-        )
+    for replica, stage in sorted({(span.replica, span.stage) for span in run.spans}):
+        spans = [span for span in run.spans if (span.replica, span.stage) == (replica, stage)]
+        lane = {
+            "name": f"replica {replica}, stage {stage}" if run.replicas > 1 else f"stage {stage}",
+            "blocks": run.stages[stage],
+            "idle": 1 - sum(span.end - span.start for span in spans) / seconds,
+            "spans": [(span.kind, span.start / seconds, (span.end - span.start) / seconds) for span in spans],
+        }
+        lanes.append(lane)
     return {"seconds": seconds, "lanes": lanes}
 
 
@@ -93,32 +92,24 @@ def _confusion(names: Sequence[str], counts: np.ndarray) -> dict[str, Any]:
     return {"names": [names[index] for index in shown], "cells": cells, "left_out": len(names) - len(shown)}
 
 
-def write_report(
-    setup: Setup, folder: RunFolder, results: Mapping[str, Any], findings: Mapping[str, Findings], spans: Sequence[Span]
-) -> None:
+def write_report(run: RunSummary, path: Path) -> None:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["number"] = number
-    task, lengths = setup.task, setup.task.token_lengths
+    lengths, max_length = run.token_lengths, run.options.max_seq_length
+    assert max_length is not None
     page = environment.get_template("report.html.j2").render(
-        name=folder.path.resolve().name,
-        model=task.pretrained.name,
-        data=task.name,
-        layout=headline(setup.plan),
-        results=results,
-        metric_names=task.metric_names,
-        findings=findings,
-        confusions={split: _confusion(*own.confusion) for split, own in findings.items() if own.confusion},
-        scatters={split: charts.scatter(*own.scatter) for split, own in findings.items() if own.scatter},
-        curves=_curves(setup, folder, results["train"]["exported_update"]),
-        lengths=charts.histogram(lengths, setup.workload.max_length) if len(lengths) else None,
-        longer=int((lengths > setup.workload.max_length).sum()),
-        max_length=setup.workload.max_length,
-        packing=_packing(setup),
-        timeline=_timeline(setup, spans),
-        options=yaml.safe_dump(setup.options.model_dump(exclude_unset=True), sort_keys=False, allow_unicode=True),
+        vars(run),
+        confusions={split: _confusion(*each.confusion) for split, each in run.analyses.items() if each.confusion},
+        scatters={split: charts.scatter(*each.scatter) for split, each in run.analyses.items() if each.scatter},
+        curves=_curves(run),
+        lengths=charts.histogram(lengths, max_length) if len(lengths) else None,
+        longer=int((lengths > max_length).sum()),
+        max_length=max_length,
+        timeline=_timeline(run),
+        options=yaml.safe_dump(run.options.model_dump(exclude_unset=True), sort_keys=False, allow_unicode=True),
         frame=charts,
     )
-    with whole_file(folder.report) as stream:
+    with whole_file(path) as stream:
         stream.write(page)

@@ -5,6 +5,7 @@ Tensors are float32 under their Hugging Face names, so any layout and back end c
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import zlib
@@ -15,11 +16,11 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from pipetune.backends.engine import WEIGHTS, Engine
-from pipetune.model.blueprint import Parameter
-from pipetune.model.pretrained import save_tensors
-from pipetune.model.weights import SafetensorsStore
-from pipetune.run.progress import Progress
-from pipetune.tasks.task import Task
+from pipetune.model.blocks import Parameter
+from pipetune.model.weights import SafetensorsStore, save_tensors
+from pipetune.run.folder import RunFolder
+from pipetune.run.setup import Setup
+from pipetune.run.state import TrainerState
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.writing import FORMAT_VERSION, PARTIAL_SUFFIX, remove_folder, whole_folder, write_json
 
@@ -28,8 +29,8 @@ log = logging.getLogger(__name__)
 _STATE = "state.json"
 
 
-class Damaged(Exception):
-    pass
+class DamagedCheckpoint(Exception):
+    """A checkpoint cannot be resumed from. The message is a clause that says why."""
 
 
 def _checksum(path: Path) -> int:
@@ -50,6 +51,8 @@ def _tensor_file(folder: Path, group: str) -> Path:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved folder, with the content of its state.json."""
+
     folder: Path
     state: Mapping[str, Any]
 
@@ -57,25 +60,24 @@ class Checkpoint:
     def open(cls, folder: Path, *, verify: bool = True) -> Checkpoint:
         try:
             state = json.loads((folder / _STATE).read_text(encoding="utf-8"))
-            is_newer = state["format_version"] > FORMAT_VERSION
+            version = state["format_version"]
+            is_newer = version > FORMAT_VERSION
             if not is_newer and state["checksum"] != _state_checksum(state):
-                raise Damaged(f"{_STATE} has changed")
+                raise DamagedCheckpoint(f"{_STATE} has changed")
             for name, expected in state["files"].items() if verify and not is_newer else ():
                 if _checksum(folder / name) != expected:
-                    raise Damaged(f"{name} is cut short or has changed")
+                    raise DamagedCheckpoint(f"{name} is cut short or has changed")
         except FileNotFoundError as error:
-            raise Damaged(f"{Path(error.filename).name} is missing") from None
+            raise DamagedCheckpoint(f"{Path(error.filename).name} is missing") from None
         except (ValueError, KeyError, TypeError):
-            raise Damaged(f"{_STATE} cannot be read") from None
+            raise DamagedCheckpoint(f"{_STATE} cannot be read") from None
         if is_newer:
-            raise UserError(
-                f"{folder} has format {state['format_version']}, from a newer pipetune. Upgrade to open it."
-            )
+            raise UserError(f"{folder} has format {version}, from a newer pipetune. Upgrade to open it.")
         return cls(folder, state)
 
     @property
-    def progress(self) -> Progress:
-        return Progress(**self.state["progress"])
+    def trainer_state(self) -> TrainerState:
+        return TrainerState(**self.state["progress"])
 
     def tensors(self, group: str, parameters: Sequence[Parameter]) -> Iterator[tuple[str, np.ndarray]]:
         store = SafetensorsStore(str(self.folder), [_tensor_file(self.folder, group)])
@@ -87,10 +89,11 @@ class Checkpoint:
         engine.restore_counters(self.state["counters"])
 
 
-@dataclass(frozen=True)
-class Checkpoints:
-    folder: Path
-    keep: int
+class CheckpointManager:
+    """Saves a run's checkpoints, keeps the newest and the best, and finds the one to resume from."""
+
+    def __init__(self, run: RunFolder, setup: Setup) -> None:
+        self.folder, self._setup = run.checkpoints(setup.options), setup
 
     def path(self, update: int) -> Path:
         return self.folder / f"update-{update:08}"
@@ -98,19 +101,19 @@ class Checkpoints:
     def _newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("update-" + "[0-9]" * 8), reverse=True)
 
-    def save(
-        self, engine: Engine, task: Task, moments: Sequence[str], progress: Progress, about: Mapping[str, Any]
-    ) -> None:
-        with whole_folder(self.path(progress.update)) as folder:
+    def save(self, engine: Engine, trainer_state: TrainerState) -> None:
+        task, moments = self._setup.task, self._setup.options.optimizer_opts.moment_names
+        with whole_folder(self.path(trainer_state.update)) as folder:
             task.export(folder, engine.tensors(WEIGHTS))
             for group in moments:
                 save_tensors(_tensor_file(folder, group), engine.tensors(group))
             state = {
                 "format_version": FORMAT_VERSION,
-                "progress": asdict(progress),
+                "progress": asdict(trainer_state),
                 "counters": engine.counters(),
                 "moments": list(moments),
-                **about,
+                "layout": self._setup.plan.record(),
+                "data": task.fingerprint(),
                 "files": {file.name: _checksum(file) for file in sorted(folder.glob("*.safetensors"))},
             }
             state = json.loads(json.dumps(state), parse_constant=lambda name: None)  # as it will be read back
@@ -120,16 +123,15 @@ class Checkpoints:
     def _rotate(self) -> None:
         """Keeps the newest, and the best as each of them knew it: a resume may fall back to any of them."""
         everything = self._newest_first()
-        kept = set(everything[: self.keep])
-        for folder in everything[: self.keep]:
-            try:
-                kept.add(self.path(Checkpoint.open(folder, verify=False).progress.best_update or 0))
-            except Damaged:
-                continue
+        newest = everything[: self._setup.options.checkpoint.keep]
+        kept = set(newest)
+        for folder in newest:
+            with contextlib.suppress(DamagedCheckpoint):
+                kept.add(self.path(Checkpoint.open(folder, verify=False).trainer_state.best_update or 0))
         for folder in [*(set(everything) - kept), *self.folder.glob("*" + PARTIAL_SUFFIX)]:
             remove_folder(folder)
 
-    def newest_whole(self) -> tuple[Checkpoint | None, list[Path]]:
+    def latest(self) -> tuple[Checkpoint | None, list[Path]]:
         """The checkpoint to resume from, and the damaged ones that are newer."""
         if any(self.folder.glob("*[0-9]" + PARTIAL_SUFFIX)):
             log.warning("A half-written checkpoint in %s is passed over", self.folder)
@@ -137,7 +139,7 @@ class Checkpoints:
         for folder in self._newest_first():
             try:
                 return Checkpoint.open(folder), damaged
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 log.warning("The checkpoint %s is damaged (%s); falling back past it", folder, error)
                 damaged.append(folder)
         return None, damaged

@@ -4,122 +4,145 @@ from __future__ import annotations
 
 import json
 import logging
-import math
-from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Mapping
 
+import numpy as np
+
 from pipetune.backends.engine import WEIGHTS, Engine
-from pipetune.model.blueprint import parameters_of
+from pipetune.model import stages as staging
+from pipetune.model.blocks import parameters_of
 from pipetune.report.model_card import model_card
-from pipetune.report.page import write_report
-from pipetune.run.checkpoints import Checkpoint, Checkpoints, Damaged
+from pipetune.report.page import RunSummary, write_report
+from pipetune.run.checkpoints import Checkpoint, CheckpointManager, DamagedCheckpoint
 from pipetune.run.folder import RunFolder
-from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup
-from pipetune.tasks.task import Findings, Scored
+from pipetune.run.state import TrainerState
+from pipetune.tasks.task import Evaluation
 from pipetune.utilities import wording
+from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.writing import FORMAT_VERSION, to_json, whole_folder, write_json
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Outcome:
-    results: dict[str, Any]  # as in results.json
-    findings: dict[str, Findings]  # by split
-
-
-def scores_line(metrics: Mapping[str, Any]) -> str:
-    shown = {
-        name: "undefined" if value is None or math.isnan(value) else f"{value:.4f}" for name, value in metrics.items()
-    }
-    return ", ".join(f"{name} = {value}" for name, value in shown.items())
+_SAMPLED_UPDATES = 30
 
 
 def _load_best(
-    setup: Setup, engine: Engine, checkpoints: Checkpoints, progress: Progress, known: dict[int, Scored]
+    setup: Setup, engine: Engine, folder: RunFolder, state: TrainerState, validations: dict[int, Evaluation]
 ) -> int:
     """Puts the weights to export into the engine, and returns their update."""
-    best = progress.best_update
-    if best is None or best == progress.update:
-        return progress.update
-    if progress.update not in known:  # stopped between two validations
-        known[progress.update] = setup.task.score("validation", engine, setup.plan.batching)
-    if progress.improves(setup.leading_metric, known[progress.update].metrics[setup.leading_metric]):
-        return progress.update
-    if not engine.is_chief:  # it may not see the run folder, and what it scores is not kept
+    best = state.best_update
+    if best is None or best == state.update:
+        return state.update
+    if state.update not in validations:  # stopped between two validations
+        validations[state.update] = setup.task.evaluate("validation", engine)
+    if state.improves(setup.leading_metric, validations[state.update].metrics[setup.leading_metric]):
+        return state.update
+    if not setup.cluster.is_chief:  # it may not see the run folder, and what it scores is not kept
         return best
     try:
-        checkpoint = Checkpoint.open(checkpoints.path(best))
-    except Damaged as error:
+        checkpoint = Checkpoint.open(CheckpointManager(folder, setup).path(best))
+    except DamagedCheckpoint as error:
         log.warning("The best checkpoint, of update %d, is damaged (%s); the last model takes its place", best, error)
-        return progress.update
+        return state.update
     engine.assign(WEIGHTS, checkpoint.tensors(WEIGHTS, parameters_of(setup.workload.blocks)))
-    log.info("The best %s was at update %d of %d; that model is exported", setup.leading_metric, best, progress.update)
+    log.info("The best %s was at update %d of %d; that model is exported", setup.leading_metric, best, state.update)
     return best
 
 
-def _training_results(progress: Progress, exported_update: int) -> dict[str, Any]:
+def _training_results(state: TrainerState, exported_update: int) -> dict[str, Any]:
     return {
-        "updates": progress.update,
-        "examples": progress.examples,
-        "examples_per_second": progress.timed_examples / progress.timed_seconds if progress.timed_seconds else None,
-        "skipped_updates": progress.skipped_updates,
+        "updates": state.update,
+        "examples": state.examples,
+        "examples_per_second": state.timed_examples / state.timed_seconds if state.timed_seconds else None,
+        "skipped_updates": state.skipped_updates,
         "exported_update": exported_update,
-        "stopped_early": progress.stopped_early,
-        **({"phases": progress.phase_scores} if len(progress.phase_scores) > 1 else {}),
+        "stopped_early": state.stopped_early,
+        **({"phases": state.phase_scores} if len(state.phase_scores) > 1 else {}),
     }
+
+
+def _packing(setup: Setup) -> dict[str, float] | None:
+    """The share of real tokens in what is computed, and in padded updates. Measured on updates spread over the run."""
+    if not len(setup.order):
+        return None
+    feed, batching = setup.feed, setup.plan.batching
+    real = computed = padded = 0
+    for update in np.unique(np.linspace(0, len(setup.order) - 1, _SAMPLED_UPDATES).astype(int)).tolist():
+        batches = list(chain(*feed.micro_batches(update, range(batching.replicas))))
+        real += sum(batch.real_tokens for batch in batches)
+        computed += sum(batch.computed_tokens for batch in batches)
+        if not setup.backend.capabilities.varies_depth:
+            computed += (batching.micro_batches * batching.replicas - len(batches)) * batches[0].computed_tokens
+        sizes = [piece.size for rows in feed.rows(update) for row in rows for piece in row]
+        padded += max(sizes) * len(sizes)
+    return {"fill": real / computed, "padded_fill": real / padded}
 
 
 def finish(
-    setup: Setup,
-    engine: Engine,
-    folder: RunFolder,
-    checkpoints: Checkpoints,
-    progress: Progress,
-    known: dict[int, Scored],
-) -> Outcome:
-    """`known` holds validations that were already made, by update."""
-    task = setup.task
-    update = _load_best(setup, engine, checkpoints, progress, known)
-    scored = {
-        split: known[update]
-        if split == "validation" and update in known
-        else task.score(split, engine, setup.plan.batching)
-        for split in task.splits
-    }
-    results = {
+    setup: Setup, engine: Engine, folder: RunFolder, state: TrainerState, validations: dict[int, Evaluation]
+) -> tuple[dict[str, Any], dict[str, ErrorAnalysis]]:
+    """The content of results.json, and each split's analysis. `validations` are those already made, by update."""
+    task, plan = setup.task, setup.plan
+    update = _load_best(setup, engine, folder, state, validations)
+    evaluations = {}
+    for split in task.splits:
+        is_known = split == "validation" and update in validations
+        evaluations[split] = validations[update] if is_known else task.evaluate(split, engine)
+    results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "finished": progress.stopped_early or progress.update == len(setup.order),
-        "train": _training_results(progress, update),
-        **{split: {"rows": own.rows, **own.metrics, **own.details} for split, own in scored.items()},
+        "finished": state.stopped_early or state.update == len(setup.order),
+        "train": _training_results(state, update),
+        **{split: {"rows": each.rows, **each.metrics, **each.details} for split, each in evaluations.items()},
     }
-    outcome = Outcome(json.loads(to_json(results)), {split: task.findings(split, own) for split, own in scored.items()})
-    if engine.is_chief:
-        if setup.options.do_training:
-            with whole_folder(folder.model) as export:
-                task.export(export, engine.tensors(WEIGHTS))
-                (export / "README.md").write_text(model_card(setup, outcome.results), encoding="utf-8")
-        for split, own in scored.items():
-            task.write_predictions(split, own, folder.path)
-        write_report(setup, folder, outcome.results, outcome.findings, engine.timeline)
-        write_json(folder.results, outcome.results)  # last, because it marks the run as finished
-    return outcome
+    results = json.loads(to_json(results))
+    analyses = {split: task.analyse(split, evaluation) for split, evaluation in evaluations.items()}
+    if not setup.cluster.is_chief:
+        return results, analyses
+
+    summary = RunSummary(
+        name=folder.path.resolve().name,
+        model=setup.model_name,
+        data=task.name,
+        options=setup.options,
+        results=results,
+        analyses=analyses,
+        metric_names=task.metric_names,
+        records=[json.loads(line) for line in folder.metrics.read_text(encoding="utf-8").splitlines()],
+        epoch_sizes=[sampler.epoch_size for sampler in task.samplers],
+        token_lengths=task.token_lengths,
+        layout=plan.headline,
+        precision=plan.precision,
+        replicas=plan.batching.replicas,
+        stages=[staging.describe(stage) for stage in plan.stages],
+        packing=_packing(setup),
+        spans=engine.timeline,
+    )
+    if setup.options.do_training:
+        with whole_folder(folder.model) as export:
+            task.export(export, engine.tensors(WEIGHTS))
+            (export / "README.md").write_text(model_card(summary), encoding="utf-8")
+    for split, evaluation in evaluations.items():
+        task.write_predictions(split, evaluation, folder.path)
+    write_report(summary, folder.report)
+    write_json(folder.results, results)  # last, because it marks the run as finished
+    return results, analyses
 
 
-def log_outcome(setup: Setup, outcome: Outcome, folder: RunFolder) -> None:
-    results = outcome.results
+def log_results(
+    setup: Setup, results: Mapping[str, Any], analyses: Mapping[str, ErrorAnalysis], folder: RunFolder
+) -> None:
     train = results["train"]
     if train["updates"]:
         speed = f" at {train['examples_per_second']:.1f} examples a second" if train["examples_per_second"] else ""
         skipped = f"; {train['skipped_updates']} overflowed and were skipped" if train["skipped_updates"] else ""
         log.info("\nMade %s%s%s", wording.counted(train["updates"], "update"), speed, skipped)
-    for split in outcome.findings:
-        metrics = {name: results[split][name] for name in setup.task.metric_names if name in results[split]}
-        log.info(
-            "%s (%s): %s", split, wording.counted(results[split]["rows"], "row"), scores_line(metrics) or "no labels"
-        )
-    samples = [findings.samples for findings in outcome.findings.values() if findings.samples]
+    for split in analyses:
+        scores = {name: results[split][name] for name in setup.task.metric_names if name in results[split]}
+        shown = [f"{name} = undefined" if value is None else f"{name} = {value:.4f}" for name, value in scores.items()]
+        log.info("%s (%s): %s", split, wording.counted(results[split]["rows"], "row"), ", ".join(shown) or "no labels")
+    samples = [analysis.samples for analysis in analyses.values() if analysis.samples]
     if samples:
         log.info("%s:\n%s", samples[-1].title, wording.table(samples[-1].columns, samples[-1].rows))
     if not results["finished"]:

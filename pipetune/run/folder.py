@@ -8,7 +8,6 @@ import json
 import re
 import shlex
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
@@ -22,33 +21,17 @@ from pipetune.utilities.writing import PARTIAL_SUFFIX, whole_file
 _LOCK = ".lock"
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """Where each part of a run is kept."""
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def results(self) -> Path:
-        return self.path / "results.json"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def resume_command(self) -> str:
-        return f"pipetune train --resume {shlex.quote(str(self.path))}"
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.results = self.path / "results.json"
+        self.model = self.path / "model"
+        self.report = self.path / "report.html"
+        self.resume_command = f"pipetune train --resume {shlex.quote(str(self.path))}"
 
     def checkpoints(self, options: Options) -> Path:
         if options.save_ckpt_path:
@@ -94,7 +77,7 @@ def open_run_folder(options: Options, task_name: str) -> Iterator[RunFolder]:
     """Makes or reopens the folder, and holds it. The lock dies with the process, however that ends."""
     exact = options.resume or options.run_dir
     try:
-        folder = RunFolder(Path(exact).expanduser() if exact else _new_folder(options, task_name))
+        folder = RunFolder(exact or _new_folder(options, task_name))
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.checkpoints(options).parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder.path / _LOCK)

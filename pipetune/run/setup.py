@@ -5,25 +5,33 @@ from __future__ import annotations
 import importlib.util
 import logging
 import math
+import os
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Mapping, Sequence
 
-from pipetune.backends import selection
+from pipetune.backends.backend import Backend
 from pipetune.backends.cluster import Cluster, this_cluster
 from pipetune.backends.engine import Engine, Job
-from pipetune.backends.ipu import sdk
 from pipetune.backends.plan import Plan, Workload
-from pipetune.backends.plan_summary import log_plan
-from pipetune.data_utils.batches import Batching, TrainingFeed, input_shapes
+from pipetune.backends.registry import select_backend
+from pipetune.data_utils.batches import TrainingFeed
 from pipetune.data_utils.order import Order, PhaseOrder
+from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
 from pipetune.keras_extensions.schedules import LearningRates
-from pipetune.model.blueprint import model_width, parameter_count
+from pipetune.model import stages as staging
+from pipetune.model.blocks import model_width, parameter_count
+from pipetune.model.pretrained import Pretrained
+from pipetune.options.config_files import anchor_paths
 from pipetune.options.loading import replaced
-from pipetune.options.no_effect import idle_notes
+from pipetune.options.no_effect import effective_values, no_effect_notes
+from pipetune.options.roles import names_test_input
 from pipetune.options.training import Options
-from pipetune.tasks.selection import make_task
-from pipetune.tasks.task import Reading, Task
-from pipetune.tasks.text_to_text.metrics import Evaluator
+from pipetune.run.folder import RunFolder
+from pipetune.tasks.registry import TASKS
+from pipetune.tasks.task import DataAccess, Evaluator, Task
+from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import counted
 
@@ -31,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_UPDATES = 3, 10, 500
 _DEFAULT_HEAD_FACTOR = 10
+_RATES = "optimizer_opts.learning_rate"
 
 
 def default_learning_rate(width: int) -> float:
@@ -38,17 +47,18 @@ def default_learning_rate(width: int) -> float:
     return float(f"{min(5e-4, 3e-5 * (768 / width) ** 2):.2g}")
 
 
-def _resolve(options: Options, task: Task) -> Options:
+def _resolve(options: Options, task: Task, model_name: str, from_environment: Mapping[str, Any]) -> Options:
     """Fills in what was left to us, so that config.yml repeats the run even if our defaults change."""
-    options, size = replaced(options, task.resolved_options), options.global_batch.examples_per_update
-    chosen: dict[str, Any] = {"global_batch.size": size}
+    size = options.global_batch.examples_per_update
+    chosen = {**from_environment, **task.resolved_options, "global_batch.size": size}
     if not options.bert_config:
-        chosen["model"] = task.pretrained.name
+        chosen["model"] = model_name
     if options.do_training:
         rates = options.optimizer_opts.learning_rate
-        peak = rates.max_learning_rate or default_learning_rate(model_width(task.workload.blocks))
-        head = rates.head_learning_rate or rates.max_learning_rate or float(f"{peak * _DEFAULT_HEAD_FACTOR:.2g}")
-        chosen["optimizer_opts.learning_rate"] = {"max_learning_rate": peak, "head_learning_rate": head}
+        set_peak = chosen.get(f"{_RATES}.max_learning_rate", rates.max_learning_rate)
+        peak = set_peak or default_learning_rate(model_width(task.workload.blocks))
+        head = rates.head_learning_rate or set_peak or float(f"{peak * _DEFAULT_HEAD_FACTOR:.2g}")
+        chosen[_RATES] = {"max_learning_rate": peak, "head_learning_rate": head}
     if task.samplers and not (options.num_epochs or options.total_num_train_samples):
         enough = math.ceil(_ENOUGH_UPDATES / math.ceil(task.samplers[0].epoch_size / size))
         chosen["num_epochs"] = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, enough))
@@ -66,92 +76,115 @@ def _order(options: Options, task: Task) -> Order:
     return Order(phases, options.seed)
 
 
-def _check_before_work(options: Options) -> None:
-    if not (
-        options.do_training or options.do_validation or options.do_test or options.data.test_file or options.test_run
-    ):
-        raise UserError("do_training, do_validation and do_test are all off, so there is nothing to do. Turn one on.")
-    if options.task == "text_to_text" and not options.uses_own_data:
-        raise UserError("text_to_text needs your texts. Pass --data.train-file (docs/text_to_text.md).")
-    if options.enable_tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UserError("--enable-tensorboard needs TensorBoard. Install it with `pip install tensorboard`.")
-
-
 @dataclass(frozen=True)
 class Setup:
+    """A run that has been checked and planned, and has not yet begun."""
+
     options: Options  # resolved
+    model_name: str
     task: Task
     order: Order
     workload: Workload
+    backend: Backend
     plan: Plan
     cluster: Cluster
-    notes: list[str]
+    notes: list[str]  # of options without effect
 
     @property
     def feed(self) -> TrainingFeed:
-        return TrainingFeed(self.task.collator, self.order, self.plan.batching, self.options.seed)
+        return TrainingFeed(self.task.collator, self.order, self.options.seed, self.plan.batching)
 
     @property
     def leading_metric(self) -> str:
         return self.options.validation.metric or self.task.metric_names[0]
 
-    def announce(self) -> None:
-        options, task = self.options, self.task
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The content of config.yml."""
+        values = anchor_paths(effective_values(self.options, self.backend.name, self.plan.precision), Path.cwd())
+        if self.options.save_ckpt_path:
+            values["save_ckpt_path"] = os.path.abspath(os.path.expanduser(self.options.save_ckpt_path))
+        return {name: value for name, value in values.items() if name not in ("run_dir", "resume")}
+
+    def describe(self) -> None:
+        """Logs the model, the data, the recipe and the layout."""
         for note in self.notes:
             log.info("%s", note)
-        log.info("Model: %s, %s", task.pretrained.name, counted(parameter_count(self.workload.blocks), "parameter"))
-        task.describe()
-        if options.do_training:
-            optimizer, rates = options.optimizer_opts, options.optimizer_opts.learning_rate
-            epochs = " + ".join(f"{phase.examples / phase.sampler.epoch_size:.3g}" for phase in self.order.phases)
-            length = (
-                f"{counted(len(self.order), 'update')} in {epochs} epoch{'s' * (epochs != '1')}, " if epochs else ""
-            )
-            head = f" (head {rates.head_learning_rate:g})" * (rates.head_learning_rate != rates.max_learning_rate)
-            log.info(
-                "Recipe: %s%d examples an update, %s, %s schedule with peak %g%s, seed %d",
-                *(length, options.global_batch.examples_per_update, optimizer.name, rates.schedule_name),
-                *(rates.max_learning_rate, head, options.seed),
-            )
-        log_plan(self.plan, options, self.workload)
+        log.info("Model: %s, %s", self.model_name, counted(parameter_count(self.workload.blocks), "parameter"))
+        self.task.describe()
+        if self.options.do_training:
+            log.info("Recipe: %s", self._recipe())
+        plan = self.plan
+        for note in plan.notes:
+            log.info("%s", note)
+        estimates, footer = self.backend.estimates(plan, self.options, self.workload)
+        columns: dict[str, Sequence[Any]] = {
+            "stage": range(len(plan.stages)),
+            "device": [f"{plan.backend}:{device}" for device in plan.device_mapping],
+            "blocks": [staging.describe(stage) for stage in plan.stages],
+            "parameters": [f"{parameter_count(stage):,}" for stage in plan.stages],
+            **estimates,
+        }
+        table = wording.table(list(columns), list(zip(*columns.values())))
+        log.info("Layout: %s", "\n".join(filter(None, [plan.headline, table, footer])))
 
-    def start_engine(self, *, lends_model: bool = False) -> Engine:
-        task, shape = self.task, self.plan.batching.shape
-        rates = None
+    def _recipe(self) -> str:
+        options, rates = self.options, self.options.optimizer_opts.learning_rate
+        schedule = f"{rates.schedule_name} schedule with peak {rates.max_learning_rate:g}"
+        if rates.head_learning_rate != rates.max_learning_rate:
+            schedule += f" (head {rates.head_learning_rate:g})"
+        parts = [f"{options.global_batch.size} examples an update", options.optimizer_opts.name, schedule]
+        epochs = " + ".join(f"{phase.examples / phase.sampler.epoch_size:.3g}" for phase in self.order.phases)
+        if epochs:
+            unit = "epoch" if epochs == "1" else "epochs"
+            parts.insert(0, f"{counted(len(self.order), 'update')} in {epochs} {unit}")
+        return ", ".join([*parts, f"seed {options.seed}"])
+
+    def start_engine(self, *, shared_with_callbacks: bool = False) -> Engine:
+        job = Job(self.options, self.task.collator.collate([], {}, self.plan.batching.shape))
         if self.options.do_training:
             phase_updates = [phase.updates for phase in self.order.phases]
             rates = LearningRates.for_phases(self.options.optimizer_opts.learning_rate, phase_updates)
-        job = Job(
-            self.options,
-            lambda factory: task.build_model(factory, input_shapes(task.collator, shape)),
-            task.objective,
-            task.collator.collate([], {}, shape),
-            rates,
-            lends_model,
-        )
-        return selection.start_engine(self.plan, job, self.cluster)
+            job = replace(job, loss=self.task.loss, rates=rates, shared_with_callbacks=shared_with_callbacks)
+        return self.backend.start(self.plan, job, self.cluster)
+
+
+def _check_before_work(options: Options, evaluator: Evaluator | None, cluster: Cluster) -> None:
+    if options.run_dir and cluster.is_chief and not (options.resume or options.compile_only):
+        RunFolder(options.run_dir).check_unused()
+    if not (options.do_training or options.do_validation or options.do_test or names_test_input(options)):
+        raise UserError("do_training, do_validation and do_test are all off, so there is nothing to do. Turn one on.")
+    if options.enable_tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise UserError("--enable-tensorboard needs TensorBoard. Install it with `pip install tensorboard`.")
+    if evaluator and not TASKS[options.task].takes_evaluator:
+        names = " or ".join(name for name, kind in TASKS.items() if kind.takes_evaluator)
+        raise UserError(f"An evaluator scores generated texts, so it needs task {names}. Leave it out.")
 
 
 def set_up(given: Options, evaluator: Evaluator | None = None) -> Setup:
-    _check_before_work(given)
-    cluster, on_ipu = this_cluster(), selection.runs_on_ipu(given)
-    if on_ipu and sdk.emulator_flag_is_set():
-        given = replaced(given, {"ipu_config.use_ipu_model": True})
-    # The IPU compiles the depth and the schedule in, and those follow from the data.
-    reading: Reading = "local" if given.dry_run else "shapes" if given.compile_only and not on_ipu else "all"
-    task = make_task(given, reading, evaluator)
+    """Reads the data, resolves the options and plans the layout. Nothing later changes an option."""
+    backend = select_backend(given)
+    from_environment = backend.prepare(given)
+    cluster = this_cluster()
+    if not cluster.is_chief and given.logging != "DEBUG":
+        logging.getLogger("pipetune").setLevel(logging.ERROR)
+    _check_before_work(given, evaluator, cluster)
+
+    access: DataAccess = "shapes" if given.compile_only and backend.capabilities.compiles_without_data else "all"
+    kind, extras = TASKS[given.task], {"evaluator": evaluator} if evaluator else {}
+    pretrained = Pretrained(given, kind.default_model, GraphcoreCheckpoint)
+    task = kind.training(given, pretrained, "local" if given.dry_run else access, **extras)
     metric = given.validation.metric
     if metric and metric not in task.metric_names:
         raise UserError(
             f"validation.metric is '{metric}', which this task does not have.{suggestion(metric, task.metric_names)} "
             f"It has {', '.join(task.metric_names)}."
         )
-    options = _resolve(given, task)
+
+    options = _resolve(given, task, pretrained.name, from_environment)
     order = _order(options, task)
-
-    def feed(batching: Batching) -> TrainingFeed:
-        return TrainingFeed(task.collator, order, batching, options.seed)
-
+    feed = partial(TrainingFeed, task.collator, order, options.seed)
     workload = replace(task.workload, feed=feed if len(order) else None)
-    plan = selection.make_plan(options, workload, cluster)
-    return Setup(options, task, order, workload, plan, cluster, idle_notes(given, plan.backend, plan.precision))
+    plan = backend.plan(options, workload, cluster)
+    notes = no_effect_notes(given, backend.name, plan.precision)
+    return Setup(options, pretrained.name, task, order, workload, backend, plan, cluster, notes)

@@ -9,28 +9,24 @@ import os
 import sys
 import time
 import zlib
-from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
-from pipetune.backends import selection
-from pipetune.backends.cluster import this_cluster
 from pipetune.backends.engine import WEIGHTS, Engine
-from pipetune.backends.plan_summary import plan_record
-from pipetune.model.blueprint import parameters_of
-from pipetune.model.weights import StartingWeights
-from pipetune.options.config_files import anchor_paths
+from pipetune.model.blocks import parameters_of
+from pipetune.model.weights import InitialWeights
 from pipetune.options.loading import as_options
-from pipetune.options.no_effect import effective_values
+from pipetune.options.roles import shared_by_workers
 from pipetune.options.training import Options
 from pipetune.run import resuming
-from pipetune.run.checkpoints import Checkpoint, Checkpoints, set_aside
-from pipetune.run.finishing import finish, log_outcome
+from pipetune.run.checkpoints import Checkpoint, CheckpointManager, set_aside
+from pipetune.run.finishing import finish, log_results
 from pipetune.run.folder import RunFolder, open_run_folder
-from pipetune.run.progress import Progress
 from pipetune.run.setup import Setup, set_up
 from pipetune.run.signals import stop_requests
-from pipetune.tasks.text_to_text.metrics import Evaluator
-from pipetune.utilities import nested, terminal
+from pipetune.run.state import TrainerState
+from pipetune.run.trainer import Trainer
+from pipetune.tasks.task import Evaluator
+from pipetune.utilities import terminal
 from pipetune.utilities.errors import Interrupted, TrainingError, UserError
 
 log = logging.getLogger(__name__)
@@ -48,135 +44,116 @@ def train(
     or a mapping of scores. A dry or compile-only run returns its `layout` alone.
     """
     given = as_options(options)
-    given = resuming.resumed_options(given) if given.resume else given
-    selection.runs_on_ipu(given)
-    is_chief = this_cluster().is_chief
-    with terminal.logging_to(sys.stdout, given.logging if is_chief or given.logging == "DEBUG" else "ERROR"):
+    stored = resuming.stored_options(given) if given.resume else None
+    if stored:
+        given = resuming.resumed_options(stored, given)
+    with terminal.logging_to(sys.stdout, given.logging):
         if given.resume:
-            folder = RunFolder(Path(str(given.resume)).expanduser())
+            folder = RunFolder(given.resume)
             results = folder.finished_results()
             if results:
                 log.info("The run in %s has already finished; its model is %s", folder.path, folder.model)
                 return {**results, "run_dir": str(folder.path)}
-        elif given.run_dir and is_chief and not given.compile_only:
-            RunFolder(Path(given.run_dir).expanduser()).check_unused()
         setup = set_up(given, evaluator)
         if not (given.dry_run or given.compile_only):
-            return _run(setup, callbacks)
-        setup.announce()
+            return _run(setup, stored, callbacks)
+        setup.describe()
         if given.dry_run:
             log.info("Dry run: the options and the layout are sound")
         else:
             _compile(setup)
-        return {"layout": plan_record(setup.plan)}
+        return {"layout": setup.plan.record()}
 
 
 def _compile(setup: Setup) -> None:
     started = time.perf_counter()
-    with _explained_faults(None), contextlib.closing(setup.start_engine()) as engine:
+    with _errors_explained(None), contextlib.closing(setup.start_engine()) as engine:
         options = setup.options
         if options.do_training:
             engine.compile_training(setup.feed)
         if options.do_validation or options.do_test or setup.task.splits:
-            setup.task.compile_scoring(engine, setup.plan.batching)
+            setup.task.compile_evaluation(engine)
     log.info("Compiled every graph of the run in %.1f s; nothing was trained or saved", time.perf_counter() - started)
 
 
-def _saved_values(setup: Setup) -> dict[str, Any]:
-    values = anchor_paths(effective_values(setup.options, setup.plan.backend, setup.plan.precision), Path.cwd())
-    if setup.options.save_ckpt_path:
-        values["save_ckpt_path"] = os.path.abspath(os.path.expanduser(setup.options.save_ckpt_path))
-    return nested.without(nested.without(values, "run_dir"), "resume")
-
-
-def _run(setup: Setup, callbacks: Sequence[Any]) -> dict[str, Any]:
-    options = setup.options
+def _run(setup: Setup, stored: Options | None, callbacks: Sequence[Any]) -> dict[str, Any]:
+    """`stored` are the options of the run that is resumed, if one is."""
+    options, is_chief = setup.options, setup.cluster.is_chief
     # Fetched and checked first, so that a mistake leaves no run folder behind.
-    start: Checkpoint | StartingWeights | None = None if options.resume else setup.task.starting_weights()
-    is_chief = setup.cluster.is_chief
-    read_only = contextlib.nullcontext(
-        RunFolder(Path(options.resume or options.run_dir or options.output_dir).expanduser())
-    )
-    with open_run_folder(options, setup.task.name) if is_chief else read_only as folder, _explained_faults(folder):
-        checkpoints = Checkpoints(folder.checkpoints(options), options.checkpoint.keep)
-        if options.resume:
-            start, damaged = checkpoints.newest_whole()
+    start: Checkpoint | InitialWeights | None = None if stored else setup.task.initial_weights()
+    read_only = RunFolder(options.resume or options.run_dir or options.output_dir)
+    opened = open_run_folder(options, setup.task.name) if is_chief else contextlib.nullcontext(read_only)
+    with opened as folder, _errors_explained(folder):
+        if stored:
+            start, damaged = CheckpointManager(folder, setup).latest()
             if start:
                 resuming.check_same_data(setup, start)
-                setup = resuming.on_saved_layout(setup, start, folder)
+                setup = resuming.on_stored_layout(setup, start, stored)
             else:
                 log.warning("%s has no whole checkpoint, so the run starts again from its beginning", folder.path)
             set_aside(damaged if is_chief else [])
-        start = start or setup.task.starting_weights()
-        setup.announce()
+        start = start or setup.task.initial_weights()
+        setup.describe()
         log.info("Run folder: %s", folder.path)
         if is_chief:
-            folder.write_config(_saved_values(setup))
-        with contextlib.closing(setup.start_engine(lends_model=bool(callbacks))) as engine:
-            progress = _load(setup, engine, start)
-            _check_workers_agree(setup, engine, progress)
-            results = _train_and_finish(setup, engine, folder, checkpoints, progress, callbacks)
+            folder.write_config(setup.config)
+        with contextlib.closing(setup.start_engine(shared_with_callbacks=bool(callbacks))) as engine:
+            state = _load(setup, engine, start)
+            _check_workers_agree(setup, engine, state)
+            results = _train_and_finish(setup, engine, folder, state, callbacks)
     return {**results, "run_dir": str(folder.path)}
 
 
-def _load(setup: Setup, engine: Engine, start: Checkpoint | StartingWeights) -> Progress:
+def _load(setup: Setup, engine: Engine, start: Checkpoint | InitialWeights) -> TrainerState:
     if isinstance(start, Checkpoint):
         start.restore(engine, parameters_of(setup.workload.blocks))
-        log.info("Resuming after update %d of %d", start.progress.update, len(setup.order))
-        return start.progress
-    start.report()
+        log.info("Resuming after update %d of %d", start.trainer_state.update, len(setup.order))
+        return start.trainer_state
+    start.log_origin()
     if start.new and not setup.options.do_training:
         log.warning("Nothing is trained, so the scores of this untrained head mean nothing")
     engine.assign(WEIGHTS, start)
-    return Progress()
+    return TrainerState()
 
 
-def _check_workers_agree(setup: Setup, engine: Engine, progress: Progress) -> None:
+def _check_workers_agree(setup: Setup, engine: Engine, state: TrainerState) -> None:
     """Workers that differ would sum gradients of different things, and nothing else would show it."""
     if setup.cluster.size == 1:
         return
     parts = {
-        "layouts (use --layout exact on unlike machines)": plan_record(setup.plan),
+        "layouts (use --layout exact on unlike machines)": setup.plan.record(),
         "data": setup.task.fingerprint(),
-        "options": resuming.shared_values(setup.options),
-        "checkpoints (--resume needs a folder that all can read)": progress.update,
+        "options": shared_by_workers(setup.options),
+        "checkpoints (--resume needs a folder that all can read)": state.update,
     }
     for what, value in parts.items():
         bits = [bit == "1" for bit in f"{zlib.crc32(repr(value).encode()):032b}"]
-        if sum(engine.agree(*bits, *(not bit for bit in bits))) > len(bits):
+        # Where two workers differ in a bit, one sets it and the other its negation.
+        if sum(engine.any_worker(*bits, *(not bit for bit in bits))) > len(bits):
             raise UserError(f"The workers have different {what}. Start each with the same command and files.")
 
 
 def _train_and_finish(
-    setup: Setup,
-    engine: Engine,
-    folder: RunFolder,
-    checkpoints: Checkpoints,
-    progress: Progress,
-    callbacks: Sequence[Any],
+    setup: Setup, engine: Engine, folder: RunFolder, state: TrainerState, users_callbacks: Sequence[Any]
 ) -> dict[str, Any]:
-    # These import Keras, which had to wait for the engine.
-    from pipetune.run.audience import audience_of
-    from pipetune.run.supervisor import Supervisor
-
-    with audience_of(setup, engine, folder, progress, _saved_values(setup), callbacks) as audience:
-        supervisor = Supervisor(setup, engine, folder, checkpoints, audience, progress)
+    trainer = Trainer(setup, engine, folder, state)
+    with trainer.callbacks(users_callbacks) as callbacks:
         with stop_requests() as stop_requested:
-            audience.tell("on_train_begin", {})
-            supervisor.train(stop_requested)
-        audience.tell("on_train_end", {})
+            callbacks.call("on_train_begin", {})
+            trainer.train(stop_requested)
+        callbacks.call("on_train_end", {})
         if stop_requested.is_set():
-            raise Interrupted(f"Saved after update {progress.update}. To go on: {folder.resume_command}")
-        outcome = finish(setup, engine, folder, checkpoints, progress, supervisor.validations)
-        audience.tell("on_results", outcome.results, outcome.findings)
-    engine.agree(False)  # no worker leaves before the chief has written everything
-    log_outcome(setup, outcome, folder)
-    return outcome.results
+            raise Interrupted(f"Saved after update {state.update}. To go on: {folder.resume_command}")
+        results, analyses = finish(setup, engine, folder, state, trainer.validations)
+        callbacks.call("on_results", results, analyses)
+    engine.any_worker(False)  # no worker leaves before the chief has written everything
+    log_results(setup, results, analyses, folder)
+    return results
 
 
 @contextlib.contextmanager
-def _explained_faults(folder: RunFolder | None) -> Iterator[None]:
-    way_back = f" Then go on from the last checkpoint: {folder.resume_command}" if folder else ""
+def _errors_explained(folder: RunFolder | None) -> Iterator[None]:
+    how_to_resume = f" Then go on from the last checkpoint: {folder.resume_command}" if folder else ""
     try:
         yield
     except KeyboardInterrupt as interrupt:
@@ -188,11 +165,9 @@ def _explained_faults(folder: RunFolder | None) -> Iterator[None]:
             raise TrainingError(
                 "Out of memory. These need less: --enable-recomputation, a lower --max-seq-length, --layout exact with "
                 "a small --global-batch.micro-batch-size, more --pipeline.stages on more devices, or a smaller --model."
-                + way_back
+                + how_to_resume
             ) from error
-        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if is_full:
-            raise TrainingError(
-                f"The disk is full ({error}); earlier checkpoints are whole. Free some space.{way_back}"
-            ) from error
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message = f"The disk is full ({error}); earlier checkpoints are whole. Free some space."
+            raise TrainingError(message + how_to_resume) from error
         raise

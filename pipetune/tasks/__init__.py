@@ -1,1 +1,1 @@
-"""A task supplies data, a head, a loss and metrics. Nothing here knows a back end."""
+"""A task supplies data, a head, a loss and metrics. It knows the engine's protocol, and no back end or framework."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 import unicodedata
 from typing import Hashable, Iterator, Mapping, Sequence
 
@@ -11,14 +12,18 @@ import numpy as np
 
 from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.examples import Examples
+from pipetune.model.families import EncoderConfig
 from pipetune.options.inference import PredictOptions
+from pipetune.options.training import Options
+from pipetune.tasks.task import DataAccess
 from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-def sequence_limit(wanted: int | None, most: int, model_name: str) -> int:
+def sequence_limit(wanted: int | None, config: EncoderConfig, model_name: str) -> int:
+    most = config.max_length
     if wanted and wanted > most:
         raise UserError(
             f"max_seq_length is {wanted}, but {model_name} reads at most {most} tokens. "
@@ -27,8 +32,14 @@ def sequence_limit(wanted: int | None, most: int, model_name: str) -> int:
     return wanted or most
 
 
+def lacks_own_data(options: Options, access: DataAccess) -> bool:
+    """Whether a dry or compile-only run goes on without the user's files or Hub data set."""
+    files_absent = access == "shapes" and not all(map(os.path.exists, options.data.train_file))
+    return files_absent or bool(options.data.hub_dataset and access != "all")
+
+
 def phase_names(count: int) -> list[str]:
-    return ["train", *(f"phase {number}" for number in range(2, count + 1))][:count]
+    return [f"phase {index + 1}" if index else "train" for index in range(count)]
 
 
 def log_lengths(data_name: str, encoded: Mapping[str, Examples], limit: object) -> dict[str, int]:
@@ -55,14 +66,12 @@ def _contents(split: Split) -> Iterator[Hashable]:
 
 
 def warn_of_shared_rows(name: str, held_out: Split, training: Sequence[Split]) -> None:
-    own = list(_contents(held_out))
-    wanted = set(own)
+    contents = list(_contents(held_out))
+    wanted = set(contents)
     seen = {content for split in training for content in _contents(split) if content in wanted}
     if seen:
-        log.warning(
-            "%s of the %s %s rows have the text of a training row, which flatters the score",
-            *(f"{sum(content in seen for content in own):,}", f"{len(held_out):,}", name),
-        )
+        shared = f"{sum(content in seen for content in contents):,} of the {len(held_out):,} {name} rows"
+        log.warning("%s have the text of a training row, which flatters the score", shared)
 
 
 def check_vocabulary(token_ids: np.ndarray, vocabulary: int, source: str, model_name: str) -> None:
@@ -74,14 +83,18 @@ def check_vocabulary(token_ids: np.ndarray, vocabulary: int, source: str, model_
         )
 
 
-def digest(*arrays: np.ndarray | None) -> str:
+def digest(*parts: np.ndarray | str | None) -> str:
+    """Checkpoints store it, so it must stay the same for the same data."""
     state = hashlib.sha256()
-    for array in arrays:
-        state.update(b"-" if array is None else np.ascontiguousarray(array).tobytes())
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            state.update(np.ascontiguousarray(part).tobytes())
+        else:
+            state.update(b"-" if part is None else part.encode())
     return state.hexdigest()[:16]
 
 
-def typed_texts(options: PredictOptions, text_count: int | None) -> Split:
+def texts_from_flags(options: PredictOptions, text_count: int | None) -> Split:
     """`--text` and `--text-pair`, cleaned as a file's cells are."""
     if options.text_pair and len(options.text_pair) != len(options.text):
         raise UserError(

@@ -1,65 +1,56 @@
-"""What a run asks of a task."""
+"""What a run asks of a task, and the steps that all tasks share."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Literal, Mapping, Protocol, Sequence
+from typing import Any, Callable, Iterable, Iterator, Literal, Mapping, Protocol, Sequence, TextIO, Union
 
 import numpy as np
 
-from pipetune.backends.engine import Engine
+from pipetune.backends.engine import Engine, LossFunction
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Batching, Collator, prediction_batches
+from pipetune.data_utils.batches import Collator, prediction_batches
 from pipetune.data_utils.order import Sampler
+from pipetune.model.ops import Array, Ops
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.weights import StartingWeights
+from pipetune.model.weights import InitialWeights, Tensors
+from pipetune.options.inference import EvaluateOptions
+from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.errors import TrainingError
-
-if TYPE_CHECKING:
-    from pipetune.model.block import BlockFactory
+from pipetune.utilities.writing import write_rows
 
 # How much of its data a task reads: what is on this machine without a download, what decides the graphs, or all.
-Reading = Literal["local", "shapes", "all"]
+DataAccess = Literal["local", "shapes", "all"]
+
+# A user's own scores: (sources, predictions, references) -> one score, or several by name.
+Evaluator = Callable[[Sequence[str], Sequence[str], Sequence[str]], Union[float, Mapping[str, float]]]
+
+OnProgress = Callable[[int], None]  # called with the number of rows just finished
 
 LOWER_IS_BETTER = ("loss", "mse", "mae")
 
 
 @dataclass(frozen=True)
-class Scored:
+class Evaluation:
+    """A model's predictions for one split, and their scores."""
+
     rows: int
     metrics: dict[str, float]  # empty for unlabelled rows
-    outputs: Any  # the task's own; it gets them back for writing and explaining
+    outputs: Any  # in the task's own form; it gets them back for writing and analysing
     details: dict[str, Any] = field(default_factory=dict)  # for results.json alone
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[Any]]
-
-
-@dataclass
-class Findings:
-    """What the report and wandb show about one scored split."""
-
-    baseline_name: str = ""
-    baseline: dict[str, float] = field(default_factory=dict)
-    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, by bootstrap
-    confusion: tuple[Sequence[str], np.ndarray] | None = None  # names, and counts [true, predicted]
-    scatter: tuple[np.ndarray, np.ndarray] | None = None  # true and predicted values
-    tables: list[Table] = field(default_factory=list)
-    samples: Table | None = None  # a few predictions for the terminal
-
-
 class Task(Protocol):
+    """A run's data, model, loss and metrics. Making one reads the data, and reports every mistake in it."""
+
     name: str  # of the data, for the run's name
-    pretrained: Pretrained
-    workload: Workload
+    workload: Workload  # with the model's blocks
+    initial_weights: Callable[[], InitialWeights]
+    loss: LossFunction
     collator: Collator  # of the training examples
     samplers: Sequence[Sampler]  # one per phase; none if no training data was read
-    splits: list[str]  # those to score
+    splits: list[str]  # those to evaluate
     metric_names: list[str]  # the leading one first
     token_lengths: np.ndarray  # of the training examples, before any are cut
     resolved_options: dict[str, Any]  # what the task chose for options that were left unset, by dotted name
@@ -68,58 +59,62 @@ class Task(Protocol):
         """Logs a look at the data."""
 
     def fingerprint(self) -> dict[str, str]:
-        """A digest of each part of the data that decides the run's course."""
+        """A digest of each part of the data that decides the run's course. A resume compares them."""
 
-    def starting_weights(self) -> StartingWeights: ...
+    def compile_evaluation(self, engine: Engine) -> None:
+        """Compiles the graphs that validation and test share, without their data."""
+        list(engine.predict([self.collator.collate([], {}, engine.batching.shape)] * engine.batching.replicas))
 
-    def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any: ...
+    def evaluate(self, split: str, engine: Engine) -> Evaluation: ...
 
-    def objective(self, targets: Any, outputs: Any, weights: Any) -> Mapping[str, Any]: ...
+    def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis: ...
 
-    def compile_scoring(self, engine: Engine, batching: Batching) -> None: ...
+    def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None: ...
 
-    def score(self, split: str, engine: Engine, batching: Batching) -> Scored: ...
-
-    def findings(self, split: str, scored: Scored) -> Findings: ...
-
-    def write_predictions(self, split: str, scored: Scored, run_folder: Path) -> None: ...
-
-    def export(self, folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None: ...
+    def export(self, folder: Path, tensors: Tensors) -> None:
+        """Writes a folder that transformers loads, with the settings that the task's `Inference` needs."""
 
 
-class AppliedModel(Protocol):
-    """A fine-tuned model with its input opened, for `predict` and `evaluate`. `advance` hears of finished rows."""
+class Inference(Protocol):
+    """A fine-tuned model with its input opened, for `predict` and `evaluate`."""
 
     workload: Workload
     collator: Collator  # shows the shapes
-    weights: StartingWeights
+    weights: InitialWeights
     expected_rows: int | None
+    output_suffixes: Sequence[str] = (".csv", ".tsv", ".jsonl")  # that `write` knows; with none, any will do
 
-    def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any: ...
+    def __init__(self, options: EvaluateOptions, pretrained: Pretrained) -> None: ...
 
-    def predictions(
-        self, engine: Engine, batching: Batching, advance: Callable[[int], None]
-    ) -> Iterator[dict[str, Any]]: ...
+    @staticmethod
+    def recognises(options: EvaluateOptions, pretrained: Pretrained) -> bool:
+        """Whether this is the task to apply that model for."""
 
-    def scores(self, engine: Engine, batching: Batching, advance: Callable[[int], None]) -> dict[str, Any]: ...
+    def predictions(self, engine: Engine, on_progress: OnProgress) -> Iterator[dict[str, Any]]: ...
+
+    def scores(self, engine: Engine, on_progress: OnProgress) -> dict[str, Any]: ...
+
+    def write(self, stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
+        """Writes predictions, and counts them."""
+        return write_rows(stream, rows, suffix)
 
 
-def predicted_outputs(
-    collator: Collator, examples: range, width: int, engine: Engine, batching: Batching
-) -> np.ndarray:
-    """[examples, width], in order."""
-    ordered = np.full((len(examples), width), np.nan, np.float32)
-    for batch, outputs in engine.predict(prediction_batches(collator, examples, batching)):
-        held = batch.examples >= 0
-        ordered[batch.examples[held] - examples.start] = outputs[held]
-    if not np.isfinite(ordered).all():
+def loss_sums(ops: Ops, weights: Array, losses: Array, is_correct: Array | None) -> dict[str, Array]:
+    """A `LossFunction`'s result, from each target's weight, loss and, where accuracy has a meaning, verdict."""
+    counted = ops.zeros_like(weights) if is_correct is None else ops.astype(weights > 0, "float32")
+    correct = counted if is_correct is None else counted * ops.astype(is_correct, "float32")
+    return {"loss": ops.sum(weights * losses), "correct": ops.sum(correct), "counted": ops.sum(counted)}
+
+
+def predict_logits(collator: Collator, examples: range, width: int, engine: Engine) -> np.ndarray:
+    """[examples, width], in order, from a head whose `logits` are [rows, slots, width]."""
+    logits = np.full((len(examples), width), np.nan, np.float32)
+    for batch, outputs in engine.predict(prediction_batches(collator, examples, engine.batching)):
+        is_real = batch.examples >= 0
+        logits[batch.examples[is_real] - examples.start] = outputs["logits"][is_real]
+    if not np.isfinite(logits).all():
         raise TrainingError(
             "The model's outputs are not finite. Use --precision float32, or train it with a lower "
             "--optimizer-opts.learning-rate.max-learning-rate."
         )
-    return ordered
-
-
-def predict_filler(collator: Collator, engine: Engine, batching: Batching) -> None:
-    """Compiles the one graph that validation and test share."""
-    list(engine.predict([collator.collate([], {}, batching.shape)] * batching.replicas))
+    return logits

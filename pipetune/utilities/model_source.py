@@ -24,8 +24,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model by its folder or Hub name. Whatever goes wrong is a `UserError` that names `option`."""
+
     name: str
-    option: str = "--model"  # for messages
+    option: str = "--model"
 
     @property
     def folder(self) -> Path | None:

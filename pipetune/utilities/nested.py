@@ -16,10 +16,11 @@ def get(values: Mapping[str, Any], name: str) -> Any:
     return found
 
 
-def single(name: str, value: Any) -> dict[str, Any]:
-    """The nested dictionary that holds only `value`, under `name`."""
-    first, _, rest = name.partition(".")
-    return {first: single(rest, value) if rest else value}
+def with_value(values: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
+    """`values` with `value` merged in under `name`."""
+    for key in reversed(name.split(".")):
+        value = {key: value}
+    return merge(values, value)
 
 
 def without(values: Mapping[str, Any], name: str) -> dict[str, Any]:

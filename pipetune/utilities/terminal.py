@@ -34,7 +34,7 @@ class _Handler(logging.Handler):
             console().out(text, style="yellow" if is_warning else None, highlight=False)
 
 
-class _SteadyConsole(Console):
+class _PipeSafeConsole(Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True  # rich would exit the process
 
@@ -43,8 +43,8 @@ class _SteadyConsole(Console):
 def logging_to(stream: TextIO, level: str = "INFO") -> Iterator[None]:
     global _console
     logger, handler = logging.getLogger("pipetune"), _Handler()
-    before = _console, logger.level, logger.propagate
-    _console = _SteadyConsole(file=stream)
+    old_console, old_level, old_propagate = _console, logger.level, logger.propagate
+    _console = _PipeSafeConsole(file=stream)
     logger.addHandler(handler)
     logger.setLevel(level)
     logger.propagate = False
@@ -52,5 +52,5 @@ def logging_to(stream: TextIO, level: str = "INFO") -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-        _console, logger.propagate = before[0], before[2]
-        logger.setLevel(before[1])
+        _console, logger.propagate = old_console, old_propagate
+        logger.setLevel(old_level)

@@ -64,10 +64,10 @@ def whole_folder(path: Path) -> Iterator[Path]:
 def remove_folder(path: Path) -> None:
     """Renames it first, so that a crash cannot leave part of it under its own name."""
     if path.exists():
-        doomed = path.with_name(f"{path.name}.old{PARTIAL_SUFFIX}")
-        shutil.rmtree(doomed, ignore_errors=True)
-        os.replace(path, doomed)
-        shutil.rmtree(doomed)
+        discarded = path.with_name(f"{path.name}.old{PARTIAL_SUFFIX}")
+        shutil.rmtree(discarded, ignore_errors=True)
+        os.replace(path, discarded)
+        shutil.rmtree(discarded)
 
 
 def _finite(value: Any) -> Any:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 from pathlib import Path
 from typing import Any, Iterable, Sequence
 
+import openpyxl
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
@@ -33,12 +37,29 @@ def as_csv(rows: Iterable[Sequence[Any]], **dialect: Any) -> str:
 
 
 TICKETS_CSV = as_csv([HEADER, *TICKETS])
+COLUMNS = {name: list(cells) for name, cells in zip(HEADER, zip(*TICKETS))}
 
 
 def save(folder: Path, content: str | bytes, name: str = "tickets.csv") -> Path:
     path = folder / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def save_workbook(folder: Path, **sheets: Any) -> Path:
+    workbook = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = workbook.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    workbook.save(folder / "book.xlsx")
+    return folder / "book.xlsx"
+
+
+def save_parquet(folder: Path, columns: Any, features: Any = None) -> Path:
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})} if features else None
+    pyarrow.parquet.write_table(pyarrow.table(columns).replace_schema_metadata(metadata), folder / "rows.parquet")
+    return folder / "rows.parquet"
 
 
 def save_labels(folder: Path, labels: Iterable[Any], name: str = "labelled.csv") -> Path:

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from pipetune.backends.cpu.traced import programs
-from pipetune.data_utils.packing import Piece, Shape, pack_fixed
-from pipetune.model.kernels import Kernels
+from pipetune.data_utils.packing import PackedSegment, Shape, pack_fixed
+from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 from tests import kit
 from tests.kit import assert_close, assert_identical, exact, raw_gradients
+from tests.numpy_ops import NumpyOps
 
 NAIVE = {**exact(micro_batch_size=8), "packing": False}
 LAYOUTS = {
@@ -39,24 +39,28 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def naive(module_options):
-    """Of a full update, and of the epoch's short last one. test_parity.py ties this layout to PyTorch."""
-    with kit.started(module_options(**NAIVE)) as (setup, engine):
-        return {update: kit.gradients_of(engine, kit.shares(setup, update)) for update in (0, 5)}
+    """Of a full update, and of the epoch's short last one. test_transformers.py ties this layout to PyTorch."""
+    with kit.started(module_options(**NAIVE, fused_kernels=False)) as (setup, engine):
+        return {update: kit.gradients_of(engine, kit.micro_batches(setup, update)) for update in (0, 5)}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_gradients(options, naive, layout):
-    with kit.started(options(**LAYOUTS[layout])) as (setup, engine):
+CASES = [(layout, fused) for layout in LAYOUTS for fused in (False, True) if not (fused and "xla" in LAYOUTS[layout])]
+
+
+@pytest.mark.parametrize(("layout", "fused"), CASES)
+def test_every_layout_gives_the_same_gradients(options, naive, layout, fused):
+    with kit.started(options(**LAYOUTS[layout], fused_kernels=fused)) as (setup, engine):
+        assert setup.plan.fused == fused
         for update, expected in naive.items():  # lengths vary within and between the two
-            assert_close(kit.gradients_of(engine, kit.shares(setup, update)), expected)
-            gradients = engine.gradients(kit.shares(setup, update))
+            gradients = engine.gradients(kit.micro_batches(setup, update))
+            assert_close(gradients.by_weight, expected)
             norm = np.sqrt(sum(np.square(value, dtype=np.float64).sum() for value in expected.values()))
-            assert engine._updater.norm(gradients) == pytest.approx(norm, rel=1e-4)
+            assert gradients.norm == pytest.approx(norm, rel=1e-4)
 
 
 def one_row_each(setup, examples, weights):
     collator = setup.task.collator
-    return collator.collate([[Piece(collator.sizes(e)[0], e, 0)] for e in examples], weights, None)
+    return collator.collate([[PackedSegment(collator.sizes(e)[0], e, 0)] for e in examples], weights, None)
 
 
 @pytest.mark.parametrize("class_weights", [None, {"red": 5, "blue": 0.5}])
@@ -65,7 +69,7 @@ def test_micro_batches_of_one_and_seven_equal_one_of_eight(options, class_weight
         examples = setup.order.examples(0)
         weights = dict(zip(examples.tolist(), setup.task.collator.loss_weights(examples)))
         uneven = [one_row_each(setup, part, weights) for part in (examples[:1].tolist(), examples[1:].tolist())]
-        assert_close(kit.gradients_of(engine, [uneven]), kit.gradients_of(engine, kit.shares(setup)))
+        assert_close(kit.gradients_of(engine, [uneven]), kit.gradients_of(engine, kit.micro_batches(setup)))
     labels = [row["label"] for row in kit.read_rows(options.files["train_file"])]
     assert weights == pytest.approx({e: (class_weights or {}).get(labels[e], 1) / 8 for e in weights})
 
@@ -78,7 +82,7 @@ def test_the_short_last_update_is_the_mean_over_what_remains(options, tmp_path):
             kit.gradients_of(engine, [[one_row_each(setup, [e], {e: 1.0})]]) for e in setup.order.examples(1).tolist()
         )
         mean = {name: (first[name] + second[name]) / 2 for name in first}
-        assert_close(kit.gradients_of(engine, kit.shares(setup, 1)), mean)
+        assert_close(kit.gradients_of(engine, kit.micro_batches(setup, 1)), mean)
 
 
 def test_accumulation_and_stages_leave_clipped_adamw_updates_unchanged(options):
@@ -95,10 +99,11 @@ def test_accumulation_and_stages_leave_clipped_adamw_updates_unchanged(options):
     assert_close(outcomes[1][1], outcomes[0][1])
 
 
-def test_recomputation_reuses_the_dropout_masks(options, naive, monkeypatch):
-    layout = {**exact(2, micro_batch_size=4), "dropout": 0.5}
+@pytest.mark.parametrize("fused", [False, True])
+def test_recomputation_reuses_the_dropout_masks(options, naive, monkeypatch, fused):
+    layout = {**exact(2, micro_batch_size=4), "dropout": 0.5, "fused_kernels": fused}
     kept = raw_gradients(options(**layout, enable_recomputation=False))
-    monkeypatch.setattr(programs, "_made", {})  # so that every block is traced anew
+    monkeypatch.setattr("pipetune.keras_extensions.graphs._cache", {})  # so that every block is traced anew
     assert_identical(raw_gradients(options(**layout, enable_recomputation=True)), kept)
     with pytest.raises(AssertionError):
         assert_close(kept, naive[0], relative=0.1)
@@ -108,53 +113,61 @@ def test_masks_differ_across_updates_micro_batches_and_blocks(options, monkeypat
     with kit.started(options(**exact(micro_batch_size=4), dropout=0.5)) as (setup, engine):
         masks = []
 
-        def recording(self, x, rate, seed, original=Kernels.dropout):
+        def recording(self, x, rate, seed, original=TensorFlowOps.dropout):
             masks.append(original(self, np.ones(64, np.float32), rate, seed).numpy().tobytes())
             return x
 
-        monkeypatch.setattr(Kernels, "dropout", recording)
+        monkeypatch.setattr(TensorFlowOps, "dropout", recording)
         for update in (0, 1):
-            for batch in kit.shares(setup, update)[0]:
+            for batch in kit.micro_batches(setup, update)[0]:
                 engine.model(batch.inputs, training=True)
     assert len(set(masks)) == len(masks) == 2 * 2 * (1 + 3 * 3 + 1)
 
 
 def test_an_example_has_the_same_logits_packed_and_alone(options):
     with kit.started(options(**exact(micro_batch_size=1, grad_acc_steps_per_replica=1))) as (setup, engine):
-        (packed,) = kit.shares(setup)[0]
+        (packed,) = kit.micro_batches(setup)[0]
         assert packed.examples.shape == (1, 8)
         alone = [one_row_each(setup, [example], {}) for example in packed.examples[0].tolist()]
-        (_, together), *apart = engine.predict([packed, *alone])
-        np.testing.assert_allclose(together[0], [logits[0, 0] for _, logits in apart], atol=1e-5)
+        together, *apart = kit.logits_of(engine, packed, *alone)
+        np.testing.assert_allclose(together[0], [logits[0, 0] for logits in apart], atol=1e-5)
 
         packed.inputs["token_ids"][packed.inputs["segments"] == 3] = 9
-        ((_, after),) = engine.predict([packed])
+        (after,) = kit.logits_of(engine, packed)
         assert (after != together).any(-1)[0].tolist() == [slot == 2 for slot in range(8)]
 
 
 @pytest.mark.parametrize("labels", [("red", "green", "blue"), (0.5, 1.25, 3.5), ('["a"]', '["a", "b"]', '["c"]')])
 def test_filler_changes_no_loss_or_gradient(options, tmp_path, labels):
+    def figures(engine, batch):
+        """The gradients, and the loss with the counts of right answers"""
+        ((_, outputs),) = engine.predict([batch])
+        gradients = engine.gradients([[batch]])
+        sums = setup.task.loss(NumpyOps(), outputs, batch.targets, batch.weights)
+        return gradients.by_weight, (gradients.loss, sums["correct"], sums["counted"])
+
     rows = kit.write_rows(tmp_path / "rows.csv", kit.made_up_rows(9, seed=4, classes=labels))
     with kit.started(options(**NAIVE, **{"data.train_file": rows, "data.validation_file": []})) as (setup, engine):
         collator, shape = setup.task.collator, Shape(rows=4, length=32, slots=3)
         (placed,) = pack_fixed({example: collator.sizes(example) for example in (0, 1, 2)}, shape)
         batch = collator.collate(placed, {0: 0.5, 1: 0.25, 2: 0.25}, shape)
-        clean, clean_figures = kit.gradients_of(engine, [[batch]]), engine._step_outfeed.dequeue()
+        clean = figures(engine, batch)
         batch.inputs["token_ids"][batch.inputs["segments"] == 0] = 7
         batch.targets[batch.examples < 0] = 1
-        assert_close(kit.gradients_of(engine, [[batch]]), clean, relative=1e-6)
-        assert engine._step_outfeed.dequeue() == clean_figures
+        changed = figures(engine, batch)
+    assert_close(changed[0], clean[0], relative=1e-6)
+    assert changed[1] == clean[1]
 
 
 def test_windows_of_a_long_text_give_the_mean_of_their_logits_on_any_layout(options):
     windows = {"max_seq_length": 8, "long_texts": "windows"}
     with kit.started(options(**NAIVE, **windows)) as (setup, engine):
-        expected = kit.gradients_of(engine, kit.shares(setup))
-        (batch,) = kit.shares(setup)[0]
+        expected = kit.gradients_of(engine, kit.micro_batches(setup))
+        (batch,) = kit.micro_batches(setup)[0]
         groups = batch.inputs["groups"][:, 0].copy()
-        ((_, pooled),) = engine.predict([batch])
+        (pooled,) = kit.logits_of(engine, batch)
         batch.inputs["groups"] = np.arange(len(groups), dtype=np.int32)[:, None]
-        ((_, each),) = engine.predict([batch])
+        (each,) = kit.logits_of(engine, batch)
     assert len(set(groups)) == 8 < len(groups)
     for leader in set(groups):
         np.testing.assert_allclose(pooled[leader, 0], each[groups == leader, 0].mean(0), atol=1e-6)

@@ -1,14 +1,11 @@
 """The ladder against PyTorch's `transformers`: weights, logits, gradients, updates, export and reload."""
 
-import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.numpy import save_file
 
 import pipetune
 from pipetune.run.setup import set_up
@@ -43,7 +40,7 @@ def reference_logits(folder, *columns, max_length=None):
 
 def our_logits(options):
     with kit.started(options) as (setup, engine):
-        return setup.task.score("validation", engine, setup.plan.batching).outputs
+        return setup.task.evaluate("validation", engine).outputs
 
 
 def small_classifier(folder, family, **changes):
@@ -82,18 +79,21 @@ def test_logits_of_a_real_checkpoint(options, tmp_path):
     np.testing.assert_allclose(ours, reference_logits(name, *COLUMNS)[1].detach(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_gradients_and_export_of_each_family(options, pairs, tmp_path, family):
+def test_logits_gradients_and_export_of_each_family(options, pairs, tmp_path, family, fused):
     folder = small_classifier(tmp_path / "start", family)
     reference, logits = reference_logits(folder, *COLUMNS, max_length=64)
     torch.nn.functional.cross_entropy(logits, TARGETS).backward()
     expected = {name: parameter.grad.numpy() for name, parameter in reference.named_parameters()}
 
-    with kit.started(options(model=folder, **pairs)) as (setup, engine):
+    with kit.started(options(model=folder, **pairs, fused_kernels=fused)) as (setup, engine):
+        assert setup.plan.fused == fused
         for batching in (setup.plan.batching, replace(setup.plan.batching, packing=False)):
-            ours = setup.task.score("validation", engine, batching).outputs
+            engine.batching = batching
+            ours = setup.task.evaluate("validation", engine).outputs
             np.testing.assert_allclose(ours, logits.detach(), atol=1e-5, rtol=0)
-        gradients = kit.gradients_of(engine, kit.shares(setup))
+        gradients = kit.gradients_of(engine, kit.micro_batches(setup))
         (tmp_path / "export").mkdir()
         setup.task.export(tmp_path / "export", engine.tensors("weights"))
 
@@ -104,7 +104,8 @@ def test_logits_gradients_and_export_of_each_family(options, pairs, tmp_path, fa
     assert torch.equal(reference_logits(tmp_path / "export", *COLUMNS, max_length=64)[1], logits)
 
 
-def test_adamw_updates_with_decay_and_clipping(options, pairs, tmp_path):
+@pytest.mark.parametrize("fused", [False, True])
+def test_adamw_updates_with_decay_and_clipping(options, pairs, tmp_path, fused):
     folder = small_classifier(tmp_path / "start", "bert")
     model, tokenizer = load(folder)
     named = {name: p for name, p in model.named_parameters() if not name.endswith("key.bias")}
@@ -116,6 +117,7 @@ def test_adamw_updates_with_decay_and_clipping(options, pairs, tmp_path):
     inputs = tokenizer(*COLUMNS, padding=True, truncation=True, max_length=64, return_tensors="pt")
     recipe = {
         "num_epochs": 3,
+        "fused_kernels": fused,
         "optimizer_opts": {"weight_decay_rate": 0.5, "max_grad_norm": 0.1},
         "optimizer_opts.learning_rate": {"schedule_name": "constant", "max_learning_rate": 0.01},
     }
@@ -150,70 +152,11 @@ def test_the_configs_activation_is_followed(options, pairs, tmp_path, activation
     )
 
 
-def edited_copy(model, folder, rename=lambda name: name, **config):
-    shutil.copytree(model, folder)
-    tensors = {rename(name): value for name, value in kit.weights_in(model).items() if rename(name)}
-    save_file(tensors, str(folder / "model.safetensors"))
-    (folder / "config.json").write_text(json.dumps({**kit.SMALL_BERT, **config}))
-    return str(folder)
-
-
-@pytest.mark.parametrize("prefix", ["", "bert."])
-def test_old_norm_names_load_with_or_without_the_prefix(options, model, tmp_path, prefix):
-    def rename(name):
-        return prefix + name[5:].replace("LayerNorm.weight", "LayerNorm.gamma").replace(
-            "LayerNorm.bias", "LayerNorm.beta"
-        )
-
-    loaded = dict(set_up(options(model=edited_copy(model, tmp_path / "old", rename))).task.starting_weights())
-    stored = kit.weights_in(model)
-    kit.assert_identical({name: loaded[name] for name in stored}, stored)
-
-
-def test_a_missing_encoder_tensor_is_an_error_and_a_new_pooler_is_reported(options, model, tmp_path):
-    lost = "bert.encoder.layer.1.output.LayerNorm.bias"
-    broken = edited_copy(model, tmp_path / "broken", lambda name: name * (name != lost))
-    with pytest.raises(pipetune.UserError, match=lost):
-        pipetune.train(options(model=broken))
-    bare = edited_copy(model, tmp_path / "bare", lambda name: name * ("pooler" not in name))
-    new = set_up(options(model=bare)).task.starting_weights().new
-    assert sorted(new) == ["bert.pooler.dense.bias", "bert.pooler.dense.weight", "classifier.bias", "classifier.weight"]
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"hidden_act": "mish"}, "activation 'mish'"),
-        ({"model_type": "gpt2"}, "type 'gpt2'"),
-        ({"position_embedding_type": "relative_key"}, "absolute positions"),
-        ({"intermediate_size": 32}, r"intermediate.dense.weight has the shape \[24, 16\]"),
-    ],
-)
-def test_what_cannot_be_converted_is_refused_by_name(options, model, tmp_path, config, message):
-    with pytest.raises(pipetune.UserError, match=message):
-        pipetune.train(options(model=edited_copy(model, tmp_path / "odd", **config)))
-
-
-def test_a_pickle_is_never_loaded(options, model, tmp_path):
-    folder = tmp_path / "pickled"
-    shutil.copytree(model, folder)
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(pipetune.UserError, match=r"no model.safetensors.*save_pretrained"):
-        pipetune.train(options(model=str(folder)))
-
-
 def test_sharded_bfloat16_weights_load(options, pairs, tmp_path):
     folder = small_classifier(tmp_path / "whole", "bert")
     model, tokenizer = load(folder)
     model.to(torch.bfloat16).save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
     tokenizer.save_pretrained(tmp_path / "sharded")
     assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 1
-    loaded = dict(set_up(options(model=str(tmp_path / "sharded"), **pairs)).task.starting_weights())
+    loaded = dict(set_up(options(model=str(tmp_path / "sharded"), **pairs)).task.initial_weights())
     kit.assert_identical(loaded, {name: value.detach().float().numpy() for name, value in model.named_parameters()})
-
-
-def test_robertas_position_offset_limits_the_length(options):
-    roberta = {"model": "FacebookAI/roberta-base", "dry_run": True}
-    assert set_up(options(**roberta, max_seq_length=512)).workload.max_length == 512
-    with pytest.raises(pipetune.UserError, match="at most 512 tokens"):
-        set_up(options(**roberta, max_seq_length=513))

@@ -1,1 +1,1 @@
-"""The back end for stock TensorFlow: CPUs and GPUs."""
+"""The back end for stock TensorFlow: CPUs, and GPUs as well."""

@@ -14,8 +14,10 @@ ALIGNMENT = 64  # bytes; TensorFlow's kernels insist on it
 
 
 def aligned(shape: Sequence[int], dtype: type = np.float32, make: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
-    room = make(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
+    """An array that starts at a multiple of `ALIGNMENT`. `make` is `np.empty` or `np.zeros`."""
+    buffer = make(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))  # `buffer.ctypes.data` is slower
+    return np.ndarray(shape, dtype, buffer, -address % ALIGNMENT)
 
 
 def return_freed_memory() -> None:

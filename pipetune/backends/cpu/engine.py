@@ -19,18 +19,20 @@ from pipetune.backends.cluster import Cluster
 from pipetune.backends.cpu import devices
 from pipetune.backends.cpu.implementations import Implementations
 from pipetune.backends.cpu.pipeline import Pipeline
-from pipetune.backends.cpu.stage import Node, cut_model
+from pipetune.backends.cpu.plan import CpuPlan
+from pipetune.backends.cpu.stage import Values, cut_model
 from pipetune.backends.cpu.traced.programs import Program, spec_of
 from pipetune.backends.cpu.workers import Workers
-from pipetune.backends.engine import WEIGHTS, ExecutionListener, Job, Span
-from pipetune.backends.plan import Plan
-from pipetune.data_utils.batches import MicroBatch, TrainingFeed
+from pipetune.backends.engine import WEIGHTS, Engine, ExecutionCallback, Gradients, Job, Outputs, Runner, Span
+from pipetune.data_utils.batches import ByReplica, MicroBatch, TrainingFeed
 from pipetune.keras_extensions import optimizers
-from pipetune.keras_extensions.loss_scale import LossScale
-from pipetune.keras_extensions.outfeed import OutfeedQueue, UpdateReport, total
-from pipetune.model.block import BlockFactory
+from pipetune.keras_extensions.functional import build_model
+from pipetune.keras_extensions.graphs import GraphRunner
+from pipetune.keras_extensions.outfeed import LOSS_SUMS, OutfeedQueue, UpdateReport, exact_sum
+from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
+from pipetune.model.weights import Tensors
 
-_STATISTICS = ("loss", "correct", "counted")
+_OPS = TensorFlowOps()
 _TYPICAL_SHARE = 0.9
 _PREDICTION_DEPTH = 32  # micro-batches per replica between two drains of the pipeline
 
@@ -46,63 +48,59 @@ def _prompt_thread_switches() -> Iterator[None]:
         sys.setswitchinterval(before)
 
 
-class HostEngine:
-    def __init__(self, plan: Plan, job: Job, cluster: Cluster) -> None:
-        self._plan, self._job = plan, job
-        self._replicas = cluster.own_replicas(plan.batching.replicas)
+class CpuEngine(Engine):
+    """An execution is one update: the pipeline drains, the gradients are summed and clipped, and the weights change."""
+
+    def __init__(self, plan: CpuPlan, job: Job, cluster: Cluster) -> None:
+        self._plan, self._job, self.batching = plan, job, plan.batching
+        self._replicas = cluster.local_replicas(plan.batching.replicas)
         devices.configure(plan, len(self._replicas))
         self._workers = Workers() if cluster.size > 1 else None
         self._devices = devices.stage_devices(plan, len(self._replicas))
-        home, stage_of = self._devices[0], plan.stage_of_block
-        factory = BlockFactory(plan.precision, placement=lambda block: tf.device(home[stage_of[block]]))
-        self.model = job.build_model(factory)
-        self._weights: dict[str, tf.Variable] = {name: variable.value for name, variable in factory.variables.items()}
+        placement = {block: self._devices[0][stage] for block, stage in plan.stage_of_block.items()}
+        shapes = {name: array.shape if plan.xla else (None, None) for name, array in job.filler.inputs.items()}
+        self.model, variables = build_model(plan.blocks, _OPS, plan.precision, shapes, placement)
+        self._weights: dict[str, tf.Variable] = {name: variable.value for name, variable in variables.items()}
         self._implementations = Implementations(plan, len(self._replicas))
-        self._graphs = cut_model(self.model, factory.variables, plan, self._implementations.of)
-        self._pipeline = Pipeline(plan, self._graphs, self._devices)
+        graphs = cut_model(self.model, plan, self._implementations.block_passes)
+        self._nodes = [node for graph in graphs for node in graph.nodes]
+        self._pipeline = Pipeline(plan, graphs, self._devices)
         self._read = Program(lambda: [variable.value() for variable in self._weights.values()], [], xla=False)
         self._step_outfeed, self._update_outfeed = OutfeedQueue(), OutfeedQueue()
-        self._scale = LossScale.for_precision(plan.precision, job.options.optimizer_opts.loss_scaling)
+        self._scale = optimizers.LossScale.for_precision(plan.precision, job.options.optimizer_opts.loss_scaling)
         self._applied_updates = self._timeline_tokens = 0
-        self.is_chief = cluster.is_chief
-        # A CPU's stages are threads on the same cores and memory, so all lanes share one copy of the weights.
-        self.host_devices: Sequence[str] = (
-            [home[0]] * self._implementations.lanes if plan.backend == "cpu" else [own[0] for own in self._devices]
-        )
-        self.timeline: Sequence[Span] = ()
-        if job.rates is not None:
+        if job.loss:
             for node in self._nodes:
-                node.programs.prepare_training()
+                node.passes.prepare(training=True)
             self._loss = self._loss_program()
-            self._updater = self._implementations.updater(
-                job.options, self._weights, home, self._pipeline.threads, self._sparse(), lent=job.lends_model
-            )
+            threads, sparse = self._pipeline.threads, self._sparse_tables()
+            self._updater = self._implementations.updater(job, self._weights, threads, sparse)
 
-    @property
-    def _nodes(self) -> list[Node]:
-        return [node for graph in self._graphs for node in graph.nodes]
-
-    def _sparse(self) -> set[str]:
+    def _sparse_tables(self) -> set[str]:
         """The tables that are only looked up. Static shapes and collectives need dense gradients."""
         if self._plan.xla or self._workers:
             return set()
-        dense = {n for node in self._nodes for n in set(node.trainable) - node.programs.sparse_among(node.trainable)}
-        return {name for node in self._nodes for name in node.trainable} - dense
+        uses = [(p.name, role in n.passes.sparse_roles) for n in self._nodes for role, p in n.block.parameters.items()]
+        return {name for name, is_sparse in uses if is_sparse} - {name for name, is_sparse in uses if not is_sparse}
 
     def _loss_program(self) -> Program:
-        def loss(outputs: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, scale: tf.Tensor) -> list[tf.Tensor]:
+        """(targets, weights, loss scale, outputs...) -> (`LOSS_SUMS`..., the outputs' gradients...)"""
+        names, loss = self._plan.blocks[-1].outputs, self._job.loss
+        assert loss is not None
+
+        def program(targets: tf.Tensor, weights: tf.Tensor, scale: tf.Tensor, *outputs: tf.Tensor) -> list[tf.Tensor]:
             with tf.GradientTape() as tape:
                 tape.watch(outputs)
-                statistics = self._job.objective(targets, outputs, weights)
-            gradient = tf.convert_to_tensor(tape.gradient(statistics["loss"], outputs, scale))
-            return [gradient, *(statistics[name] for name in _STATISTICS)]
+                sums = loss(_OPS, dict(zip(names, outputs)), targets, weights)
+            gradients = tape.gradient(sums["loss"], outputs, scale, tf.UnconnectedGradients.ZERO)
+            return [*(sums[name] for name in LOSS_SUMS), *map(tf.convert_to_tensor, gradients)]
 
-        output, filler = spec_of(self.model.outputs[0]), self._job.filler
-        arrays = [tf.TensorSpec([*output.shape[:2], *a.shape[2:]], a.dtype) for a in (filler.targets, filler.weights)]
-        return Program(loss, [output, *arrays, tf.TensorSpec([])], xla=self._plan.xla)
+        arrays = self._job.filler.targets, self._job.filler.weights
+        specs = [tf.TensorSpec(a.shape if self._plan.xla else [None, None, *a.shape[2:]], a.dtype) for a in arrays]
+        return Program(program, [*specs, tf.TensorSpec([]), *map(spec_of, self.model.outputs)], xla=self._plan.xla)
 
-    def assign(self, group: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-        if self._job.rates is not None:
+    def assign(self, group: str, tensors: Tensors) -> None:
+        if self._job.loss:
             self._updater.weights_replaced()
         for name, value in tensors:
             if group == WEIGHTS:
@@ -129,53 +127,51 @@ class HostEngine:
         """Views, not copies. They must be let go before an update, which would otherwise copy every weight."""
         return dict(zip(self._weights, self._read()))
 
-    def _loss_gradient(self, batch: MicroBatch, outputs: tf.Tensor) -> tf.Tensor:
+    def _loss_gradient(self, batch: MicroBatch, outputs: Values) -> Values:
+        names = self._plan.blocks[-1].outputs
         arrays = batch.targets, batch.weights, np.float32(self._scale.value)
-        gradient, *statistics = self._loss(
-            outputs, *(devices.on_device(tf.constant(a), outputs.device) for a in arrays)
-        )
-        self._step_outfeed.enqueue(dict(zip(_STATISTICS, statistics)))
-        return gradient
+        tensors = [devices.on_device(tf.constant(array), outputs[names[0]].device) for array in arrays]
+        results = self._loss(*tensors, *(outputs[name] for name in names))
+        self._step_outfeed.enqueue(dict(zip(LOSS_SUMS, results)))
+        return dict(zip(names, results[len(LOSS_SUMS) :]))
 
-    def gradients(self, shares: Sequence[Sequence[MicroBatch]]) -> dict[str, Any]:
+    def _scaled_gradients(self, micro_batches: ByReplica) -> dict[str, Any]:
         """The gradient of one update's loss, times the loss scale."""
         with self._implementations.running():
-            totals = self._updater.totals(
-                self._pipeline.gradients(shares, self._current_weights(), self._loss_gradient)
-            )
+            sums = self._pipeline.gradients(micro_batches, self._current_weights(), self._loss_gradient)
+            totals = self._updater.totals(sums)
         return dict(zip(totals, self._workers.sum(list(totals.values())))) if self._workers else totals
+
+    def gradients(self, micro_batches: ByReplica) -> Gradients:
+        scaled, scale = self._scaled_gradients(micro_batches), self._scale.value
+        by_weight = {name: tf.convert_to_tensor(gradient).numpy() / scale for name, gradient in scaled.items()}
+        return Gradients(self._loss_sums()["loss"], self._updater.norm(scaled) / scale, by_weight)
 
     def _over_workers(self, values: Sequence[float]) -> Sequence[float]:
         return self._workers.sum([tf.constant(values, tf.float64)])[0].numpy().tolist() if self._workers else values
 
-    def _report(self) -> UpdateReport:
+    def _loss_sums(self) -> dict[str, float]:
         steps = self._step_outfeed.dequeue()  # empty on a worker that a short update left without examples
-        sums = self._over_workers([total(steps.get(name, np.zeros(0))) for name in _STATISTICS])
-        return UpdateReport.from_outfeeds(dict(zip(_STATISTICS, sums)), self._update_outfeed.dequeue())
+        return dict(zip(LOSS_SUMS, self._over_workers([exact_sum(steps.get(n, np.zeros(0))) for n in LOSS_SUMS])))
 
-    def _update(self, update: int, shares: Sequence[Sequence[MicroBatch]], meanwhile: Callable[[], None]) -> None:
+    def _update(self, update: int, micro_batches: ByReplica, meanwhile: Callable[[], None]) -> None:
         rates = self._job.rates
         assert rates is not None
         started = time.perf_counter()
-        gradients = self.gradients(shares)
+        gradients = self._scaled_gradients(micro_batches)
         drained = max((span.end for span in self._pipeline.spans), default=started)
         # The host's one wait of the update: all stages need the same norm, and the same verdict on an overflow.
         norm = self._updater.norm(gradients) / self._scale.value
         rate = float(rates.encoder[update])
-        self._update_outfeed.enqueue({"learning_rate": rate, "grad_norm": norm, "loss_scale": self._scale.value})
+        self._update_outfeed.enqueue({"learning_rate": rate, "grad_norm": norm})
         meanwhile()
         if math.isfinite(norm):
             self._applied_updates += 1
             clip = optimizers.clip_factor(norm, self._job.options.optimizer_opts.max_grad_norm)
-            self._updater.apply(
-                gradients,
-                factor=clip / self._scale.value,
-                rates=(rate, rate * rates.head_factor),
-                count=self._applied_updates,
-                update=update,
-            )
+            factor, both_rates = clip / self._scale.value, (rate, rate * rates.head_factor)
+            self._updater.apply(gradients, factor=factor, rates=both_rates, count=self._applied_updates, update=update)
         self._scale.record(overflowed=not math.isfinite(norm))
-        tokens = sum(batch.real_tokens for share in shares for batch in share)
+        tokens = sum(batch.real_tokens for batches in micro_batches for batch in batches)
         if tokens >= _TYPICAL_SHARE * self._timeline_tokens:  # an epoch's short last update is not typical
             self._timeline_tokens = tokens
             self._keep_timeline(started, drained)
@@ -186,37 +182,46 @@ class HostEngine:
         self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
 
     def compile_training(self, feed: TrainingFeed) -> None:
-        gradients = self.gradients([[self._job.filler]] * len(self._replicas))
+        gradients = self._scaled_gradients([[self._job.filler]] * len(self._replicas))
         self._updater.norm(gradients)
         self._updater.apply(gradients, factor=0, rates=(0, 0), count=1, update=0)  # moves nothing
         self._step_outfeed.dequeue()
 
-    def fit(self, feed: TrainingFeed, start: int, stop: int, listener: ExecutionListener) -> None:
-        coming: deque[Future[list[list[MicroBatch]]]] = deque()
+    def fit(self, feed: TrainingFeed, start: int, stop: int, on_execution_end: ExecutionCallback) -> None:
+        prefetched: deque[Future[list[list[MicroBatch]]]] = deque()
 
         def prepare(update: int) -> None:
             if update < stop:
-                coming.append(ahead.submit(feed.micro_batches, update, self._replicas))
+                prefetched.append(input_thread.submit(feed.micro_batches, update, self._replicas))
 
-        with ThreadPoolExecutor(1, thread_name_prefix="pipetune-input") as ahead, _prompt_thread_switches():
+        with ThreadPoolExecutor(1, thread_name_prefix="pipetune-input") as input_thread, _prompt_thread_switches():
             prepare(start)
             for update in range(start, stop):
+                loss_scale = self._scale.value
                 # Packing holds the interpreter's lock, which the stages need all the time and the weight update hardly.
-                self._update(update, coming.popleft().result(), meanwhile=partial(prepare, update + 1))
-                if listener([self._report()]):
+                self._update(update, prefetched.popleft().result(), meanwhile=partial(prepare, update + 1))
+                report = UpdateReport.from_outfeeds(self._loss_sums(), self._update_outfeed.dequeue(), loss_scale)
+                if on_execution_end([report]):
                     return
 
-    def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, np.ndarray]]:
+    def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Outputs]]:
         for node in self._nodes:
-            node.programs.prepare_inference()
+            node.passes.prepare(training=False)
         remaining = iter(batches)
         while chunk := list(islice(remaining, _PREDICTION_DEPTH * len(self._replicas))):
             with self._implementations.running():
                 outputs = self._pipeline.outputs(chunk, self._current_weights())
             yield from zip(chunk, outputs)
 
-    def agree(self, *wishes: bool) -> list[bool]:
-        return [votes > 0 for votes in self._over_workers([float(wish) for wish in wishes])]
+    def runners(self) -> Sequence[Runner]:
+        weights = self._current_weights().items()
+        if self._plan.on_gpu:
+            return [GraphRunner(weights, stages[0]) for stages in self._devices]
+        # A CPU's stages are threads on the same cores and memory, so all of them share one copy of the weights.
+        return [GraphRunner(weights, self._devices[0][0])] * self._implementations.threads_at_work
+
+    def any_worker(self, *flags: bool) -> list[bool]:
+        return [votes > 0 for votes in self._over_workers([float(flag) for flag in flags])]
 
     def close(self) -> None:
         self._pipeline.threads.shutdown(wait=False)

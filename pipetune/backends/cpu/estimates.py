@@ -1,12 +1,14 @@
-"""How much memory a layout needs on the host, and how long its stages stand idle."""
+"""How much memory a layout needs, and how long its stages stand idle."""
 
 from __future__ import annotations
 
+import math
 from typing import Sequence
 
 from pipetune.backends.cpu import schedules
-from pipetune.backends.plan import Plan, Workload
-from pipetune.model.blueprint import BlockSpec, parameter_count, parameters_of
+from pipetune.backends.cpu.plan import CpuPlan
+from pipetune.backends.plan import Workload
+from pipetune.model.blocks import Block, parameter_count, parameters_of
 from pipetune.options.training import Options
 
 RUNTIME_BYTES = 900 * 2**20  # TensorFlow, the other libraries and the traced programs
@@ -19,21 +21,21 @@ def _update_tokens(options: Options, workload: Workload) -> float:
     return options.global_batch.examples_per_update * (workload.tokens_per_example or workload.max_length)
 
 
-def micro_batches(plan: Plan, options: Options, workload: Workload) -> int:
+def micro_batches(plan: CpuPlan, options: Options, workload: Workload) -> int:
     """Per replica, in a typical update."""
     batching = plan.batching
     tokens = _update_tokens(options, workload) / batching.replicas
     if batching.shape:
         if not batching.packing:
             tokens = options.global_batch.examples_per_update * batching.shape.length / batching.replicas
-        return int(-(-tokens // (batching.shape.rows * batching.shape.length)))
-    return max(batching.micro_batches, int(-(-tokens // (batching.most_tokens or tokens))))
+        return math.ceil(tokens / (batching.shape.rows * batching.shape.length))
+    return max(batching.micro_batches, math.ceil(tokens / (batching.most_tokens or tokens)))
 
 
-def stage_bytes(plan: Plan, options: Options, workload: Workload, stage: int, blocks: Sequence[BlockSpec]) -> float:
+def stage_bytes(plan: CpuPlan, options: Options, workload: Workload, stage: int, blocks: Sequence[Block]) -> float:
     """On a GPU this is one replica's need; a CPU's replicas share the weights, and are counted together."""
     batching, count = plan.batching, micro_batches(plan, options, workload)
-    copies = batching.replicas if plan.backend == "cpu" else 1
+    copies = 1 if plan.on_gpu else batching.replicas
     if batching.shape:
         tokens, row = float(batching.shape.rows * batching.shape.length), float(batching.shape.length)
     else:
@@ -49,9 +51,11 @@ def stage_bytes(plan: Plan, options: Options, workload: Workload, stage: int, bl
         return weights + copies * value_bytes * max(saved)
     trained = [p for p in parameters_of(blocks) if p.trainable]
     moments = 4 * len(options.optimizer_opts.moment_names) * sum(p.size for p in trained)
-    # Fused blocks keep one total, and need a sum on each replica only if they cannot put their products off.
-    sums = 1 + copies * (count > 1 or plan.recomputation) if plan.fused else copies
-    gradients = 4 * sum(p.size * (not plan.fused if p.kind == "table" else sums) for p in trained)  # tables' are sparse
+    tables = sum(p.size for p in trained if p.kind == "table")  # their gradients are sparse
+    others = sum(p.size for p in trained) - tables
+    gradients = 4 * (tables + copies * others)
+    if plan.fused:  # one total, and a sum on each replica only if the products cannot wait for the update
+        gradients = 4 * others * (1 + copies if count > 1 or plan.recomputation else 1)
     held = sum(block.width for block in blocks) if plan.recomputation else sum(saved)
     in_flight = schedules.in_flight(plan.schedule, stage, len(plan.stages), count)
     activations = copies * value_bytes * (in_flight * held + (2 if plan.recomputation else 1) * max(saved))
@@ -59,16 +63,16 @@ def stage_bytes(plan: Plan, options: Options, workload: Workload, stage: int, bl
     return weights + moments + (gradients + activations if count > 1 or plan.fused else max(gradients, activations))
 
 
-def bytes_per_stage(plan: Plan, options: Options, workload: Workload) -> list[float]:
+def bytes_per_stage(plan: CpuPlan, options: Options, workload: Workload) -> list[float]:
     return [stage_bytes(plan, options, workload, stage, blocks) for stage, blocks in enumerate(plan.stages)]
 
 
-def fullest_device_bytes(plan: Plan, options: Options, workload: Workload) -> float:
+def fullest_device_bytes(plan: CpuPlan, options: Options, workload: Workload) -> float:
     needs = bytes_per_stage(plan, options, workload)
-    devices = [0] * len(needs) if plan.backend == "cpu" else plan.device_mapping
+    devices = plan.device_mapping if plan.on_gpu else [0] * len(needs)
     return RUNTIME_BYTES + max(sum(n for n, d in zip(needs, devices) if d == device) for device in set(devices))
 
 
-def idle_per_stage(plan: Plan, options: Options, workload: Workload) -> list[float]:
+def idle_per_stage(plan: CpuPlan, options: Options, workload: Workload) -> list[float]:
     costs = [sum(block.flops_per_token for block in stage) for stage in plan.stages]
-    return schedules.idle_shares(plan.schedule, costs, micro_batches(plan, options, workload))
+    return schedules.idle_fractions(plan.schedule, costs, micro_batches(plan, options, workload))

@@ -8,18 +8,20 @@ from __future__ import annotations
 import contextlib
 import importlib
 from concurrent.futures import Executor
-from typing import Any, Collection, ContextManager, Mapping, Sequence
+from typing import Any, Collection, ContextManager, Iterator, Mapping, Protocol, Sequence
 
-import tensorflow as tf
+import numpy as np
 
+from pipetune.backends.cpu.gradients import GradientSum
 from pipetune.backends.cpu.machine import this_machine
-from pipetune.backends.cpu.traced.programs import BlockPrograms
-from pipetune.backends.cpu.traced.updater import Updater
-from pipetune.backends.plan import Plan
+from pipetune.backends.cpu.plan import CpuPlan, has_fused_kernels
+from pipetune.backends.cpu.stage import BlockPasses
+from pipetune.backends.cpu.traced.programs import TracedBlock
+from pipetune.backends.cpu.traced.updater import TracedUpdater
+from pipetune.backends.engine import Job
+from pipetune.keras_extensions.functional import BlockLayer
 from pipetune.keras_extensions.tensorflow_start import collector_paused
-from pipetune.model.block import Block
-from pipetune.model.blueprint import parameters_of
-from pipetune.options.training import Options
+from pipetune.model.blocks import parameters_of
 from pipetune.utilities.errors import UserError
 
 
@@ -35,36 +37,50 @@ def _load_kernels() -> None:
         ) from None
 
 
+class Updater(Protocol):
+    """Holds the optimizer's moments, and makes the weight update from the stages' sums of gradients."""
+
+    def totals(self, sums: Sequence[GradientSum]) -> dict[str, Any]:
+        """Each weight's gradient over all micro-batches, replicas and stages, until the next call."""
+
+    def norm(self, gradients: Mapping[str, Any]) -> float: ...
+
+    def apply(
+        self, gradients: dict[str, Any], *, factor: float, rates: tuple[float, float], count: int, update: int
+    ) -> None:
+        """`factor` undoes the loss scale and clips. `rates` are the encoder's and the head's."""
+
+    def moments(self, group: str) -> Iterator[tuple[str, np.ndarray]]: ...
+
+    def set_moment(self, group: str, name: str, value: np.ndarray) -> None: ...
+
+    def weights_replaced(self) -> None:
+        """Called when the variables are assigned from outside."""
+
+
 class Implementations:
-    def __init__(self, plan: Plan, local_replicas: int) -> None:
+    """Makes the `BlockPasses` and the `Updater` that a plan calls for."""
+
+    def __init__(self, plan: CpuPlan, local_replicas: int) -> None:
         self._plan, self._cores = plan, this_machine().cores
-        self.lanes = min(self._cores, local_replicas * len(plan.stages))  # the threads that work at the same time
+        self.threads_at_work = min(self._cores, local_replicas * len(plan.stages))
         if plan.fused:
             _load_kernels()
 
-    def of(self, block: Block) -> Any:
-        if not (self._plan.fused and block.spec.is_gelu_encoder):
-            return BlockPrograms.of(block, xla=self._plan.xla)
+    def block_passes(self, layer: BlockLayer) -> BlockPasses:
+        if not (self._plan.fused and has_fused_kernels(layer.block)):
+            return TracedBlock.of(layer, xla=self._plan.xla)
         from pipetune.backends.cpu.fused.encoder import FusedEncoder
 
-        return FusedEncoder(block, self._cores // self.lanes)
+        return FusedEncoder(layer.block, self._cores // self.threads_at_work)
 
-    def updater(
-        self,
-        options: Options,
-        weights: Mapping[str, tf.Variable],
-        devices: Sequence[str],
-        threads: Executor,
-        sparse: Collection[str],
-        *,
-        lent: bool,
-    ) -> Any:
-        if not (self._plan.fused and options.optimizer_opts.name == "AdamW"):
-            return Updater(self._plan, options, weights, devices, threads, sparse)
+    def updater(self, job: Job, weights: Mapping[str, Any], threads: Executor, sparse: Collection[str]) -> Updater:
+        if not (self._plan.fused and job.options.optimizer_opts.name == "AdamW"):
+            return TracedUpdater(self._plan, job.options, weights, threads, sparse)
         from pipetune.backends.cpu.fused.updater import FusedUpdater
 
-        trainable = [parameter for parameter in parameters_of(self._plan.blocks) if parameter.trainable]
-        return FusedUpdater(options.optimizer_opts, trainable, weights, threads, self.lanes, sparse, lent=lent)
+        trainable = {p: weights[p.name] for p in parameters_of(self._plan.blocks) if p.trainable}
+        return FusedUpdater(job, trainable, threads, self.threads_at_work, sparse)
 
     def running(self) -> ContextManager[Any]:
         if not self._plan.fused:

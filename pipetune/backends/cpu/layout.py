@@ -1,20 +1,23 @@
-"""Chooses the host's layout. Shapes never depend on the data, so `--compile-only` compiles the real graphs."""
+"""Chooses the layout. Shapes never depend on the data, so `--compile-only` compiles the real graphs."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 from dataclasses import replace
-from typing import Iterator
+from typing import Iterator, Sequence
 
+from pipetune.backends.cluster import Cluster
 from pipetune.backends.cpu import estimates
 from pipetune.backends.cpu.machine import Machine
-from pipetune.backends.plan import Plan, Workload, WrittenLayout, check_precision, check_rows, written_layout
+from pipetune.backends.cpu.plan import CpuPlan, has_fused_kernels
+from pipetune.backends.plan import Workload, check_precision, check_rows, written_layout
 from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.packing import Shape
 from pipetune.model import stages as staging
-from pipetune.model.blueprint import model_width
+from pipetune.model.blocks import Block, model_width
 from pipetune.options.training import Options
+from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import UserError
 
 _MOST_CPU_REPLICAS = 4  # each costs a copy of the gradients, and makes every micro-batch smaller
@@ -25,23 +28,6 @@ _USABLE_MEMORY = 0.85
 _TOKENS_PER_SLOT = 8
 
 
-def plan_host(options: Options, workload: Workload, machine: Machine, backend: str, hosts: int = 1) -> Plan:
-    """The first of the layouts worth trying that fits in memory, or else the smallest."""
-    written = written_layout(options, workload.blocks)
-    planner = _Planner(options, workload, machine, backend, written, hosts)
-    plans = []
-    for plan in planner.candidates():
-        if estimates.fullest_device_bytes(plan, options, workload) <= planner.memory:
-            return planner.explained(plan)
-        plans.append(plan)
-    plan = planner.explained(min(plans, key=lambda plan: estimates.fullest_device_bytes(plan, options, workload)))
-    warning = (
-        f"This layout needs about {estimates.fullest_device_bytes(plan, options, workload) / 2**30:.1f} GB on a device "
-        f"that has {planner.memory / _USABLE_MEMORY / 2**30:.1f} GB, so it may run out of memory."
-    )
-    return replace(plan, notes=(*plan.notes, warning))
-
-
 def _remedy_for_kernels() -> str | None:
     """What keeps them from being compiled, as far as that shows without loading Numba."""
     if importlib.util.find_spec("numba") is None:
@@ -49,31 +35,46 @@ def _remedy_for_kernels() -> str | None:
     return "unset NUMBA_DISABLE_JIT" if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0") else None
 
 
-class _Planner:
-    def __init__(
-        self, options: Options, workload: Workload, machine: Machine, backend: str, written: WrittenLayout, hosts: int
-    ) -> None:
-        self.options, self.workload, self.machine = options, workload, machine
-        self.backend, self.written, self.hosts = backend, written, hosts
-        self.exact = options.layout == "exact"
-        self.size = options.global_batch.examples_per_update
-        self.xla = backend == "gpu" if options.xla is None else options.xla
-        self.wants_fusing = (
-            options.fused_kernels
-            and (backend, self._precision(), self.xla) == ("cpu", "float32", False)
-            and any(block.is_gelu_encoder for block in workload.blocks)
-        )
-        self.fused = self.wants_fusing and not _remedy_for_kernels()
-        self.memory = _USABLE_MEMORY * (machine.memory if backend == "cpu" else min(g.memory for g in machine.gpus))
+class Planner:
+    """Finds the fastest layout that fits a machine: on its GPUs if it is given with any, and otherwise on its cores."""
 
-    def candidates(self) -> Iterator[Plan]:
+    def __init__(self, options: Options, workload: Workload, machine: Machine, cluster: Cluster) -> None:
+        if cluster.poprun_replicas:
+            raise UserError(
+                f"poprun is for IPUs, but the back end is {options.backend}. Use TF_CONFIG for several hosts."
+            )
+        self.options, self.workload, self.machine, self.hosts = options, workload, machine, cluster.size
+        self.written = written_layout(options, workload.blocks)
+        self.on_gpu, self.exact = bool(machine.gpus), options.layout == "exact"
+        self.size = options.global_batch.examples_per_update
+        self.xla = self.on_gpu if options.xla is None else options.xla
+        suits_kernels = not self.on_gpu and not self.xla and self._precision() == "float32"
+        self.wants_fusing = options.fused_kernels and suits_kernels and any(map(has_fused_kernels, workload.blocks))
+        self.fused = self.wants_fusing and not _remedy_for_kernels()
+        self.memory = min((gpu.memory for gpu in machine.gpus), default=machine.memory)
+
+    def plan(self) -> CpuPlan:
+        """The first of the layouts worth trying that fits in memory, or else the smallest."""
+        tried = []
+        for plan in self._candidates():
+            need = estimates.fullest_device_bytes(plan, self.options, self.workload)
+            if need <= _USABLE_MEMORY * self.memory:
+                return self._with_notes(plan)
+            tried.append((need, plan))
+        need, plan = min(tried, key=lambda entry: entry[0])
+        return self._with_notes(plan).with_note(
+            f"This layout needs about {need / 2**30:.1f} GB on a device that has {self.memory / 2**30:.1f} GB, so it "
+            "may run out of memory."
+        )
+
+    def _candidates(self) -> Iterator[CpuPlan]:
         """From the fastest to the one that needs least memory."""
         chosen = self.options.enable_recomputation
         full = _STATIC_TOKENS if self.xla else _FREE_TOKENS
         for recomputation in (False, True) if chosen is None else (chosen,):
             for mapping, replicas in self._arrangements():
                 for tokens in (full, full // 2, full // 4):
-                    yield self._plan(mapping, replicas * self.hosts, tokens, recomputation)
+                    yield self._candidate(mapping, replicas * self.hosts, tokens, recomputation)
 
     def _arrangements(self) -> Iterator[tuple[list[int], int]]:
         """(device mapping, replicas on this host)"""
@@ -85,7 +86,7 @@ class _Planner:
             )
         local = max(1, (asked or 1) // self.hosts)
         mapping = self.written.device_mapping
-        if self.backend == "cpu":
+        if not self.on_gpu:
             if self.exact:
                 yield mapping or [0], local
                 return
@@ -104,16 +105,15 @@ class _Planner:
             yield mapping, local
             if self.exact:
                 return
-        for count in range(
-            1, min(gpus // local if self.exact else gpus, staging.most_stages(self.workload.blocks)) + 1
-        ):
+        most_stages = min(gpus // local if self.exact else gpus, staging.most_stages(self.workload.blocks))
+        for count in range(1, most_stages + 1):
             useful = max(1, min(gpus // count, self.size // (_FEWEST_EXAMPLES_PER_GPU * self.hosts)))
             yield list(range(count)), local if self.exact else useful
 
     def _precision(self) -> str:
         if self.options.precision != "auto":
             return check_precision(self.options.precision, self.workload)
-        if self.backend == "cpu":
+        if not self.on_gpu:
             return "float32"
         if all(gpu.has_bfloat16 for gpu in self.machine.gpus):
             return "mixed_bfloat16"
@@ -122,9 +122,10 @@ class _Planner:
     def _batching(self, stages: int, replicas: int, tokens: int) -> Batching:
         batch, workload, packing = self.options.global_batch, self.workload, self.options.packing
         rows, depth = (batch.micro_batch_size, batch.grad_acc_steps_per_replica) if self.exact else (None, None)
-        share = -(-self.size // replicas)
+        share = ceil_div(self.size, replicas)
         as_written = bool(rows or depth)
-        depth = depth or (-(-share // rows) if rows else 1 if stages == 1 else _MICRO_BATCHES_PER_STAGE * stages)
+        usual_depth = 1 if stages == 1 else _MICRO_BATCHES_PER_STAGE * stages
+        depth = depth or (ceil_div(share, rows) if rows else usual_depth)
         if not self.xla:
             scale = 2 * model_width(workload.blocks) + 150  # measured on BERT-Tiny and BERT-base
             if self.fused and not as_written:
@@ -132,17 +133,17 @@ class _Planner:
             return Batching(replicas, packing, None, depth, rows, None if as_written else tokens, scale)
         length = workload.max_length
         check_rows(rows, workload)
-        by_count = -(-share // depth)
+        by_count = ceil_div(share, depth)
         rows = rows or max(workload.most_segments, by_count if as_written else min(by_count, tokens // length))
         most = min(self.size * workload.most_segments, workload.most_slots or length, length // _TOKENS_PER_SLOT)
         slots = max(1, most) if packing else 1
         return Batching(replicas, packing, Shape(rows, length, slots), depth)
 
-    def _plan(self, mapping: list[int], replicas: int, tokens: int, recomputation: bool) -> Plan:
+    def _candidate(self, mapping: list[int], replicas: int, tokens: int, recomputation: bool) -> CpuPlan:
         blocks = self.workload.blocks
         listed = self.written.stages if mapping == self.written.device_mapping else None
-        plan = Plan(
-            backend=self.backend,
+        plan = CpuPlan(
+            backend="gpu" if self.on_gpu else "cpu",
             stages=listed or staging.balance(blocks, len(mapping)),
             device_mapping=mapping,
             schedule=self.options.pipeline.schedule or "1f1b",
@@ -152,20 +153,19 @@ class _Planner:
             batching=self._batching(len(mapping), replicas, tokens),
             fused=self.fused,
         )
-        if listed or self.backend == "cpu":
+        if listed or not self.on_gpu:
             return plan
-        room = self.memory - estimates.RUNTIME_BYTES
-        stages = staging.balance(
-            blocks,
-            len(mapping),
-            lambda stage, own: max(0, estimates.stage_bytes(plan, self.options, self.workload, stage, own) - room),
-        )
-        return replace(plan, stages=stages)
+        room = _USABLE_MEMORY * self.memory - estimates.RUNTIME_BYTES
 
-    def explained(self, plan: Plan) -> Plan:
+        def excess(index: int, stage: Sequence[Block]) -> float:
+            return max(0, estimates.stage_bytes(plan, self.options, self.workload, index, stage) - room)
+
+        return replace(plan, stages=staging.balance(blocks, len(mapping), excess))
+
+    def _with_notes(self, plan: CpuPlan) -> CpuPlan:
         """With a note, if the plan is not what the options spell out."""
         if self.wants_fusing and not self.fused:
-            plan = replace(plan, notes=(f"A CPU is faster with fused kernels: {_remedy_for_kernels()}",))
+            plan = plan.with_note(f"A CPU is faster with fused kernels: {_remedy_for_kernels()}")
         batch, written = self.options.global_batch, self.written
         asked = []
         if written.device_mapping and written.device_mapping != plan.device_mapping:
@@ -180,9 +180,8 @@ class _Planner:
             asked.append(f"accumulation {batch.grad_acc_steps_per_replica}")
         if self.exact or not asked:
             return plan
-        here = f"{self.machine.cores} CPU cores" if self.backend == "cpu" else f"{len(self.machine.gpus)} GPUs"
-        note = (
+        here = f"{len(self.machine.gpus)} GPUs" if self.on_gpu else f"{self.machine.cores} CPU cores"
+        return plan.with_note(
             f"The config asks for {'; '.join(asked)}. Folded onto {here}, with the same {self.size} examples per "
             "update; --layout exact runs it as written."
         )
-        return replace(plan, notes=(*plan.notes, note))

@@ -10,15 +10,21 @@ from pathlib import Path
 
 import psutil
 
+from pipetune.utilities.arithmetic import ceil_div
+
 
 @dataclass(frozen=True)
 class Gpu:
+    """One card, as the driver lists it."""
+
     memory: int  # bytes
     has_bfloat16: bool
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The cores, memory and GPUs that this process may use."""
+
     cores: int
     memory: int  # bytes
     gpus: tuple[Gpu, ...] = ()
@@ -35,7 +41,7 @@ def _cores() -> int:
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     quota = _container_limits("cpu.max")
-    return max(1, min(allowed, -(-quota[0] // quota[1]) if quota else allowed))
+    return max(1, min(allowed, ceil_div(*quota) if quota else allowed))
 
 
 def _gpus() -> tuple[Gpu, ...]:

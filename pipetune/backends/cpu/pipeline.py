@@ -5,24 +5,25 @@ from __future__ import annotations
 import queue
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.cpu import schedules
 from pipetune.backends.cpu.gradients import GradientSum
 from pipetune.backends.cpu.stage import StageGraph, StagePass, Values
-from pipetune.backends.engine import Span
+from pipetune.backends.engine import Outputs, Span
 from pipetune.backends.plan import Plan
-from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.batches import ByReplica, MicroBatch
+
+LossGradient = Callable[[MicroBatch, Values], Values]  # the outputs' gradients, from the outputs
 
 
 class _Abandoned(Exception):
     """Another stage failed."""
 
 
-class _Links:
+class _Queues:
     """The inboxes of one run of the pipeline. They are unbounded, so that only reading can block."""
 
     def __init__(self, replicas: int, stages: int) -> None:
@@ -52,26 +53,28 @@ class _Links:
 
 
 class Pipeline:
+    """Passes micro-batches through all stages of this process's replicas. `devices` is [replica][stage]."""
+
     def __init__(self, plan: Plan, graphs: Sequence[StageGraph], devices: Sequence[Sequence[str]]) -> None:
         self._plan, self._graphs, self._devices = plan, graphs, devices
         # Exactly one thread per stage: with fewer, a stage would wait for one that cannot start.
         self.threads = ThreadPoolExecutor(len(devices) * len(graphs), thread_name_prefix="pipetune-stage")
         self.spans: list[Span] = []  # of the last update, in `time.perf_counter` seconds
 
-    def _run(self, work: Callable[[int, int, StagePass, _Links], Any], weights: Mapping[str, tf.Tensor]) -> list[Any]:
+    def _run(self, work: Callable[[int, int, StagePass, _Queues], Any], weights: Values) -> list[Any]:
         """The result of `work` on each stage of each replica, or the error of the stage that failed."""
-        links = _Links(len(self._devices), len(self._graphs))
+        queues = _Queues(len(self._devices), len(self._graphs))
 
         def guarded(replica: int, stage: int) -> Any:
             device = self._devices[replica][stage]
             try:
                 with tf.device(device):
-                    own = StagePass(self._graphs[stage], device, weights, recompute=self._plan.recomputation)
-                    return work(replica, stage, own, links)
+                    stage_pass = StagePass(self._graphs[stage], device, weights, recompute=self._plan.recomputation)
+                    return work(replica, stage, stage_pass, queues)
             except _Abandoned:
                 return None
             except BaseException:
-                links.abandon()
+                queues.abandon()
                 raise
 
         places = [(replica, stage) for replica in range(len(self._devices)) for stage in range(len(self._graphs))]
@@ -79,50 +82,46 @@ class Pipeline:
         try:
             wait(futures)
         except BaseException:
-            links.abandon()
+            queues.abandon()
             raise
         return [future.result() for future in futures]
 
-    def gradients(
-        self,
-        shares: Sequence[Sequence[MicroBatch]],
-        weights: Mapping[str, tf.Tensor],
-        loss_gradient: Callable[[MicroBatch, tf.Tensor], tf.Tensor],
-    ) -> list[GradientSum]:
-        """Runs one update's micro-batches, `shares[replica]`, forward and backward."""
+    def gradients(self, micro_batches: ByReplica, weights: Values, loss_gradient: LossGradient) -> list[GradientSum]:
+        """Runs one update's `micro_batches[replica]` forward and backward."""
         stages = len(self._graphs)
         self.spans = []
 
-        def work(replica: int, stage: int, own: StagePass, links: _Links) -> GradientSum:
-            batches = shares[replica]
-            own.gradients.may_put_off = len(batches) == 1 and not self._plan.recomputation
+        def work(replica: int, stage: int, stage_pass: StagePass, queues: _Queues) -> GradientSum:
+            batches = micro_batches[replica]
+            stage_pass.gradients.may_defer = len(batches) == 1 and not self._plan.recomputation
             from_loss: dict[int, Values] = {}
             for kind, index in schedules.steps(self._plan.schedule, stage, stages, len(batches)):
-                has_own = kind == schedules.BACKWARD and stage == stages - 1
-                received = from_loss.pop(index) if has_own else links.receive(replica, stage, kind)
+                starts_from_loss = kind == schedules.BACKWARD and stage == stages - 1
+                received = from_loss.pop(index) if starts_from_loss else queues.receive(replica, stage, kind)
                 start = time.perf_counter()
                 if kind == schedules.BACKWARD:
-                    links.send(replica, stage - 1, kind, own.backward(index, received))
+                    queues.send(replica, stage - 1, kind, stage_pass.backward(index, received))
                 else:
-                    values = own.forward(index, received, batches[index].inputs)
-                    links.send(replica, stage + 1, kind, values)
+                    values = stage_pass.forward(index, received, batches[index].inputs)
+                    queues.send(replica, stage + 1, kind, values)
                     if stage == stages - 1:
-                        from_loss[index] = {key: loss_gradient(batches[index], out) for key, out in values.items()}
+                        from_loss[index] = loss_gradient(batches[index], values)
                 self.spans.append(Span(replica, stage, kind, start, time.perf_counter()))
-            return own.gradients
+            return stage_pass.gradients
 
         return self._run(work, weights)
 
-    def outputs(self, batches: Sequence[MicroBatch], weights: Mapping[str, tf.Tensor]) -> list[np.ndarray]:
-        """The model's output for each of `batches`, without dropout."""
-        results: dict[int, tf.Tensor] = {}
+    def outputs(self, batches: Sequence[MicroBatch], weights: Values) -> list[Outputs]:
+        """The model's outputs for each of `batches`, without dropout."""
+        results: dict[int, Values] = {}
 
-        def work(replica: int, stage: int, own: StagePass, links: _Links) -> None:
+        def work(replica: int, stage: int, stage_pass: StagePass, queues: _Queues) -> None:
             for index in range(replica, len(batches), len(self._devices)):
-                values = own.infer(links.receive(replica, stage, schedules.FORWARD), batches[index].inputs)
-                links.send(replica, stage + 1, schedules.FORWARD, values)
+                received = queues.receive(replica, stage, schedules.FORWARD)
+                values = stage_pass.forward(None, received, batches[index].inputs)
+                queues.send(replica, stage + 1, schedules.FORWARD, values)
                 if stage == len(self._graphs) - 1:
-                    (results[index],) = values.values()
+                    results[index] = values
 
         self._run(work, weights)
-        return [results[index].numpy() for index in range(len(batches))]
+        return [{name: output.numpy() for name, output in results[index].items()} for index in range(len(batches))]

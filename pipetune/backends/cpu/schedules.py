@@ -17,7 +17,9 @@ FORWARD, BACKWARD = "forward", "backward"
 
 
 class Step(NamedTuple):
-    kind: str
+    """One pass of one micro-batch through a stage."""
+
+    kind: str  # FORWARD or BACKWARD
     micro_batch: int
 
 
@@ -27,6 +29,7 @@ def in_flight(schedule: str, stage: int, stages: int, micro_batches: int) -> int
 
 
 def steps(schedule: str, stage: int, stages: int, micro_batches: int) -> list[Step]:
+    """Both passes of every micro-batch, in the order in which this stage runs them."""
     if schedule == "fill_drain":
         forward = [Step(FORWARD, index) for index in range(micro_batches)]
         return forward + [Step(BACKWARD, index) for index in reversed(range(micro_batches))]
@@ -39,7 +42,7 @@ def steps(schedule: str, stage: int, stages: int, micro_batches: int) -> list[St
     return order
 
 
-def idle_shares(schedule: str, costs: Sequence[float], micro_batches: int) -> list[float]:
+def idle_fractions(schedule: str, costs: Sequence[float], micro_batches: int) -> list[float]:
     """Each stage's idle share of an update, if a forward pass takes its cost and a backward pass twice that."""
     count = len(costs)
     waiting = [steps(schedule, stage, count, micro_batches)[::-1] for stage in range(count)]

@@ -3,71 +3,76 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping
+from typing import Any, Callable, Dict, Mapping, Protocol, Sequence
 
 import tensorflow as tf
 
 from pipetune.backends.cpu.devices import on_device
 from pipetune.backends.cpu.gradients import GradientSum
-from pipetune.backends.cpu.traced.programs import spec_of
 from pipetune.backends.plan import Plan
-from pipetune.model.block import Block
+from pipetune.keras_extensions.functional import BlockLayer
+from pipetune.model.blocks import Block
 
-if TYPE_CHECKING:
-    from pipetune.backends.cpu.fused.encoder import FusedEncoder
-    from pipetune.backends.cpu.traced.programs import BlockPrograms
+Values = Dict[str, tf.Tensor]  # what blocks read and write, or its gradients, by name
 
-# Tensors of the functional graph, or their gradients, by key: a model input's name, or block/output number.
-Values = Dict[str, tf.Tensor]
+
+class BlockPasses(Protocol):
+    """One block, traced or fused. Its `arguments` are all its weights and then all that it reads, in its own order."""
+
+    sparse_roles: frozenset[str]  # the tables whose gradients are (rows, indices); known once training is prepared
+
+    def prepare(self, *, training: bool) -> None:
+        """Called before the passes, and by one thread alone."""
+
+    def infer(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """What the block writes, without dropout."""
+
+    def forward(self, arguments: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
+        """What the block writes, and what `backward` needs."""
+
+    def backward(self, saved: Any, upstream: Sequence[tf.Tensor]) -> tuple[list[Any], list[tf.Tensor]]:
+        """The gradients of the trainable weights and of the float inputs, from those of the float outputs."""
 
 
 @dataclass(frozen=True)
 class Node:
-    programs: BlockPrograms | FusedEncoder
-    weights: list[str]  # Hugging Face names, in the order of the programs' arguments
+    """A block of a stage, with what runs it and the names of the arrays that have gradients."""
+
+    block: Block
+    passes: BlockPasses
     trainable: list[str]
-    inputs: list[str]
-    outputs: list[str]
     float_inputs: list[str]
     float_outputs: list[str]
 
 
 @dataclass(frozen=True)
 class StageGraph:
+    """A stage's blocks, and what crosses its borders."""
+
     nodes: list[Node]
-    fed: list[str]  # the model inputs that it reads; they come straight from the host
-    handed_on: list[str]  # what later stages read, or in the last stage the model's output
-
-    @property
-    def weights(self) -> list[str]:
-        return list(dict.fromkeys(name for node in self.nodes for name in node.weights))
+    fed: set[str]  # what it reads straight from the micro-batch
+    handed_on: set[str]  # what later stages read, or in the last stage the model's outputs
 
 
-def cut_model(
-    model: Any, variables: Mapping[str, Any], plan: Plan, programs_of: Callable[[Block], Any]
-) -> list[StageGraph]:
-    keys = {id(tensor): name for name, tensor in model.input.items()}
-    names = {id(variable): name for name, variable in variables.items()}
+def cut_model(model: Any, plan: Plan, passes_of: Callable[[BlockLayer], BlockPasses]) -> list[StageGraph]:
+    def floats(names: Sequence[str], tensors: Sequence[Any]) -> list[str]:
+        return [name for name, tensor in zip(names, tensors) if tf.as_dtype(tensor.dtype).is_floating]
 
     def node_of(block: Block) -> Node:
-        inputs, outputs = tf.nest.flatten(block.input), tf.nest.flatten(block.output)
-        keys.update({id(tensor): f"{block.name}/{index}" for index, tensor in enumerate(outputs)})
-        trainable = [names[id(variable)] for variable in block.trainable_variables]
-        return Node(
-            programs_of(block),
-            trainable + [names[id(variable)] for variable in block.non_trainable_variables],
-            trainable,
-            *([keys[id(t)] for t in tensors] for tensors in (inputs, outputs)),
-            *([keys[id(t)] for t in tensors if spec_of(t).dtype.is_floating] for tensors in (inputs, outputs)),
-        )
+        layer = model.get_layer(block.name)
+        trainable = [parameter.name for parameter in block.parameters.values() if parameter.trainable]
+        inputs, outputs = floats(block.reads, layer.input), floats(block.writes, layer.output)
+        return Node(block, passes_of(layer), trainable, inputs, outputs)
 
-    nodes = [[node_of(model.get_layer(block.name)) for block in stage] for stage in plan.stages]
     graphs: list[StageGraph] = []
-    needed = {keys[id(model.outputs[0])]}
-    for own in reversed(nodes):
-        read = {key for node in own for key in node.inputs}
-        graphs.insert(0, StageGraph(own, sorted(read & set(model.input)), sorted(needed)))
-        needed = (needed | read) - set(model.input) - {key for node in own for key in node.outputs}
+    needed = set(plan.blocks[-1].outputs)
+    for index, stage in reversed(list(enumerate(plan.stages))):
+        handed_on = needed
+        for block in reversed(stage):
+            needed = (needed - set(block.writes)) | set(block.reads)
+        written_earlier = {name for earlier in plan.stages[:index] for block in earlier for name in block.writes}
+        graphs.insert(0, StageGraph([node_of(block) for block in stage], needed - written_earlier, handed_on))
+        needed &= written_earlier
     return graphs
 
 
@@ -76,43 +81,38 @@ class StagePass:
 
     def __init__(self, graph: StageGraph, device: str, weights: Mapping[str, tf.Tensor], *, recompute: bool) -> None:
         self._graph, self._device, self._recompute = graph, device, recompute
-        self._weights = [[on_device(weights[name], device) for name in node.weights] for node in graph.nodes]
+        self._weights = [[on_device(weights[p.name], device) for p in n.block.parameters.values()] for n in graph.nodes]
         self._saved: dict[int, list[Any]] = {}
         self.gradients = GradientSum()
 
     def _local(self, tensors: Values) -> Values:
-        return {key: on_device(tensor, self._device) for key, tensor in tensors.items()}
+        return {name: on_device(tensor, self._device) for name, tensor in tensors.items()}
 
-    def _gather(self, received: Values, inputs: Mapping[str, Any]) -> Values:
-        return self._local({**received, **{name: tf.constant(inputs[name]) for name in self._graph.fed}})
-
-    def infer(self, received: Values, inputs: Mapping[str, Any]) -> Values:
-        values = self._gather(received, inputs)
+    def forward(self, micro_batch: int | None, received: Values, inputs: Mapping[str, Any]) -> Values:
+        """What the stage hands on. Without a number for the micro-batch it only predicts, and saves nothing."""
+        values = self._local({**received, **{name: tf.constant(inputs[name]) for name in self._graph.fed}})
         for node, weights in zip(self._graph.nodes, self._weights):
-            values.update(zip(node.outputs, node.programs.infer(*weights, *(values[key] for key in node.inputs))))
-        return {key: values[key] for key in self._graph.handed_on}
-
-    def forward(self, micro_batch: int, received: Values, inputs: Mapping[str, Any]) -> Values:
-        values = self._gather(received, inputs)
-        saved = self._saved[micro_batch] = []
-        for node, weights in zip(self._graph.nodes, self._weights):
-            arguments = [*weights, *(values[key] for key in node.inputs)]
-            outputs, for_backward = node.programs.forward(arguments)
-            # The seed is among the arguments, so a second pass draws the same dropout masks.
-            saved.append(arguments if self._recompute else for_backward)
-            values.update(zip(node.outputs, outputs))
-            del for_backward
-        return {key: values[key] for key in self._graph.handed_on}
+            arguments = [*weights, *(values[name] for name in node.block.reads)]
+            if micro_batch is None:
+                outputs = node.passes.infer(arguments)
+            else:
+                outputs, saved = node.passes.forward(arguments)
+                # The seed is among the arguments, so a second pass draws the same dropout masks.
+                self._saved.setdefault(micro_batch, []).append(arguments if self._recompute else saved)
+                del saved
+            values.update(zip(node.block.writes, outputs))
+        return {name: values[name] for name in self._graph.handed_on}
 
     def backward(self, micro_batch: int, received: Values) -> Values:
         """Adds to `gradients`, and returns the gradients of what earlier stages handed on."""
         upstream = self._local(received)
-        saved = self._saved.pop(micro_batch)
+        stack = self._saved.pop(micro_batch)
         for node in reversed(self._graph.nodes):
-            kept: Any = node.programs.forward(saved.pop())[1] if self._recompute else saved.pop()
-            of_weights, of_inputs = node.programs.backward(kept, [upstream.pop(key) for key in node.float_outputs])
-            self.gradients.add(node.trainable, of_weights)
-            del kept, of_weights  # or they would outlast the next block's pass
-            for key, gradient in zip(node.float_inputs, of_inputs):
-                upstream[key] = upstream[key] + gradient if key in upstream else gradient
+            saved = node.passes.forward(stack.pop())[1] if self._recompute else stack.pop()
+            grad_outputs = [upstream.pop(name) for name in node.float_outputs]
+            grad_weights, grad_inputs = node.passes.backward(saved, grad_outputs)
+            self.gradients.add(node.trainable, grad_weights)
+            del saved, grad_outputs, grad_weights  # or they would outlast the next block's pass
+            for name, gradient in zip(node.float_inputs, grad_inputs):
+                upstream[name] = upstream[name] + gradient if name in upstream else gradient
         return upstream

@@ -44,6 +44,8 @@ def _strategy() -> tf.distribute.Strategy:
 
 
 class Workers:
+    """Joins the cluster, and then sums tensors over all its workers."""
+
     def __init__(self) -> None:
         strategy = _strategy()
 

@@ -6,16 +6,18 @@ from dataclasses import replace
 from typing import Iterator, Sequence
 
 from pipetune.backends.cluster import Cluster
-from pipetune.backends.ipu import estimates, rules
+from pipetune.backends.ipu import rules
 from pipetune.backends.plan import Plan, Workload, WrittenLayout, check_precision, check_rows, written_layout
 from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.packing import Shape
 from pipetune.model import stages as staging
-from pipetune.model.blueprint import BlockSpec, parameter_count, parameters_of
+from pipetune.model.blocks import Block, parameter_count, parameters_of
 from pipetune.options.training import Options
 from pipetune.utilities import wording
+from pipetune.utilities.arithmetic import ceil_div, round_up
 from pipetune.utilities.errors import UserError
 
+CHIP_BYTES = 900 * 2**20
 _SHORTEST_PACKED_ROW = 128
 _LENGTH_STEP = 16
 _TOKENS_PER_SLOT = 6
@@ -23,8 +25,30 @@ _COMFORTABLE_SHARE = 0.45  # of a chip, for the lower bound: about what Graphcor
 _TRAINING_BYTES_PER_PARAMETER = 6
 
 
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+class IpuPlan(Plan):
+    """A layout whose every update has the same depth: `batching.micro_batches` on each replica."""
+
+    @property
+    def features(self) -> list[str]:
+        return [f"depth {self.batching.micro_batches}"]
+
+
+def least_bytes_per_ipu(plan: Plan, options: Options) -> list[int]:
+    """A lower bound. Code and temporaries come on top, so only compiling shows that a model fits."""
+    shape = plan.batching.shape
+    assert shape is not None
+    needs = []
+    for device in range(plan.devices_per_replica):
+        blocks = [block for stage, ipu in zip(plan.stages, plan.device_mapping) if ipu == device for block in stage]
+        need = parameter_count(blocks) * (2 if plan.precision == "float16" else 4)
+        if options.do_training:
+            moments = 0 if options.optimizer_state_offchip else len(options.optimizer_opts.moment_names)
+            need += 4 * (1 + moments) * sum(p.size for p in parameters_of(blocks) if p.trainable)  # 1: the accumulator
+            saved = [block.saved_per_token + block.attention_heads * shape.length for block in blocks]
+            values = max(saved) if plan.recomputation else sum(saved)  # of one micro-batch
+            need += int(values * shape.rows * shape.length * (4 if plan.precision == "float32" else 2))
+        needs.append(need)
+    return needs
 
 
 def _replicas(options: Options, cluster: Cluster) -> int:
@@ -49,7 +73,7 @@ def _shape(options: Options, workload: Workload) -> Shape:
         check_rows(rows, workload)
     shortest, longest = workload.segment_lengths or (1, length)
     if options.layout == "auto":
-        length = min(length, max(_round_up(longest, _LENGTH_STEP), _SHORTEST_PACKED_ROW * options.packing))
+        length = min(length, max(round_up(longest, _LENGTH_STEP), _SHORTEST_PACKED_ROW if options.packing else 0))
     segments = min(options.global_batch.examples_per_update * workload.most_segments, workload.most_slots or length)
     slots = max(1, min(segments, length // max(shortest, _TOKENS_PER_SLOT))) if options.packing else 1
     return Shape(max(rows or 1, workload.most_segments), length, slots)
@@ -61,10 +85,10 @@ def _depth(options: Options, workload: Workload, batching: Batching, multiple: i
     written = options.global_batch.grad_acc_steps_per_replica
     if workload.feed is None:
         rows = options.global_batch.examples_per_update * workload.most_segments
-        return _round_up(written or -(-rows // (batching.shape.rows * batching.replicas)), multiple)
+        return round_up(written or ceil_div(rows, batching.shape.rows * batching.replicas), multiple)
     feed = workload.feed(batching)
     fullest = max(len(feed.rows(update)) for update in range(len(feed.order)))
-    needed = _round_up(-(-fullest // batching.replicas), multiple)
+    needed = round_up(ceil_div(fullest, batching.replicas), multiple)
     if options.layout == "auto" or not written:
         return needed
     if written < needed:
@@ -75,15 +99,15 @@ def _depth(options: Options, workload: Workload, batching: Batching, multiple: i
     return written
 
 
-def _balanced(blocks: Sequence[BlockSpec], count: int) -> staging.Stages:
-    room = _COMFORTABLE_SHARE * estimates.CHIP_BYTES
-    return staging.balance(
-        blocks, count, lambda _, own: max(0, _TRAINING_BYTES_PER_PARAMETER * parameter_count(own) - room)
-    )
+def _balanced(blocks: Sequence[Block], count: int) -> staging.Stages:
+    def excess(index: int, stage: Sequence[Block]) -> float:
+        return max(0, _TRAINING_BYTES_PER_PARAMETER * parameter_count(stage) - _COMFORTABLE_SHARE * CHIP_BYTES)
+
+    return staging.balance(blocks, count, excess)
 
 
 def _arrangements(
-    options: Options, blocks: Sequence[BlockSpec], written: WrittenLayout
+    options: Options, blocks: Sequence[Block], written: WrittenLayout
 ) -> Iterator[tuple[staging.Stages, list[int]]]:
     """(stages, device mapping), from the fewest IPUs to the most"""
     # A head that reuses the word table must come back to the first IPU.
@@ -95,24 +119,23 @@ def _arrangements(
         return
     yield [list(blocks)], [0]
     for count in (2, 4, 8, 16):
-        if count + comes_back <= staging.most_stages(blocks):
-            stages = [*_balanced(blocks[:-1], count), [blocks[-1]]] if comes_back else _balanced(blocks, count)
-            yield stages, [*range(count), *[0] * comes_back]
+        if comes_back and count < staging.most_stages(blocks):
+            yield [*_balanced(blocks[:-1], count), [blocks[-1]]], [*range(count), 0]
+        elif not comes_back and count <= staging.most_stages(blocks):
+            yield _balanced(blocks, count), list(range(count))
 
 
-def plan_ipu(options: Options, workload: Workload, cluster: Cluster) -> Plan:
+def plan_layout(options: Options, workload: Workload, cluster: Cluster) -> Plan:
     written = written_layout(options, workload.blocks)
     schedule = options.pipeline.schedule or "fill_drain"
-    if written.stage_count:
-        rules.check_written_depth(options, schedule, written.stage_count)
+    if written.device_mapping:
+        rules.check_written_depth(options, schedule, len(written.device_mapping))
     fastest = "float32" if workload.float16_objection else "float16"
     precision = check_precision(fastest if options.precision == "auto" else options.precision, workload)
     batching = Batching(_replicas(options, cluster), options.packing, _shape(options, workload))
     for stages, mapping in _arrangements(options, workload.blocks, written):
-        plan = Plan(
-            "ipu", stages, mapping, schedule, precision, options.enable_recomputation is not False, True, batching
-        )
-        if max(estimates.least_bytes_per_ipu(plan, options)) <= 1.1 * _COMFORTABLE_SHARE * estimates.CHIP_BYTES:
+        plan = IpuPlan("ipu", stages, mapping, schedule, precision, options.enable_recomputation is not False, batching)
+        if max(least_bytes_per_ipu(plan, options)) <= 1.1 * _COMFORTABLE_SHARE * CHIP_BYTES:
             break
     if options.layout == "exact":
         rules.check_written_depth(options, schedule, len(plan.stages))
@@ -123,10 +146,10 @@ def plan_ipu(options: Options, workload: Workload, cluster: Cluster) -> Plan:
 
 
 def _check_memory(plan: Plan, options: Options) -> None:
-    for device, need in enumerate(estimates.least_bytes_per_ipu(plan, options)):
-        if need > estimates.CHIP_BYTES:
+    for device, need in enumerate(least_bytes_per_ipu(plan, options)):
+        if need > CHIP_BYTES:
             raise UserError(
-                f"IPU {device} needs at least {wording.size(need)}, and has {wording.size(estimates.CHIP_BYTES)}. "
+                f"IPU {device} needs at least {wording.size(need)}, and has {wording.size(CHIP_BYTES)}. "
                 "Spread --pipeline.stages over more IPUs, lower --global-batch.micro-batch-size or --max-seq-length, "
                 "or use --precision float16 with --optimizer-state-offchip and --enable-recomputation."
             )

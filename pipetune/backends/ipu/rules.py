@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from pipetune.backends.plan import Plan
-from pipetune.model.blueprint import BlockSpec
+from pipetune.model.blocks import Block
 from pipetune.options.training import Options
+from pipetune.utilities.arithmetic import round_up
 from pipetune.utilities.errors import UserError
 
 SDK_SCHEDULES = {"fill_drain": "Grouped", "1f1b": "Interleaved", "sequential": "Sequential"}
@@ -37,7 +38,7 @@ def check_written_depth(options: Options, schedule: str, stages: int) -> None:
     if options.do_training and depth and depth % multiple:
         raise UserError(
             f"global_batch.grad_acc_steps_per_replica is {depth}, but the {SDK_SCHEDULES[schedule]} schedule over "
-            f"{stages} stages needs a multiple of {multiple}. Use {-(-depth // multiple) * multiple}; "
+            f"{stages} stages needs a multiple of {multiple}. Use {round_up(depth, multiple)}; "
             "--global-batch.size sets the examples per update on its own."
         )
 
@@ -46,10 +47,7 @@ def check(plan: Plan, options: Options) -> None:
     _check_pipeline(plan, options)
     _check_memory_options(plan, options)
     _check_shared_weights(plan)
-    ipu = options.ipu_config
-    if plan.precision == "mixed_bfloat16":
-        raise UserError("The IPU has no bfloat16. Use --precision float16, mixed_float16 or float32.")
-    if options.compile_only and ipu.use_ipu_model:
+    if options.compile_only and options.ipu_config.use_ipu_model:
         raise UserError("The emulator cannot save executables. Drop --compile-only or --ipu-config.use-ipu-model.")
     total = ipus_per_replica(plan.device_mapping) * plan.batching.replicas
     if total & (total - 1):
@@ -99,7 +97,7 @@ def _check_memory_options(plan: Plan, options: Options) -> None:
 
 
 def _check_shared_weights(plan: Plan) -> None:
-    first_user: dict[str, tuple[BlockSpec, int]] = {}
+    first_user: dict[str, tuple[Block, int]] = {}
     for stage, device in zip(plan.stages, plan.device_mapping):
         for block in stage:
             for parameter in block.parameters.values():

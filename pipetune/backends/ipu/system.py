@@ -10,7 +10,8 @@ from tensorflow.python import ipu
 from tensorflow.python.ipu.gradient_accumulation import GradientAccumulationReductionMethod
 
 from pipetune.backends.cluster import Cluster
-from pipetune.backends.ipu import rules, sdk
+from pipetune.backends.ipu import rules
+from pipetune.backends.ipu.backend import HOW_TO_ENABLE
 from pipetune.backends.plan import Plan
 from pipetune.keras_extensions.tensorflow_start import native_noise_hidden
 from pipetune.options.training import Options
@@ -22,10 +23,8 @@ _CROSS_REPLICA_SUM_BUFFER_BYTES = 10 * 2**20
 def _matmul_options(plan: Plan, options: Options, device: int) -> dict[str, str]:
     partials = options.matmul_partials_type or ("float" if plan.precision == "float32" else "half")
     proportions = options.ipu_config.matmul_available_memory_proportion_per_pipeline_stage
-    return {
-        "partialsType": partials,
-        **({"availableMemoryProportion": str(proportions[device])} if proportions else {}),
-    }
+    memory = {"availableMemoryProportion": str(proportions[device])} if proportions else {}
+    return {"partialsType": partials, **memory}
 
 
 def _configuration(plan: Plan, options: Options) -> Any:
@@ -47,9 +46,7 @@ def _configuration(plan: Plan, options: Options) -> Any:
     behaviour.inv = behaviour.div0 = behaviour.oflo = options.fp_exceptions
     config.experimental.enable_prng_stability = rounds_at_random and plan.batching.replicas > 1
     config.device_connection.enable_remote_buffers = True
-    config.device_connection.type = (
-        ipu.config.DeviceConnectionType.ON_DEMAND
-    )  # others may use the IPUs while we compile
+    config.device_connection.type = ipu.config.DeviceConnectionType.ON_DEMAND  # others may use them while we compile
     if options.compile_only:
         config.device_connection.type = ipu.config.DeviceConnectionType.PRE_COMPILE
         config.device_connection.version = options.ipu_config.version
@@ -60,7 +57,7 @@ def _configuration(plan: Plan, options: Options) -> Any:
 def start(plan: Plan, options: Options, cluster: Cluster) -> Any:
     """Configures the IPUs, and returns the strategy in whose scope the model must be built."""
     if not hasattr(keras, "ipu"):
-        raise UserError(f"This Keras is not Graphcore's. {sdk.HOW_TO_ENABLE}")
+        raise UserError(f"This Keras is not Graphcore's. {HOW_TO_ENABLE}")
     config, per_replica = _configuration(plan, options), rules.ipus_per_replica(plan.device_mapping)
     try:
         if cluster.poprun_replicas:
@@ -99,7 +96,7 @@ def configure_model(model: Any, plan: Plan, options: Options) -> None:
 
     assignments, stage_of = model.get_pipeline_stage_assignment(), plan.stage_of_block
     for assignment in assignments:
-        assignment.pipeline_stage = stage_of[assignment.layer.name]
+        assignment.pipeline_stage = stage_of.get(assignment.layer.name, len(plan.stages) - 1)  # or `JoinedOutputs`
     model.set_pipeline_stage_assignment(assignments)
 
     pipelining = ipu.pipelining_ops

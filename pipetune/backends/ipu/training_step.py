@@ -6,29 +6,48 @@ replicas under both of its strategies. Nothing here divides by either count.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 from keras.optimizer_v2.optimizer_v2 import OptimizerV2
 
+from pipetune.backends.engine import Job, LossFunction
 from pipetune.keras_extensions import optimizers
-from pipetune.keras_extensions.schedules import LearningRates
-from pipetune.model.blueprint import Parameter
-from pipetune.options.training import OptimizerOptions
+from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
+from pipetune.model.blocks import Parameter
+
+_OPS = TensorFlowOps()
+
+
+class JoinedOutputs:
+    """Keras would give each output a loss of its own, so a head's several outputs travel as one tensor [rows, all]."""
+
+    def __init__(self, model: keras.Model, names: Sequence[str]) -> None:
+        self._shapes = {name: output.shape[1:] for name, output in zip(names, model.outputs)}
+        self.model = model
+        if len(names) > 1:
+            joined = keras.layers.Concatenate()([keras.layers.Flatten()(output) for output in model.outputs])
+            self.model = keras.Model(model.input, joined)
+
+    def split(self, joined: tf.Tensor) -> dict[str, tf.Tensor]:
+        if len(self._shapes) == 1:
+            return dict.fromkeys(self._shapes, joined)
+        parts = tf.split(joined, [shape.num_elements() for shape in self._shapes.values()], axis=1)
+        return {name: tf.reshape(part, [-1, *shape]) for (name, shape), part in zip(self._shapes.items(), parts)}
 
 
 class OutfeedLoss(keras.losses.Loss):
     """Keras's metrics count filler and come from one replica, so the figures leave through a queue of ours."""
 
-    def __init__(self, objective: Callable[..., Mapping[str, tf.Tensor]], scale: float, outfeed: Any) -> None:
+    def __init__(self, loss: LossFunction, outputs: JoinedOutputs, scale: float, outfeed: Any) -> None:
         super().__init__(reduction="sum", name="loss")  # the default would divide by slots and replicas
-        self._objective, self._scale, self._outfeed = objective, scale, outfeed
+        self._loss, self._outputs, self._scale, self._outfeed = loss, outputs, scale, outfeed
 
     def __call__(self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None) -> tf.Tensor:
-        statistics = dict(self._objective(y_true, y_pred, sample_weight))
-        self._outfeed.enqueue(statistics)
-        return statistics["loss"] * self._scale
+        sums = dict(self._loss(_OPS, self._outputs.split(y_pred), y_true, sample_weight))
+        self._outfeed.enqueue(sums)
+        return sums["loss"] * self._scale
 
 
 def _key(variable: tf.Variable) -> str:
@@ -41,31 +60,24 @@ def _state_variable(value: tf.Tensor) -> tf.Variable:
 
 
 class RecipeOptimizer(OptimizerV2):
-    """The host's update rules, with float32 moments. Make it in the strategy's scope.
+    """The shared update rules, with float32 moments. Make it in the strategy's scope.
 
     An update changes nothing if its gradient overflowed, or if it only pads the last execution.
     """
 
-    def __init__(
-        self,
-        options: OptimizerOptions,
-        rates: LearningRates,
-        parameters: Sequence[Parameter],
-        weights: Mapping[str, tf.Variable],
-        *,
-        loss_scale: float,
-        outfeed: Any,
-    ) -> None:
+    def __init__(self, job: Job, variables: Mapping[Parameter, tf.Variable], loss_scale: float, outfeed: Any) -> None:
         super().__init__("recipe", gradient_transformers=[self._unscale_and_clip])
-        trained = [parameter for parameter in parameters if parameter.trainable]
-        self._options, self._rates, self._loss_scale, self._outfeed = options, rates, loss_scale, outfeed
-        self._parameters = {_key(weights[parameter.name]): parameter for parameter in trained}
+        assert job.rates is not None
+        self._options, self._rates = job.options.optimizer_opts, job.rates
+        self._loss_scale, self._outfeed = loss_scale, outfeed
+        self._parameters = {_key(variable): parameter for parameter, variable in variables.items()}
         self.moments = {
-            group: {parameter.name: _state_variable(tf.zeros(parameter.shape)) for parameter in trained}
-            for group in options.moment_names
+            group: {parameter.name: _state_variable(tf.zeros(parameter.shape)) for parameter in variables}
+            for group in self._options.moment_names
         }
         self.applied_updates = _state_variable(tf.constant(0))
         self.stop = _state_variable(tf.constant(0))  # a variable, so that stopping early needs no new executable
+        self.gradient_outfeed: Any = None  # if set when the update is traced, the gradients leave through it
 
     def _unscale_and_clip(self, pairs: Sequence[tuple[tf.Tensor, tf.Variable]]) -> list[tuple[tf.Tensor, tf.Variable]]:
         """Runs once per update, after the sum over replicas."""
@@ -80,23 +92,20 @@ class RecipeOptimizer(OptimizerV2):
         with tf.control_dependencies([self._count]):
             self.applied_updates.assign_add(tf.cast(self._applies, tf.int32))
         self._outfeed.enqueue({"learning_rate": self._rate, "grad_norm": norm})
-        factor = optimizers.clip_factor(norm, self._options.max_grad_norm) / self._loss_scale
+        if self.gradient_outfeed is not None:
+            names = [self._parameters[_key(variable)].name for _, variable in pairs]
+            self.gradient_outfeed.enqueue(dict(zip(names, gradients)))
+        factor = optimizers.clip_factor(norm, self._options.max_grad_norm, tf.minimum) / self._loss_scale
         return [(gradient * factor, variable) for gradient, (_, variable) in zip(gradients, pairs)]
 
     def _resource_apply_dense(self, grad: tf.Tensor, var: tf.Variable, apply_state: Any = None) -> tf.Operation:
         parameter = self._parameters[_key(var)]
-        moments = [group[parameter.name] for group in self.moments.values()]
-        weight, new_moments = optimizers.updated(
-            self._options,
-            tf.cast(var, tf.float32),
-            grad,
-            [tf.convert_to_tensor(moment) for moment in moments],
-            rate=self._rate * self._rates.head_factor if parameter.in_head else self._rate,
-            count=self._count,
-            decays=parameter.decays,
-        )
+        variables = [var, *(group[parameter.name] for group in self.moments.values())]
+        state = [tf.cast(tf.convert_to_tensor(variable), tf.float32) for variable in variables]
+        rate = self._rate * self._rates.head_factor if parameter.in_head else self._rate
+        state = optimizers.apply_update(_OPS, self._options, state, grad, rate, self._count, parameter.decays)
         # The hardware rounds this cast at random, which is what lets small updates reach float16 weights.
-        pairs = zip([var, *moments], [tf.cast(weight, var.dtype), *new_moments])
+        pairs = [(old, tf.cast(new, old.dtype)) for old, new in zip(variables, state)]
         return tf.group([old.assign(tf.where(self._applies, new, old), read_value=False) for old, new in pairs])
 
     def get_config(self) -> dict[str, Any]:

@@ -7,14 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import AbstractSet, Literal, Sequence
 
-from pipetune.data_utils.labels.names import MARKS
-from pipetune.data_utils.tables.cells import as_number
-from pipetune.data_utils.tables.column_names import ID_TIERS, LABEL_TIERS, TEXT_PAIRS, TEXT_TIERS, name_key
-from pipetune.data_utils.tables.table import SAMPLE_ROWS, Table
+from pipetune.data_utils.labels.names import BINARY_VALUES
+from pipetune.data_utils.tables.headers import ID_TIERS, LABEL_TIERS, TEXT_PAIRS, TEXT_TIERS, name_key
+from pipetune.data_utils.tables.table import SAMPLE_ROWS, Table, as_number
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import counted, listed, quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _ID_SUFFIX = re.compile(r".*([ _.-](?i:id)|[a-z](Id|ID))")
 _FEW_ROWS = 20  # In fewer rows than these, even a class need not occur twice.
@@ -22,13 +21,15 @@ _FEW_ROWS = 20  # In fewer rows than these, even a class need not occur twice.
 
 @dataclass(frozen=True)
 class Columns:
+    """The positions, from 0, of the columns that are read."""
+
     texts: list[int]
     labels: list[int]
     id: int | None
 
 
 @dataclass(frozen=True)
-class Request:
+class ColumnSpec:
     """What is known of a file's columns. Given ones must be there; preferred ones are used if they are."""
 
     labels: Literal["required", "optional", "ignored"]
@@ -39,11 +40,11 @@ class Request:
     preferred_labels: Sequence[str] = ()
     text_count: int | None = None
     text_flag: str = "--data.text-columns"
-    has_own_texts: bool = False  # `given_texts` are for this split alone, whatever other files have
+    overrides_texts: bool = False  # `given_texts` are for this split alone, whatever other files have
     label_tiers: Sequence[AbstractSet[str]] = LABEL_TIERS
 
 
-def _matches(table: Table, name: str) -> list[int]:
+def matching_columns(table: Table, name: str) -> list[int]:
     """The columns of exactly this name; else those spelt alike; else the column of this number."""
     columns = range(len(table.names))
     key = name_key(name)
@@ -58,29 +59,28 @@ def _titles(table: Table, columns: Sequence[int]) -> str:
     return listed([table.title(column) for column in columns], 12)
 
 
-def _overview(table: Table) -> str:
+def _list_columns(table: Table) -> str:
     if table.has_header:
         return f"The columns are {_titles(table, range(len(table.names)))}."
-    first_row = enumerate(table.sample[0][1][:12], 1)
-    return (
-        "There is no header, so columns go by number: " + ", ".join(f"{n} {quoted(c, 25)}" for n, c in first_row) + "."
-    )
+    _, first_row = table.sample[0]
+    numbered = ", ".join(f"{number} {quoted(cell, 25)}" for number, cell in enumerate(first_row[:12], 1))
+    return f"There is no header, so columns go by number: {numbered}."
 
 
 def _find(table: Table, names: Sequence[str], flag: str, *, required: bool) -> list[int]:
     """The columns of all these names, or none."""
-    if len(names) == 1 and "," in names[0] and not _matches(table, names[0]):
+    if len(names) == 1 and "," in names[0] and not matching_columns(table, names[0]):
         names = names[0].split(",")
     found = []
     for name in names:
-        matches = _matches(table, name)
+        matches = matching_columns(table, name)
         if len(matches) > 1:
             numbers = " or ".join(str(column + 1) for column in matches)
             raise UserError(f"{table.origin.name} has several columns named {quoted(name)}. Set {flag} to {numbers}.")
         if not matches and required:
             raise UserError(
                 f"{table.origin.name} has no column {quoted(name)}.{suggestion(name, filter(None, table.names))} "
-                f"{_overview(table)} Set {flag} to the one that you mean."
+                f"{_list_columns(table)} Set {flag} to the one that you mean."
             )
         found += matches
     return found if len(found) == len(names) else []
@@ -89,8 +89,8 @@ def _find(table: Table, names: Sequence[str], flag: str, *, required: bool) -> l
 def _best_named(table: Table, columns: Sequence[int], tiers: Sequence[AbstractSet[str]]) -> list[int]:
     """The columns whose names are in the first tier that has any. `data.text` counts as `text`."""
     for tier in tiers:
-        for spell in (name_key, lambda name: name_key(name.rpartition(".")[2])):
-            named = [column for column in columns if spell(table.names[column]) in tier]
+        for key_of in (name_key, lambda name: name_key(name.rpartition(".")[2])):
+            named = [column for column in columns if key_of(table.names[column]) in tier]
             if named:
                 return named
     return []
@@ -117,31 +117,29 @@ def _prose_columns(table: Table, free: Sequence[int]) -> list[int]:
     return [column for column in candidates if not profiles[column].repeats] or candidates
 
 
-def _infer_texts(table: Table, free: Sequence[int], request: Request) -> list[int]:
+def _infer_texts(table: Table, free: Sequence[int], spec: ColumnSpec) -> list[int]:
     keys = {name_key(table.names[column]): column for column in free}
     pairs = [[keys[first], keys[second]] for first, second in TEXT_PAIRS if first in keys and second in keys]
-    if len(pairs) == 1 and request.text_count != 1:
+    if len(pairs) == 1 and spec.text_count != 1:
         return pairs[0]
     prose = _prose_columns(table, free)
     named = _best_named(table, free, TEXT_TIERS)
     if len(named) > 1:
         named = [column for column in named if column in prose]
-    if len(named) == 1 and request.text_count != 2 and not pairs:
+    if len(named) == 1 and spec.text_count != 2 and not pairs:
         others = [column for column in prose if column != named[0] and table.profile(column).words >= 3]
         if others:
-            logger.warning(
-                "%s: the text in %s is not used. To use it, set %s.",
-                *(table.origin.name, _titles(table, others), request.text_flag),
-            )
+            unused = _titles(table, others)
+            log.warning("%s: the text in %s is not used. To use it, set %s.", table.origin.name, unused, spec.text_flag)
         return named
-    if len(prose) == (request.text_count or 1):
+    if len(prose) == (spec.text_count or 1):
         return prose
-    if len(table.names) == 1 and free and request.text_count != 2:
+    if len(table.names) == 1 and free and spec.text_count != 2:
         return [0]
     wanted = {None: "one column, or two for pairs", 1: "one column", 2: "two columns, as the model reads pairs"}
     doubt = f"the text could be in {_titles(table, prose)}" if prose else "no column looks like text"
     raise UserError(
-        f"{table.origin.name}: {doubt}. {_overview(table)} Set {request.text_flag} to {wanted[request.text_count]}."
+        f"{table.origin.name}: {doubt}. {_list_columns(table)} Set {spec.text_flag} to {wanted[spec.text_count]}."
     )
 
 
@@ -149,7 +147,7 @@ def _could_be_labels(table: Table, column: int) -> bool:
     profile = table.profile(column)
     if not profile.filled or profile.is_date or _ID_SUFFIX.fullmatch(table.names[column]):
         return False
-    if _is_marks(table, column):
+    if _is_binary(table, column):
         return True
     if len(profile.values) == 1:
         # A file that is sorted by class may begin with only one.
@@ -158,49 +156,47 @@ def _could_be_labels(table: Table, column: int) -> bool:
     return profile.repeats or has_fractions or (len(profile.values) < profile.filled < _FEW_ROWS)
 
 
-def _is_marks(table: Table, column: int) -> bool:
-    return all(value.casefold() in MARKS for value in table.profile(column).values)
+def _is_binary(table: Table, column: int) -> bool:
+    return all(value.casefold() in BINARY_VALUES for value in table.profile(column).values)
 
 
-def _infer_labels(table: Table, free: Sequence[int], named: list[int], request: Request) -> list[int]:
+def _infer_labels(table: Table, free: Sequence[int], named: list[int], spec: ColumnSpec) -> list[int]:
     likely = [column for column in free if _could_be_labels(table, column)]
     if len(named) == 1:
         others = [column for column in likely if column != named[0]]
-        if others and not _best_named(table, named, request.label_tiers[:2]):
-            logger.warning(
-                "%s: the labels are taken from %s, but could be in %s. If so, set --data.label-column.",
-                *(table.origin.name, _titles(table, named), _titles(table, others)),
-            )
+        if others and not _best_named(table, named, spec.label_tiers[:2]):
+            problem = f"the labels are taken from {_titles(table, named)}, but could be in {_titles(table, others)}"
+            log.warning("%s: %s. If so, set --data.label-column.", table.origin.name, problem)
         return named
     filled = [column for column in free if table.profile(column).filled]
     candidates = named or likely or filled
     if len(candidates) == 1:
         return candidates
-    if likely and not named and all(_is_marks(table, column) for column in likely):
+    if likely and not named and all(_is_binary(table, column) for column in likely):
         # A rare label may have no mark in the first rows.
         empty = [column for column in free if table.names[column] and column not in filled]
         return sorted(likely + empty) if len(table.sample) == SAMPLE_ROWS else likely
     doubt = f"the labels could be in {_titles(table, candidates)}" if candidates else "no column holds labels"
     split_wrongly = " If the columns are split wrongly, set --data.delimiter." if len(table.names) == 1 else ""
     raise UserError(
-        f"{table.origin.name}: {doubt}. {_overview(table)} Set --data.label-column to the column to learn, "
+        f"{table.origin.name}: {doubt}. {_list_columns(table)} Set --data.label-column to the column to learn, "
         f"or to several columns of 0 and 1.{split_wrongly}"
     )
 
 
-def choose_columns(table: Table, request: Request) -> Columns:
+def choose_columns(table: Table, spec: ColumnSpec) -> Columns:
     if not table.sample:
         raise UserError(f"{table.origin.name} has column names but no rows. Export it again, or name another file.")
-    needs_labels = request.labels == "required"
-    texts = _find(table, request.given_texts, request.text_flag, required=True)
-    texts = texts or _find(table, request.preferred_texts, request.text_flag, required=False)
-    labels = _find(table, request.given_labels, "--data.label-column", required=needs_labels)
-    labels = labels or _find(table, request.preferred_labels, "--data.label-column", required=False)
-    ids = _find(table, [request.given_id] if request.given_id else [], "--data.id-column", required=True)
+    needs_labels = spec.labels == "required"
+    texts = _find(table, spec.given_texts, spec.text_flag, required=True)
+    texts = texts or _find(table, spec.preferred_texts, spec.text_flag, required=False)
+    labels = _find(table, spec.given_labels, "--data.label-column", required=needs_labels)
+    labels = labels or _find(table, spec.preferred_labels, "--data.label-column", required=False)
+    ids = _find(table, [spec.given_id] if spec.given_id else [], "--data.id-column", required=True)
     if len({*texts, *labels}) < len(texts) + len(labels):
         raise UserError(
-            f"{table.origin.name}: a column is named twice in {request.text_flag} and --data.label-column. "
-            f"{_overview(table)} Give each its own."
+            f"{table.origin.name}: a column is named twice in {spec.text_flag} and --data.label-column. "
+            f"{_list_columns(table)} Give each its own."
         )
 
     def free(*also_taken: int) -> list[int]:
@@ -208,19 +204,19 @@ def choose_columns(table: Table, request: Request) -> Columns:
         return [column for column in range(len(table.names)) if column not in taken]
 
     ids = ids or _infer_id(table, free())
-    named_labels = [] if labels else _best_named(table, free(), request.label_tiers)
-    texts = texts or _infer_texts(table, free(*named_labels), request)
-    if len(texts) != (request.text_count or min(len(texts), 2)):
+    named_labels = [] if labels else _best_named(table, free(), spec.label_tiers)
+    texts = texts or _infer_texts(table, free(*named_labels), spec)
+    if len(texts) != (spec.text_count or min(len(texts), 2)):
         raise UserError(
-            f"{table.origin.name}: {request.text_flag} names {counted(len(texts), 'column')}, but the model reads "
-            f"{'one text' if request.text_count == 1 else 'pairs of texts'}. {_overview(table)}"
+            f"{table.origin.name}: {spec.text_flag} names {counted(len(texts), 'column')}, but the model reads "
+            f"{'one text' if spec.text_count == 1 else 'pairs of texts'}. {_list_columns(table)}"
         )
-    if request.labels == "ignored":
+    if spec.labels == "ignored":
         labels = []
     elif not labels and needs_labels:
-        labels = _infer_labels(table, free(), named_labels, request)
-    elif not labels and not request.given_labels:
-        labels = _best_named(table, named_labels, request.label_tiers[:2])[:1]
+        labels = _infer_labels(table, free(), named_labels, spec)
+    elif not labels and not spec.given_labels:
+        labels = _best_named(table, named_labels, spec.label_tiers[:2])[:1]
     return Columns(texts, labels, ids[0] if ids else None)
 
 
@@ -228,7 +224,3 @@ def describe_columns(table: Table, columns: Columns) -> str:
     roles = {"text": columns.texts, "labels": columns.labels, "ids": [] if columns.id is None else [columns.id]}
     prefix = "" if table.has_header else "column "
     return "; ".join(f"{role} in {prefix}{_titles(table, chosen)}" for role, chosen in roles.items() if chosen)
-
-
-def has_column(table: Table, name: str) -> bool:
-    return bool(_matches(table, name))

@@ -7,10 +7,10 @@ import unicodedata
 from collections import defaultdict
 from typing import Collection, Iterable, Sequence
 
-from pipetune.data_utils.tables.cells import as_number, tidy
+from pipetune.data_utils.tables.table import as_number, normalize_cell
 
 # What a column of one label may hold.
-MARKS = {
+BINARY_VALUES = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), 1),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), 0),
 }
@@ -19,9 +19,9 @@ _WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:\.0*|,0+)?", re.ASCII)
 _EXPONENT = re.compile(r"[+-]?[\d.]+\.\d*[eE][+-]\d+", re.ASCII)
 
 
-def plain_name(cell: str) -> str:
+def normalize_label(cell: str) -> str:
     """`1` for `1.0`, `+1` and NumPy's `1.000e+00`. Codes such as `007` and `1.10` stay as they are."""
-    name = tidy(cell)
+    name = normalize_cell(cell)
     number = as_number(name)
     if number is None or not number.is_integer():
         return name
@@ -34,7 +34,7 @@ def plain_name(cell: str) -> str:
 def _natural_key(name: str) -> tuple[int, float, list[str | int], str]:
     number = as_number(name)
     pieces = re.split(r"([0-9]{1,18})", name.casefold())  # Text and digits alternate, so like meets like.
-    return number is None, number or 0, [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], name
+    return number is None, number or 0, [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
 
 
 def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -46,7 +46,7 @@ def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(ordered)
 
 
-def lookalikes(names: Iterable[str]) -> list[list[str]]:
+def near_duplicates(names: Iterable[str]) -> list[list[str]]:
     """Groups of names that differ only in case, spaces, the width of letters or a final period."""
     groups = defaultdict(list)
     for name in names:
@@ -62,12 +62,13 @@ class NameMatcher:
         self._loose = defaultdict(list)
         for index, name in enumerate(names):
             self._loose[self._loose_key(name)].append(index)
+        # A file may give the number of an output, unless the names are numbers themselves.
         are_numbers = any(as_number(name) is not None for name in names)
-        self._positions = {} if are_numbers else {str(index): index for index in range(len(names))}
+        self.positions = {} if are_numbers else {str(index): index for index in range(len(names))}
 
     @staticmethod
     def _loose_key(name: str) -> str:
-        folded = plain_name(name).casefold()
+        folded = normalize_label(name).casefold()
         return _TRUTH_VALUES.get(folded, folded)
 
     def by_name(self, name: str) -> int | None:
@@ -76,12 +77,9 @@ class NameMatcher:
         alike = self._loose.get(self._loose_key(name), [])
         return alike[0] if len(alike) == 1 else None
 
-    def by_position(self, name: str) -> int | None:
-        return self._positions.get(name)
-
     def covers(self, names: Collection[str], *, needs_every_position: bool) -> bool:
         """Training on 0 and 1 is another task than that of a head with three names, so it needs every position."""
         if all(self.by_name(name) is not None for name in names):
             return True
-        are_positions = all(name in self._positions for name in names)
-        return are_positions and (len(names) == len(self._positions) or not needs_every_position)
+        are_positions = all(name in self.positions for name in names)
+        return are_positions and (len(names) == len(self.positions) or not needs_every_position)

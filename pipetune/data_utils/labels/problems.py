@@ -7,15 +7,15 @@ import re
 from collections import Counter
 from typing import Callable, Collection, Mapping, NamedTuple
 
-from pipetune.data_utils.labels.names import MARKS, plain_name
-from pipetune.data_utils.tables.cells import as_list, as_number
+from pipetune.data_utils.labels.names import BINARY_VALUES, normalize_label
+from pipetune.data_utils.tables.table import as_list, as_number
 from pipetune.options.training import Problem
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
-SEPARATORS = ",;|"
+_SEPARATORS = ",;|"
 _FEW_CLASSES = 20
 _SEPARATOR_NAMES = {"space": " ", "tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 _NUMBERS_WITH_COMMAS = re.compile(r"\d+(, ?\d+)*", re.ASCII)
@@ -27,7 +27,9 @@ Counts = Mapping[str, int]
 Locate = Callable[[str], str]
 
 
-class LabelForm(NamedTuple):
+class LabelFormat(NamedTuple):
+    """The problem, and how a cell writes the labels of its row."""
+
     problem: Problem
     separator: str | None = None
     vectors: bool = False  # lists hold a 0 or 1 for every label, not the names of those that apply
@@ -35,10 +37,12 @@ class LabelForm(NamedTuple):
     def names_in(self, cell: str) -> list[str]:
         items = as_list(cell)
         if items is not None and self.vectors:
-            return [str(index) for index, item in enumerate(items) if MARKS.get(plain_name(item).casefold())]
+            return [
+                str(index) for index, item in enumerate(items) if BINARY_VALUES.get(normalize_label(item).casefold())
+            ]
         if items is None:
             items = cell.split(self.separator) if self.separator else [cell]
-        return [name for name in map(plain_name, items) if name]
+        return [name for name in map(normalize_label, items) if name]
 
 
 def given_separator(option: str | None) -> str | None:
@@ -50,7 +54,7 @@ def vector_length(cells: Collection[str]) -> int | None:
     lengths = set()
     for cell in cells:
         items = as_list(cell)
-        if items is None or not all(plain_name(item).casefold() in ("0", "1", "true", "false") for item in items):
+        if items is None or not all(normalize_label(item).casefold() in ("0", "1", "true", "false") for item in items):
             return None
         lengths.add(len(items))
     return min(lengths) if len(lengths) == 1 and min(lengths) > 1 else None
@@ -59,7 +63,7 @@ def vector_length(cells: Collection[str]) -> int | None:
 def separator_in(cells: Collection[str]) -> str | None:
     """For cells that are known to list labels."""
     bare = [cell for cell in cells if as_list(cell) is None]
-    uses = {separator: sum(separator in cell for cell in bare) for separator in SEPARATORS}
+    uses = {separator: sum(separator in cell for cell in bare) for separator in _SEPARATORS}
     if any(uses.values()):
         return max(uses, key=uses.__getitem__)
     return " " if bare and all(_NUMBERS_WITH_SPACES.fullmatch(cell) for cell in bare) else None
@@ -78,7 +82,7 @@ def _commas_list_labels(counts: Counts, locate: Locate) -> bool:
         return False
     place, example = locate(lists[0]), quoted(lists[0])
     if len(trailing) > 2 and 2 * sum(counts[cell] for cell in lists) < sum(counts.values()):
-        logger.warning("%s: read %s as two labels. If it is a number, pass --data.problem regression.", place, example)
+        log.warning("%s: read %s as two labels. If it is a number, pass --data.problem regression.", place, example)
         return True
     raise UserError(
         f"{place}: {example} could be two labels, or a number with a decimal comma. "
@@ -99,7 +103,7 @@ def _numeric_problem(counts: Counts, numbers: Mapping[str, float], locate: Locat
                 f"{locate(next(iter(counts)))}: {doubt}, which could be classes or amounts. "
                 "Pass --data.problem single_label or --data.problem regression, or set --data.label-column."
             )
-        logger.warning("Read as classes: %s. If they are amounts, pass --data.problem regression.", doubt)
+        log.warning("Read as classes: %s. If they are amounts, pass --data.problem regression.", doubt)
     return "single_label"
 
 
@@ -115,22 +119,20 @@ def _listing_separator(counts: Counts, locate: Locate) -> str | None:
     if lists and 2 * len(recurring) >= len(lists):
         return separator
     if lists:
-        logger.warning(
-            "%s: read %s as one class. If it lists several labels, pass --data.problem multi_label.",
-            *(locate(lists[0]), quoted(lists[0])),
-        )
+        problem = f"{locate(lists[0])}: read {quoted(lists[0])} as one class"
+        log.warning("%s. If it lists several labels, pass --data.problem multi_label.", problem)
     return None
 
 
-def infer_form(counts: Counts, locate: Locate, problem: Problem | None, separator: str | None) -> LabelForm:
+def infer_format(counts: Counts, locate: Locate, problem: Problem | None, separator: str | None) -> LabelFormat:
     """`problem` and `separator` are what the options say, if anything."""
     vectors = vector_length(counts) is not None
     if problem == "multi_label" or (separator and not problem):
-        return LabelForm("multi_label", separator or separator_in(counts), vectors)
+        return LabelFormat("multi_label", separator or separator_in(counts), vectors)
     if problem:
-        return LabelForm(problem, None, vectors)
+        return LabelFormat(problem, None, vectors)
     if any(len(items) != 1 for items in map(as_list, counts) if items is not None):
-        return LabelForm("multi_label", separator_in(counts), vectors)
+        return LabelFormat("multi_label", separator_in(counts), vectors)
     with_commas = [cell for cell in counts if "," in cell]
     if with_commas and all(_THOUSANDS.fullmatch(cell) for cell in with_commas):
         raise UserError(
@@ -139,11 +141,11 @@ def infer_form(counts: Counts, locate: Locate, problem: Problem | None, separato
             "--data.problem multi_label for a list."
         )
     if with_commas and all(map(_NUMBERS_WITH_COMMAS.fullmatch, counts)) and _commas_list_labels(counts, locate):
-        return LabelForm("multi_label", ",")
-    numbers = {cell: number for cell in counts for number in [as_number(cell)] if number is not None}
+        return LabelFormat("multi_label", ",")
+    numbers = {cell: number for cell in counts if (number := as_number(cell)) is not None}
     if 2 * sum(counts[cell] for cell in numbers) > sum(counts.values()):
         problem = _numeric_problem(counts, numbers, locate)
         if problem == "regression":
-            return LabelForm(problem)
+            return LabelFormat(problem)
     separator = _listing_separator(counts, locate)
-    return LabelForm("multi_label", separator) if separator else LabelForm("single_label")
+    return LabelFormat("multi_label", separator) if separator else LabelFormat("single_label")

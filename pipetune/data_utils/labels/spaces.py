@@ -8,20 +8,19 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.dataset import LabelSpace, Split
-from pipetune.data_utils.labels.names import NameMatcher, distinct_names, lookalikes
-from pipetune.data_utils.labels.problems import LabelForm, given_separator, infer_form, separator_in, vector_length
-from pipetune.data_utils.labels.rows import Rows
+from pipetune.data_utils.dataset import LabelSpace, Rows, Split
+from pipetune.data_utils.labels.names import NameMatcher, distinct_names, near_duplicates
+from pipetune.data_utils.labels.problems import LabelFormat, given_separator, infer_format, separator_in, vector_length
 from pipetune.data_utils.labels.targets import TargetEncoder
-from pipetune.data_utils.tables.cells import as_number
-from pipetune.data_utils.tables.column_names import name_key
+from pipetune.data_utils.tables.headers import name_key
 from pipetune.data_utils.tables.limits import MAX_CLASSES
+from pipetune.data_utils.tables.table import as_number
 from pipetune.data_utils.tfrecords import MetaData
 from pipetune.options.training import Options, Problem
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
 
@@ -36,38 +35,41 @@ class _LabelColumn:
             self.counts.update(cells[0] for cells in rows.labels if cells and cells[0])
 
     def locate(self, cell: str) -> str:
-        return next(rows.place_of((cell,)) for rows in self._files if (cell,) in rows.labels)
+        return next(rows.location_of((cell,)) for rows in self._files if (cell,) in rows.labels)
 
 
-def model_label_form(labels: LabelSpace, rows: Rows, separator_option: str | None) -> LabelForm:
+def model_label_format(labels: LabelSpace, rows: Rows, separator_option: str | None) -> LabelFormat:
     """How `rows` write the labels of the problem that a model was trained for."""
     # A model's own name may hold a comma, which then separates nothing.
     cells = [cell for cell in _LabelColumn([rows]).counts if cell not in labels.names]
     separator = given_separator(separator_option) or separator_in(cells) if labels.problem == "multi_label" else None
-    return LabelForm(labels.problem, separator, vector_length(cells) == len(labels.names))
+    return LabelFormat(labels.problem, separator, vector_length(cells) == len(labels.names))
 
 
-def _label_form(
+def label_columns_differ(first: Rows, rows: Rows) -> UserError:
+    return UserError(
+        f"{first.source} has its labels in {listed(first.label_columns)}, but {rows.source} in "
+        f"{listed(rows.label_columns)}. Name the columns that both have with --data.label-column."
+    )
+
+
+def _label_format(
     labelled: Sequence[Rows], column: _LabelColumn, problem: Problem | None, separator: str | None
-) -> LabelForm:
+) -> LabelFormat:
     first = labelled[0]
     if len(first.label_columns) == 1:
-        return infer_form(column.counts, column.locate, problem, separator)
+        return infer_format(column.counts, column.locate, problem, separator)
     if problem == "regression":
         raise UserError(
             f"{first.source}: a regression learns one column, not {listed(first.label_columns)}. "
             "Name one with --data.label-column."
         )
+    first_names = {name_key(name): name for name in reversed(first.label_columns)}
     for rows in labelled[1:]:
         if sorted(map(name_key, rows.label_columns)) != sorted(map(name_key, first.label_columns)):
-            raise UserError(
-                f"{first.source} has its labels in {listed(first.label_columns)}, but {rows.source} in "
-                f"{listed(rows.label_columns)}. Name the columns that both have with --data.label-column."
-            )
-        rows.label_columns = [
-            next(name for name in first.label_columns if name_key(name) == name_key(own)) for own in rows.label_columns
-        ]
-    return LabelForm(problem or "multi_label")
+            raise label_columns_differ(first, rows)
+        rows.label_columns = [first_names[name_key(name)] for name in rows.label_columns]
+    return LabelFormat(problem or "multi_label")
 
 
 def _declared_classes(column: _LabelColumn, count: int) -> tuple[str, ...]:
@@ -81,18 +83,20 @@ def _declared_classes(column: _LabelColumn, count: int) -> tuple[str, ...]:
     return names
 
 
-def _names(labelled: Sequence[Rows], column: _LabelColumn, form: LabelForm, meta: MetaData | None) -> tuple[str, ...]:
+def _names(
+    labelled: Sequence[Rows], column: _LabelColumn, label_format: LabelFormat, meta: MetaData | None
+) -> tuple[str, ...]:
     first = labelled[0]
-    if form.problem == "regression":
+    if label_format.problem == "regression":
         name = first.label_columns[0]
         return ("score" if name.isdigit() or first.tokens is not None else name,)
     if len(first.label_columns) > 1:
         return distinct_names(first.label_columns)
-    if form.vectors:
+    if label_format.vectors:
         return tuple(map(str, range(vector_length(column.counts) or 0)))
     if meta and meta.class_count:
         return _declared_classes(column, meta.class_count)
-    names = {name for cell in column.counts for name in form.names_in(cell)}
+    names = {name for cell in column.counts for name in label_format.names_in(cell)}
     if len(names) > MAX_CLASSES:
         raise UserError(
             f"{first.source}: {listed(first.label_columns)} has {len(names):,} different labels; the limit is "
@@ -101,42 +105,35 @@ def _names(labelled: Sequence[Rows], column: _LabelColumn, form: LabelForm, meta
     return distinct_names(names)
 
 
-def _fits(known: LabelSpace, found: LabelSpace, options: Options) -> bool:
+def _fits_model(known: LabelSpace, found: LabelSpace, options: Options) -> bool:
     # A file in which each row happens to have one label also fits a multi-label model.
     may_widen = (known.problem, found.problem, options.data.problem) == ("multi_label", "single_label", None)
     if known.problem != found.problem and not may_widen:
         return False
-    is_training = options.do_training
-    return known.problem == "regression" or NameMatcher(known.names).covers(
-        found.names, needs_every_position=is_training
-    )
+    matcher = NameMatcher(known.names)
+    return known.problem == "regression" or matcher.covers(found.names, needs_every_position=options.do_training)
 
 
 def _warn_of_odd_names(names: Sequence[str], column: _LabelColumn) -> None:
-    for group in lookalikes(names)[:10]:
+    for group in near_duplicates(names)[:10]:
         rarest = min(group, key=lambda name: column.counts[name])
         place = f" ({column.locate(rarest)})" if column.counts[rarest] else ""
-        logger.warning(
-            "The labels %s differ only in case, spaces or a period%s, and count as different. If they are one, "
-            "spell them alike.",
-            *(listed(group), place),
-        )
+        problem = f"The labels {listed(group)} differ only in case, spaces or a period{place}"
+        log.warning("%s, and count as different. If they are one, spell them alike.", problem)
     words = [name for name in names if as_number(name) is None]
     strays = words if 2 * len(words) < len(names) else [name for name in words if name in _SPREADSHEET_ERRORS]
     for name in [name for name in strays if column.counts[name]][:5]:
-        logger.warning(
-            "%s: %s counts as a class of its own. If it means that the label is missing, empty the cell.",
-            *(column.locate(name), quoted(name)),
-        )
+        problem = f"{column.locate(name)}: {quoted(name)} counts as a class of its own"
+        log.warning("%s. If it means that the label is missing, empty the cell.", problem)
     if len(names) > 4 and len(names) > 0.7 * sum(column.counts.values()) > 0:
-        logger.warning("Most of the %d labels occur only once. Is --data.label-column right?", len(names))
+        log.warning("Most of the %d labels occur only once. Is --data.label-column right?", len(names))
 
 
-def _describe(labels: LabelSpace, form: LabelForm, column: _LabelColumn) -> str:
+def _describe(labels: LabelSpace, label_format: LabelFormat, column: _LabelColumn) -> str:
     if labels.problem == "regression":
         example = next((cell for cell in column.counts if "," in cell), None)
         return "regression" + (f", reading {quoted(example)} as {as_number(example)}" if example else "")
-    separated = f", separated by {form.separator!r}" if form.separator else ""
+    separated = f", separated by {label_format.separator!r}" if label_format.separator else ""
     noun = "classes" if labels.problem == "single_label" else "labels"
     return f"{labels.problem}, with {len(labels.names)} {noun}{separated}: {listed(labels.names, 5)}"
 
@@ -151,11 +148,11 @@ def choose_labels(
         problem = "regression" if meta.is_regression else "single_label"
     if problem is None and known and not options.do_training and len(labelled[0].label_columns) == 1:
         problem = known.problem
-    form = _label_form(labelled, column, problem, given_separator(options.data.label_separator))
-    labels = LabelSpace(form.problem, _names(labelled, column, form, meta))
-    if known and _fits(known, labels, options):
+    label_format = _label_format(labelled, column, problem, given_separator(options.data.label_separator))
+    labels = LabelSpace(label_format.problem, _names(labelled, column, label_format, meta))
+    if known and _fits_model(known, labels, options):
         labels = known
-        logger.info("The labels are those of the model, and keep its order.")
+        log.info("The labels are those of the model, and keep its order.")
     elif labels.problem != "regression":
         _warn_of_odd_names(labels.names, column)
         if labels.problem == "single_label" and len(labels.names) == 1:
@@ -164,11 +161,11 @@ def choose_labels(
                 "apart. Add rows of another class, or set --data.label-column."
             )
     override = "" if options.data.problem else " --data.problem overrides that."
-    logger.info("The problem is %s.%s", _describe(labels, form, column), override)
-    return TargetEncoder(labels, form)
+    log.info("The problem is %s.%s", _describe(labels, label_format, column), override)
+    return TargetEncoder(labels, label_format)
 
 
-def _occurring(split: Split, labels: LabelSpace) -> set[int]:
+def _present_labels(split: Split, labels: LabelSpace) -> set[int]:
     if split.targets is None:
         return set()
     is_multi_label = labels.problem == "multi_label"
@@ -178,11 +175,9 @@ def _occurring(split: Split, labels: LabelSpace) -> set[int]:
 def warn_of_unseen_classes(labels: LabelSpace, phases: Sequence[Split], held_out: Sequence[Split]) -> None:
     if labels.problem == "regression" or not phases:
         return
-    trained = set().union(*(_occurring(phase, labels) for phase in phases))
+    trained = set().union(*(_present_labels(phase, labels) for phase in phases))
     for split in held_out:
-        unseen = [labels.names[index] for index in sorted(_occurring(split, labels) - trained)]
+        unseen = [labels.names[index] for index in sorted(_present_labels(split, labels) - trained)]
         if unseen:
-            logger.warning(
-                "%s has labels that no training row has, so the model cannot learn them: %s.",
-                *(split.source, listed(unseen, 20)),
-            )
+            problem = f"{split.source} has labels that no training row has"
+            log.warning("%s, so the model cannot learn them: %s.", problem, listed(unseen, 20))

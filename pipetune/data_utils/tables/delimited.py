@@ -7,19 +7,19 @@ import logging
 import math
 import re
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import AbstractSet, Iterable, Iterator, NamedTuple
 
-from pipetune.data_utils.tables.grid import MOST_ROWS_ABOVE_HEADER, commonest, count_names, filled_cells, find_table
+from pipetune.data_utils.tables.headers import MAX_ROWS_ABOVE_HEADER, count_names, find_table, most_common
 from pipetune.data_utils.tables.limits import MAX_CELL_CHARACTERS, oversized_cell
-from pipetune.data_utils.tables.sources import unpacked_name
-from pipetune.data_utils.tables.table import Origin, Row, Table
-from pipetune.data_utils.tables.text_files import read_lines
+from pipetune.data_utils.tables.sources import read_lines, unpacked_name
+from pipetune.data_utils.tables.table import Origin, Row, Table, filled_cells
 from pipetune.options.training import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Where two fit equally well, the one that is rarer in prose wins.
 _DELIMITERS = "\t;|,"
@@ -59,37 +59,38 @@ def _records(origin: Origin, lines: Iterable[str], dialect: _Dialect) -> Iterato
     if not dialect.quoting:
         yield from ((number, line.rstrip("\n").split(dialect.delimiter)) for number, line in enumerate(lines, 1))
         return
-    taken: list[str] = []
+    record_lines: list[str] = []
 
-    def remembered_lines() -> Iterator[str]:
+    def tracked_lines() -> Iterator[str]:
         for line in lines:
-            taken.append(line.replace('\\"', '""') if dialect.backslash_escapes else line)
-            yield taken[-1]
+            record_lines.append(line.replace('\\"', '""') if dialect.backslash_escapes else line)
+            yield record_lines[-1]
 
     is_whole = _record_pattern(dialect.delimiter, allow_inner_quotes=True).fullmatch
     number = 1
     try:
-        for cells in csv.reader(remembered_lines(), delimiter=dialect.delimiter, skipinitialspace=True):
-            if '"' in taken[0] and not is_whole("".join(taken).rstrip("\n")):
-                raise _BrokenQuote(origin, number, taken[0].strip())
+        for cells in csv.reader(tracked_lines(), delimiter=dialect.delimiter, skipinitialspace=True):
+            if '"' in record_lines[0] and not is_whole("".join(record_lines).rstrip("\n")):
+                raise _BrokenQuote(origin, number, record_lines[0].strip())
             yield number, cells
-            number += len(taken)
-            taken.clear()
+            number += len(record_lines)
+            record_lines.clear()
     except csv.Error:
-        raise (
-            _BrokenQuote(origin, number, taken[0]) if len(taken) > 1 else oversized_cell(origin.at(number))
-        ) from None
+        if len(record_lines) > 1:
+            raise _BrokenQuote(origin, number, record_lines[0]) from None
+        raise oversized_cell(origin.at(number)) from None
 
 
-class _Fit(NamedTuple):
-    """How well a delimiter divides the first lines. Fits compare field by field."""
+@dataclass(frozen=True, order=True)
+class _DelimiterFit:
+    """How well a delimiter divides the first lines. Fits compare by names, and then by regularity."""
 
     names: int  # expected column names in one row
     regularity: float  # the share of rows that have the usual width
-    width: int
+    width: int = field(compare=False)
 
 
-def _fit(lines: list[str], delimiter: str, expected: AbstractSet[str]) -> _Fit | None:
+def _delimiter_fit(lines: list[str], delimiter: str, expected: AbstractSet[str]) -> _DelimiterFit | None:
     fits = []
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
         rows: list[list[str]] = []
@@ -102,14 +103,15 @@ def _fit(lines: list[str], delimiter: str, expected: AbstractSet[str]) -> _Fit |
             if len(rows) > 1 or len(lines) == 1:
                 return None
             continue
-        rows, top = rows[start:], rows[start : start + MOST_ROWS_ABOVE_HEADER]
+        rows, top = rows[start:], rows[start : start + MAX_ROWS_ABOVE_HEADER]
         # Prose, cut at its commas, can leave a piece such as `question`; the other pieces are then no names.
-        names = max(count_names(cells, expected) * all(len(cell.split()) <= 4 for cell in cells) for cells in top)
+        terse = [cells for cells in top if all(len(cell.split()) <= 4 for cell in cells)]
+        names = max((count_names(cells, expected) for cells in terse), default=0)
         widths = [len(cells) for cells in rows if len(cells) > 1]
         if names > 1 or len(widths) >= 0.8 * (len(rows) + start / 4):
-            width = commonest(widths)
-            fits.append(_Fit(names, widths.count(width) / len(rows), width))
-    return max(fits, key=lambda fit: fit[:2], default=None)
+            width = most_common(widths)
+            fits.append(_DelimiterFit(names, widths.count(width) / len(rows), width))
+    return max(fits, default=None)
 
 
 def _given_delimiter(option: str) -> str:
@@ -119,11 +121,13 @@ def _given_delimiter(option: str) -> str:
     return delimiter
 
 
-def _detect_delimiter(lines: list[str], expected: AbstractSet[str], needs_labels: bool) -> tuple[str, _Fit | None]:
-    fits = {delimiter: fit for delimiter in _DELIMITERS for fit in [_fit(lines, delimiter, expected)] if fit}
+def _detect_delimiter(
+    lines: list[str], expected: AbstractSet[str], needs_labels: bool
+) -> tuple[str, _DelimiterFit | None]:
+    fits = {delimiter: fit for delimiter in _DELIMITERS if (fit := _delimiter_fit(lines, delimiter, expected))}
     if not fits:
         return _SINGLE_COLUMN, None
-    delimiter = max(fits, key=lambda candidate: fits[candidate][:2])
+    delimiter = max(fits, key=fits.__getitem__)
     first = next(line for line in lines if line.strip())
     is_single_name = delimiter not in first and count_names([first], expected) > 0
     # Where no labels are needed, lines whose commas all come before a space are sentences.
@@ -133,7 +137,7 @@ def _detect_delimiter(lines: list[str], expected: AbstractSet[str], needs_labels
     return delimiter, fits[delimiter]
 
 
-def _first_misfit(origin: Origin, lines: Iterable[str], dialect: _Dialect, width: int) -> float:
+def _first_bad_line(origin: Origin, lines: Iterable[str], dialect: _Dialect, width: int) -> float:
     """The first line, below any title, that a dialect cannot read as a row of `width` cells; infinite if none."""
     in_table = False
     try:
@@ -153,15 +157,16 @@ def _detect_dialect(origin: Origin, encoding: str, delimiter: str, width: int) -
     def lines() -> Iterator[str]:
         return read_lines(origin.name, encoding)
 
-    plain, enclosing, escaping = _Dialect(delimiter, False), _Dialect(delimiter, True), _Dialect(delimiter, True, True)
+    plain, enclosing = _Dialect(delimiter, quoting=False), _Dialect(delimiter, quoting=True)
+    escaping = _Dialect(delimiter, quoting=True, backslash_escapes=True)
     if not any('"' in line for line in lines()):
         return plain
-    reach = {enclosing: _first_misfit(origin, lines(), enclosing, width)}
+    reach = {enclosing: _first_bad_line(origin, lines(), enclosing, width)}
     if reach[enclosing] == math.inf and delimiter != "\t":
         return enclosing
     if reach[enclosing] < math.inf and any('\\"' in line for line in lines()):
-        reach[escaping] = _first_misfit(origin, lines(), escaping, width)
-    plain_reach = _first_misfit(origin, lines(), plain, width)
+        reach[escaping] = _first_bad_line(origin, lines(), escaping, width)
+    plain_reach = _first_bad_line(origin, lines(), plain, width)
     best = max(reach, key=reach.__getitem__)
     if plain_reach == reach[enclosing] == math.inf:
         # Both readings fit. A program that encloses cells leaves no quote outside them.
@@ -173,7 +178,7 @@ def _detect_dialect(origin: Origin, encoding: str, delimiter: str, width: int) -
     return plain if plain_reach > reach[best] and not encloses_all else best
 
 
-def _warning_of_merged_rows(origin: Origin, rows: Iterator[Row], delimiter: str) -> Iterator[Row]:
+def _warn_of_merged_rows(origin: Origin, rows: Iterator[Row], delimiter: str) -> Iterator[Row]:
     """Two stray quotes make one valid cell of all that lies between them. Its lines then look like rows."""
     for number, cells in rows:
         yield number, cells
@@ -181,14 +186,11 @@ def _warning_of_merged_rows(origin: Origin, rows: Iterator[Row], delimiter: str)
         if "\n" not in record:
             continue
         # A comma before a space is punctuation.
-        if all(
-            line.count(delimiter) - line.count(f"{delimiter} ") == len(cells) - 1 > 0 for line in record.split("\n")
-        ):
-            logger.warning(
-                "%s: a quoted cell spans %d lines that each look like a row. If they are rows, remove the quotes or "
-                "pass --data.quoting false.",
-                *(origin.at(number), record.count("\n") + 1),
-            )
+        counts = [line.count(delimiter) - line.count(f"{delimiter} ") for line in record.split("\n")]
+        if len(cells) > 1 and set(counts) == {len(cells) - 1}:
+            problem = f"a quoted cell spans {len(counts)} lines that each look like a row"
+            fix = "If they are rows, remove the quotes or pass --data.quoting false"
+            log.warning("%s: %s. %s.", origin.at(number), problem, fix)
             break
     yield from rows
 
@@ -211,29 +213,27 @@ def read_delimited(
     lines = list(islice(read_lines(path, encoding), _SAMPLE_LINES))
     hint = _EXCEL_HINT.fullmatch(lines[0]) if lines else None
     given = options.delimiter or (hint[1] if hint else None)
-    lines = lines[bool(hint) :]
+    skipped = 1 if hint else 0
+    lines = lines[skipped:]
     if given:
         delimiter = _given_delimiter(given)
-        fit = _fit(lines, delimiter, expected)
+        fit = _delimiter_fit(lines, delimiter, expected)
     else:
         delimiter, fit = _detect_delimiter(lines, expected, needs_labels)
         is_table = fit is not None and (needs_labels or fit.names > 1 or (delimiter == "\t" and fit.regularity > 0.9))
         if unpacked_name(path).suffix.lower() in (".txt", ".text") and not is_table and not options.header:
-            logger.info("%s: one text in each line; for a table, pass --data.delimiter.", path)
+            log.info("%s: one text in each line; for a table, pass --data.delimiter.", path)
             return Table(origin, [""], _plain_lines(path, encoding), has_header=False)
     if options.quoting is None:
         dialect = _detect_dialect(origin, encoding, delimiter, fit.width if fit else 1)
     else:
         dialect = _Dialect(delimiter, options.quoting)
     if delimiter == _SINGLE_COLUMN and all("," in line for line in lines) and not dialect.quoting:
-        logger.warning("%s: read as one column of sentences. If its commas divide cells, set --data.delimiter.", path)
+        log.warning("%s: read as one column of sentences. If its commas divide cells, set --data.delimiter.", path)
     elif not given and delimiter not in ",\t":
-        logger.info(
-            "%s: %s.",
-            path,
-            f"cells are separated by {delimiter!r}" if fit else "one column; --data.delimiter overrides that",
-        )
-    rows: Iterator[Row] = islice(_records(origin, read_lines(path, encoding), dialect), bool(hint), None)
+        reading = f"cells are separated by {delimiter!r}" if fit else "one column; --data.delimiter overrides that"
+        log.info("%s: %s.", path, reading)
+    rows: Iterator[Row] = islice(_records(origin, read_lines(path, encoding), dialect), skipped, None)
     if dialect.quoting and options.quoting is None:
-        rows = _warning_of_merged_rows(origin, rows, delimiter)
+        rows = _warn_of_merged_rows(origin, rows, delimiter)
     return find_table(origin, rows, options.header, expected, delimiter)

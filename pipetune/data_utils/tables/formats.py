@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import re
+import struct
 from typing import Literal, Sequence
 
-from pipetune.data_utils.tables.cells import tidy
-from pipetune.data_utils.tables.column_names import USUAL_NAMES, name_key
+import numpy as np
+
 from pipetune.data_utils.tables.delimited import read_delimited
-from pipetune.data_utils.tables.json_records import looks_like_json, read_json
+from pipetune.data_utils.tables.headers import USUAL_NAMES, name_key
+from pipetune.data_utils.tables.json_records import is_json, read_json
 from pipetune.data_utils.tables.parquet import count_parquet_rows, read_parquet
-from pipetune.data_utils.tables.sources import ZIP_SIGNATURE, open_bytes, stored_size, unpacked_name
-from pipetune.data_utils.tables.table import Table
-from pipetune.data_utils.tables.text_files import detect_encoding, open_text
+from pipetune.data_utils.tables.sources import ZIP_SIGNATURE, detect_encoding, open_bytes, stored_size
+from pipetune.data_utils.tables.table import Table, normalize_cell
 from pipetune.data_utils.tables.workbooks import read_workbook
-from pipetune.data_utils.tfrecords import first_record_size
 from pipetune.options.training import FileFormatOptions
 from pipetune.utilities.errors import UserError
 
 Format = Literal["text", "parquet", "workbook", "tfrecord"]
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_FORMATS = {
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel file",
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file",
@@ -32,13 +31,40 @@ _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer to data that was not fetched",
 }
 _ESTIMATE_BYTES = 2**18
+# A TFRecord is this header, its content, and the content's checksum.
+RECORD_HEADER = struct.Struct("<QI")  # the content's length, and the checksum of those eight bytes
+CHECKSUM_BYTES = 4
+
+
+def checksums(contents: Sequence[bytes]) -> np.ndarray:
+    """uint32 [contents], TFRecord's masked CRC-32C. All contents advance together, a byte at a time."""
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = (table >> 1) ^ ((table & 1) * np.uint32(0x82F63B78))
+    lengths = np.array([len(content) for content in contents])
+    data = np.frombuffer(b"".join(contents), np.uint8)
+    starts = np.cumsum(lengths) - lengths
+    crc = np.full(len(contents), 0xFFFFFFFF, np.uint32)
+    for offset in range(lengths.max()):
+        byte = data.take(starts + offset, mode="clip")
+        crc = np.where(offset < lengths, table[(crc ^ byte) & 0xFF] ^ (crc >> 8), crc)
+    crc = ~crc
+    return ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
+
+
+def _first_record_size(head: bytes) -> int | None:
+    """The bytes of the first record, or None if `head` is not the start of a TFRecord file."""
+    if len(head) < RECORD_HEADER.size:
+        return None
+    length, checksum = RECORD_HEADER.unpack_from(head)
+    return RECORD_HEADER.size + length + CHECKSUM_BYTES if checksums([head[:8]])[0] == checksum else None
 
 
 def format_of(path: str) -> Format:
     """By the first bytes, since a file named .xls is often a workbook or plain text."""
     with open_bytes(path) as stream:
         head = stream.read(64)
-    if first_record_size(head) is not None:
+    if _first_record_size(head) is not None:
         return "tfrecord"
     if head.startswith(b"PAR1"):
         return "parquet"
@@ -64,9 +90,7 @@ def open_table(
     if kind == "workbook":
         return read_workbook(path, options, expected)
     encoding = detect_encoding(path, options.encoding)
-    with open_text(path, encoding) as text:
-        is_json = looks_like_json(text.read(4096))
-    if is_json or unpacked_name(path).suffix.lower() in _JSON_SUFFIXES:
+    if is_json(path, encoding):
         return read_json(path, encoding)
     return read_delimited(path, encoding, options, expected, needs_labels=needs_labels)
 
@@ -75,7 +99,7 @@ def read_table(path: str) -> tuple[list[str], list[list[str]]]:
     """The column names and all the rows of a small file, as text. A column without a name has its number."""
     table = open_table(path, FileFormatOptions())
     names = [table.title(column) for column in range(len(table.names))]
-    return names, [[tidy(cell) for cell in cells] for _, cells in table.rows]
+    return names, [[normalize_cell(cell) for cell in cells] for _, cells in table.rows]
 
 
 def _estimate_file_rows(path: str) -> int | None:
@@ -90,7 +114,7 @@ def _estimate_file_rows(path: str) -> int | None:
         return None
     size = len(head) if is_whole else stored_size(path)
     if kind == "tfrecord":
-        return round(size / (first_record_size(head) or size))
+        return round(size / (_first_record_size(head) or size))
     return round((head.count(b"\n") or head.count(b"\r")) * size / max(len(head), 1)) or None
 
 

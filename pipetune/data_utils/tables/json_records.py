@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 import logging
 import re
-from itertools import chain, islice
-from typing import IO, Any, Iterator
+from itertools import chain
+from typing import IO, Any, Iterable, Iterator
 
-from pipetune.data_utils.tables.cells import cell_text, tidy
-from pipetune.data_utils.tables.column_names import name_key
+from pipetune.data_utils.tables.headers import name_key
 from pipetune.data_utils.tables.limits import MAX_JSON_VALUE_CHARACTERS, MAX_NESTING, nested_too_deeply
-from pipetune.data_utils.tables.table import SAMPLE_ROWS, Origin, Row, Table
-from pipetune.data_utils.tables.text_files import open_text
+from pipetune.data_utils.tables.sources import open_text, unpacked_name
+from pipetune.data_utils.tables.table import Origin, Row, Table, cell_text, normalize_cell, peek
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # What may stand between records: spaces, commas, byte-order marks, and whole lines of comment or code fence.
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*\n)*")
@@ -24,8 +23,10 @@ _BLOCK_CHARACTERS = 2**16
 _LONGEST_TOKEN = 16  # An error this near the end of what has been read may be a token that is cut in two.
 
 
-def looks_like_json(start: str) -> bool:
-    return bool(re.match(r'[\s\ufeff]*(\[\s*)?\{\s*"[^"\n]*"\s*:', start))
+def is_json(path: str, encoding: str) -> bool:
+    with open_text(path, encoding) as text:
+        starts_with_record = bool(re.match(r'[\s\ufeff]*(\[\s*)?\{\s*"[^"\n]*"\s*:', text.read(4096)))
+    return starts_with_record or unpacked_name(path).suffix.lower() in (".json", ".jsonl", ".ndjson")
 
 
 class _Scanner:
@@ -98,12 +99,14 @@ def _values(origin: Origin, encoding: str) -> Iterator[tuple[int, Any]]:
     with open_text(origin.name, encoding) as stream:
         scanner = _Scanner(origin, stream)
         in_array = scanner.next_character() == "["
-        scanner.advance(int(in_array))
+        if in_array:
+            scanner.advance(1)
         while scanner.next_character() not in ("", "]"):
             yield scanner.line, scanner.value()
-        if in_array and not scanner.next_character():
-            raise UserError(f"{origin.at(scanner.line - 1)}: the array is never closed. Export the file again.")
-        scanner.advance(int(in_array))
+        if in_array:
+            if not scanner.next_character():
+                raise UserError(f"{origin.at(scanner.line - 1)}: the array is never closed. Export the file again.")
+            scanner.advance(1)
         if scanner.next_character():
             raise UserError(
                 f"{origin.at(scanner.line)}: the file goes on after the end of an array. "
@@ -122,7 +125,7 @@ def _unwrapped(document: dict[str, Any], path: str) -> list[Any] | None:
     if len(lists) > 1:
         raise UserError(f"{path} holds several lists of records: {listed(lists)}. Save each in a file of its own.")
     if lists and not isinstance(document.get("text"), str):
-        logger.info("%s: the records are those under %s.", path, quoted(lists[0]))
+        log.info("%s: the records are those under %s.", path, quoted(lists[0]))
         return document[lists[0]]
     if parts and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         return [dict(zip(document, row)) for row in zip(*parts)]
@@ -167,18 +170,17 @@ def _cells_by_name(origin: Origin, number: int, record: Any) -> dict[str, str]:
 
 def read_json(path: str, encoding: str) -> Table:
     origin = Origin(path)
-    values = _values(origin, encoding)
-    head = list(islice(values, SAMPLE_ROWS))
+    head, values = peek(_values(origin, encoding))
     if not head:
         raise UserError(f"{path} is empty. Export it again, or name another file.")
-    records = _unwrapped(head[0][1], path) if len(head) == 1 and isinstance(head[0][1], dict) else None
-    if records is not None:
-        origin, values = Origin(path, "record"), enumerate(records, 1)
-        head = list(islice(values, SAMPLE_ROWS))
-    elif len(head) > 1 and head[0][0] == head[-1][0]:
+    (first_line, first), (last_line, _) = head[0], head[-1]
+    records: Iterable[Any] | None = _unwrapped(first, path) if len(head) == 1 and isinstance(first, dict) else None
+    if len(head) > 1 and first_line == last_line:
         # All on one line, whose number would not help to find a record.
-        origin, values = Origin(path, "record"), enumerate((value for _, value in chain(head, values)), 1)
-        head = list(islice(values, SAMPLE_ROWS))
+        records = (value for _, value in values)
+    if records is not None:
+        origin = Origin(path, "record")
+        head, values = peek(enumerate(records, 1))
     names: list[str] = []
     column_of: dict[str, int] = {}
     column_of_key: dict[str, int] = {}
@@ -194,7 +196,7 @@ def read_json(path: str, encoding: str) -> Table:
             column_of_key.setdefault(name_key(name), column)
 
     def rows() -> Iterator[Row]:
-        for number, record in chain(head, values):
+        for number, record in values:
             row = [""] * len(names)
             for name, cell in _cells_by_name(origin, number, record).items():
                 column = column_of[name] if name in column_of else column_of_key.get(name_key(name))
@@ -202,4 +204,4 @@ def read_json(path: str, encoding: str) -> Table:
                     row[column] = row[column] or cell
             yield number, row
 
-    return Table(origin, [tidy(name) for name in names], rows())
+    return Table(origin, [normalize_cell(name) for name in names], rows())

@@ -6,10 +6,9 @@ import json
 from contextlib import contextmanager
 from typing import Any, Iterator
 
-from pipetune.data_utils.tables.cells import cell_text, tidy
 from pipetune.data_utils.tables.limits import MAX_NESTING, check_column_count, check_unpacked_size, nested_too_deeply
-from pipetune.data_utils.tables.sources import damaged, open_seekable, stored_size
-from pipetune.data_utils.tables.table import Origin, Row, Table
+from pipetune.data_utils.tables.sources import corrupt_file, open_seekable, stored_size
+from pipetune.data_utils.tables.table import Origin, Row, Table, cell_text, normalize_cell
 from pipetune.utilities.errors import UserError
 
 _BATCH_ROWS = 2048
@@ -30,7 +29,7 @@ def _open_parquet(path: str) -> Iterator[Any]:
         except UserError:
             raise
         except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-            raise damaged(path, error) from None
+            raise corrupt_file(path, error) from None
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
@@ -95,7 +94,7 @@ def read_parquet(path: str) -> Table:
 
     with _open_parquet(path) as file:
         names = _flattened(pyarrow.Table.from_batches([], file.schema_arrow), path).column_names
-    return Table(Origin(path, "row"), [tidy(name) for name in names], _rows(path))
+    return Table(Origin(path, "row"), [normalize_cell(name) for name in names], _rows(path))
 
 
 def count_parquet_rows(path: str) -> int:

@@ -1,4 +1,4 @@
-"""The bytes of a file, unpacked if it is compressed."""
+"""The content of a file, unpacked if it is compressed: as bytes, or as lines of text."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ import re
 import zipfile
 import zlib
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Iterator
 
-from pipetune.data_utils.tables.limits import check_unpacked_size
+from pipetune.data_utils.tables.limits import MAX_LINE_CHARACTERS, check_unpacked_size
+from pipetune.utilities.encodings import encoding_of
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import listed
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 _PACKED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zip)$", re.IGNORECASE)
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
-class _Unpacked(io.RawIOBase):
+class _SizeLimitedStream(io.RawIOBase):
     """Counts what a decompressor delivers, because the size that an archive declares may be false or absent."""
 
-    def __init__(self, stream: Any, path: str, packed_bytes: int) -> None:
-        self._stream, self._path, self._packed_bytes = stream, path, packed_bytes
+    def __init__(self, stream: Any, path: str) -> None:
+        self._stream, self._path, self._packed_bytes = stream, path, stored_size(path)
         self._delivered = 0
 
     def readable(self) -> bool:
@@ -81,25 +83,24 @@ def open_bytes(path: str) -> Iterator[IO[bytes]]:
     """The content of a file. Compression is known by the first bytes, since names are often wrong."""
     try:
         with ExitStack() as stack:
-            file = _existing_file(path)
-            stream = stack.enter_context(file.open("rb"))
+            stream = stack.enter_context(_existing_file(path).open("rb"))
             signature = stream.read(10)
             stream.seek(0)
-            unpacker: Any = None
+            decompressor: Any = None
             if signature.startswith(b"\x1f\x8b\x08"):
-                unpacker = gzip.GzipFile(fileobj=stream)
+                decompressor = gzip.GzipFile(fileobj=stream)
             elif signature.startswith(b"BZh") and signature.endswith(b"1AY&SY"):
-                unpacker = bz2.BZ2File(stream)
+                decompressor = bz2.BZ2File(stream)
             elif signature.startswith(b"\xfd7zXZ"):
-                unpacker = stack.enter_context(lzma.LZMAFile(stream))
+                decompressor = stack.enter_context(lzma.LZMAFile(stream))
             elif signature.startswith(ZIP_SIGNATURE):
-                unpacker = _only_member(stack.enter_context(zipfile.ZipFile(stream)), path)
+                decompressor = _only_member(stack.enter_context(zipfile.ZipFile(stream)), path)
                 stream.seek(0)
-            yield stream if unpacker is None else io.BufferedReader(_Unpacked(unpacker, path, file.stat().st_size))
+            yield stream if decompressor is None else io.BufferedReader(_SizeLimitedStream(decompressor, path))
     except PermissionError:
         raise UserError(f"{path} may not be read. Check its permissions, or close the program that has it.") from None
-    except _DAMAGE as error:
-        raise damaged(path, error) from None
+    except _READ_ERRORS as error:
+        raise corrupt_file(path, error) from None
 
 
 @contextmanager
@@ -113,5 +114,34 @@ def stored_size(path: str) -> int:
     return _existing_file(path).stat().st_size
 
 
-def damaged(path: str, cause: object) -> UserError:
+def corrupt_file(path: str, cause: object) -> UserError:
     return UserError(f"{path} is damaged or incomplete ({cause}). Save or download it again.")
+
+
+def detect_encoding(path: str, given: str | None = None) -> str:
+    """An encoding in which the whole file decodes. `given` is that of --data.encoding."""
+    fix = "Save the file as UTF-8, or name its encoding with --data.encoding."
+    try:
+        "a".encode(given or "utf-8")
+    except (LookupError, UnicodeError):
+        raise UserError(f"--data.encoding: {given!r} is not known. Try utf-8, utf-16, cp1252 or cp1251.") from None
+    return encoding_of(partial(open_bytes, path), path, given, fix)
+
+
+@contextmanager
+def open_text(path: str, encoding: str) -> Iterator[IO[str]]:
+    """The file as text in which every kind of line end is a line feed."""
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding) as text:
+        yield text
+
+
+def read_lines(path: str, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as text:
+        for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise UserError(
+                    f"{path}, line {number} has more than {MAX_LINE_CHARACTERS:,} characters, which is the limit. "
+                    "Put each example on a line of its own."
+                )
+            # Joined files have a mark on later lines too. NULs are padding, and Python 3.8's csv rejects them.
+            yield line.lstrip("\ufeff").replace("\0", "")

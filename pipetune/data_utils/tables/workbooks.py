@@ -9,17 +9,15 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import AbstractSet, Any, Iterator
 
-from pipetune.data_utils.tables.cells import cell_text
-from pipetune.data_utils.tables.column_names import name_key
-from pipetune.data_utils.tables.grid import MOST_ROWS_ABOVE_HEADER, count_names, filled_cells, find_table
+from pipetune.data_utils.tables.headers import MAX_ROWS_ABOVE_HEADER, count_names, find_table, name_key
 from pipetune.data_utils.tables.limits import MAX_SHEET_ROWS, check_unpacked_size
-from pipetune.data_utils.tables.sources import damaged, open_seekable, stored_size
-from pipetune.data_utils.tables.table import Origin, Row, Table
+from pipetune.data_utils.tables.sources import corrupt_file, open_seekable, stored_size
+from pipetune.data_utils.tables.table import Origin, Row, Table, cell_text, filled_cells
 from pipetune.options.training import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -36,7 +34,7 @@ def _open_sheets(path: str) -> Iterator[list[Any]]:
         except UserError:
             raise
         except Exception as error:  # openpyxl has no error class of its own for a malformed part.
-            raise damaged(path, f"not a readable workbook: {error}") from None
+            raise corrupt_file(path, f"not a readable workbook: {error}") from None
 
 
 def _sheet_rows(sheet: Any) -> Iterator[Row]:
@@ -64,7 +62,7 @@ def _choose_sheet(path: str, sheets: list[Any], given: str | None, expected: Abs
             raise UserError(f"{path} has no sheet {quoted(given)}. Set --data.sheet to one of {listed(titles)}.")
         return matches[0]
     tops = {
-        sheet.title: [cells for _, cells in islice(_sheet_rows(sheet), MOST_ROWS_ABOVE_HEADER)]
+        sheet.title: [cells for _, cells in islice(_sheet_rows(sheet), MAX_ROWS_ABOVE_HEADER)]
         for sheet in sheets
         if sheet.sheet_state == "visible"
     }
@@ -77,7 +75,7 @@ def _choose_sheet(path: str, sheets: list[Any], given: str | None, expected: Abs
     if len(candidates) > 1:
         raise UserError(f"{path} has data on the sheets {listed(candidates)}. Choose one with --data.sheet.")
     if len(filled) > 1:
-        logger.info("%s: of the sheets %s, read %s (--data.sheet).", path, listed(filled), quoted(candidates[0]))
+        log.info("%s: of the sheets %s, read %s (--data.sheet).", path, listed(filled), quoted(candidates[0]))
     return candidates[0]
 
 

@@ -1,1 +1,1 @@
-"""Keras callbacks that hear of every logged record, on any back end."""
+"""The callbacks that receive a run's records, on any back end."""

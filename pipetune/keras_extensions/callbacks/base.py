@@ -1,43 +1,62 @@
-"""Our callbacks hear three things that Keras does not tell: every update, the results, and the very end."""
+"""The events of a run, the list that passes them to callbacks, and the callback that every run has."""
 
 from __future__ import annotations
 
+import contextlib
+from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-import keras
+from pipetune.utilities.analysis import ErrorAnalysis
+from pipetune.utilities.writing import to_json
 
 
-class RunCallback(keras.callbacks.Callback):
+class RunCallback:
+    """The base of pipetune's callbacks. They get Keras's events, and also each update, the results and the end."""
+
     def on_record(self, record: Mapping[str, Any]) -> None:
-        """A line of metrics.jsonl: of training, or with `val_` keys of a validation."""
+        """Called with each line of metrics.jsonl: of training, or with `val_` keys of a validation."""
 
-    def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:
-        self.on_record(logs or {})
+    def on_train_batch_end(self, batch: int, logs: Mapping[str, Any]) -> None:
+        self.on_record(logs)
 
-    def on_test_end(self, logs: Mapping[str, Any] | None = None) -> None:
-        self.on_record(logs or {})
+    def on_test_end(self, logs: Mapping[str, Any]) -> None:
+        self.on_record(logs)
 
     def on_update(self, update: int) -> None:
-        """After every execution, logged or not."""
+        """Called after every execution, logged or not."""
 
-    def on_results(self, results: Mapping[str, Any], findings: Mapping[str, Any]) -> None: ...
+    def on_results(self, results: Mapping[str, Any], analyses: Mapping[str, ErrorAnalysis]) -> None:
+        """Called with the content of results.json, and each split's analysis."""
 
     def on_close(self, succeeded: bool) -> None:
         """Called however the run ends."""
 
 
-class Audience:
-    """Tells each callback in turn, on the calling thread. Keras 3's own list may defer that to another thread."""
+class CallbackList:
+    """Calls each callback in turn, on the calling thread. Keras 3's own list may defer that to another thread."""
 
-    def __init__(
-        self, callbacks: Sequence[keras.callbacks.Callback], model: keras.Model, params: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, callbacks: Sequence[Any]) -> None:
         self._callbacks = callbacks
-        for callback in callbacks:
-            callback.set_model(model)
-            callback.set_params(dict(params))
 
-    def tell(self, event: str, *arguments: Any) -> None:
+    def call(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             if hasattr(callback, event):
                 getattr(callback, event)(*arguments)
+
+
+class MetricsFile(RunCallback):
+    """Writes metrics.jsonl."""
+
+    def __init__(self, path: Path, keep_bytes: int) -> None:
+        """What lies beyond `keep_bytes` was logged after the checkpoint that the run resumes from, and comes again."""
+        kept = path.read_bytes()[:keep_bytes] if path.exists() else b""
+        self._stream = open(path, "ab")  # noqa: SIM115 - open for the whole run
+        self._stream.truncate(kept.rfind(b"\n") + 1)
+
+    def on_record(self, record: Mapping[str, Any]) -> None:
+        self._stream.write(to_json(dict(record)).encode() + b"\n")
+        self._stream.flush()
+
+    def on_close(self, succeeded: bool) -> None:
+        with contextlib.suppress(OSError):  # a full disk, which the failed write has already reported
+            self._stream.close()

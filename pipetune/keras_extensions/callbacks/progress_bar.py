@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 
 class ProgressBar(RunCallback):
+    """Shows the updates from `start` to `stop`, and logs each validation."""
+
     def __init__(self, start: int, stop: int, leading_metric: str) -> None:
-        super().__init__()
         self._start, self._stop, self._leading_metric = start, stop, leading_metric
         self._first: tuple[int, float] | None = None  # the first execution compiles, so the estimate starts after it
         self._time_left = ""
@@ -41,24 +42,21 @@ class ProgressBar(RunCallback):
         if self._bar:
             self._bar.update(self._task, completed=update, left=self._time_left)
 
-    def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:
-        record = logs or {}
+    def on_train_batch_end(self, batch: int, record: Mapping[str, Any]) -> None:
         if "compile_seconds" in record:
             log.info("Compilation and the first execution took %.1f s", record["compile_seconds"])
         scores = [f"{name}: {record[name]:.4f}" for name in ("loss", "accuracy") if name in record]
         skipped = [f"skipped: {record['skipped_updates']}"] if record.get("skipped_updates") else []
         if self._bar:
-            self._bar.update(
-                self._task, description="  ".join([*scores[:1], f"{record['throughput']:.1f}/s", *skipped])
-            )
+            description = "  ".join([*scores[:1], f"{record['throughput']:.1f}/s", *skipped])
+            self._bar.update(self._task, description=description)
             return
         # Graphcore's benchmark scripts read the form of the throughput.
         rest = [f"learning_rate: {record['learning_rate']:.3g}", f"throughput: {record['throughput']:.2f} samples/sec"]
         parts = [*scores, *rest, *skipped, self._time_left]
         log.info("update %d/%d: %s", batch, self._stop, ", ".join(filter(None, parts)))
 
-    def on_test_end(self, logs: Mapping[str, Any] | None = None) -> None:
-        record = logs or {}
+    def on_test_end(self, record: Mapping[str, Any]) -> None:
         shown = [name for name in dict.fromkeys([self._leading_metric, "loss"]) if f"val_{name}" in record]
         scores = ", ".join(f"{name} {record[f'val_{name}']:.4f}" for name in shown)
         log.info("Validation after update %d (epoch %.3g): %s", record["update"], record["epoch"], scores)

@@ -14,24 +14,23 @@ from pipetune.keras_extensions.callbacks.base import RunCallback
 
 
 class TensorBoardLogger(RunCallback):
+    """Writes each record as scalars under `train/` or `validation/`."""
+
     def __init__(self, folder: Path) -> None:
-        super().__init__()
         self._writer = EventFileWriter(str(folder), flush_secs=10)
         self._has_begun = False
 
     def on_record(self, record: Mapping[str, Any]) -> None:
-        moment = {"wall_time": time.time(), "step": record["update"]}
+        when = {"wall_time": time.time(), "step": record["update"]}
         if not self._has_begun:  # makes TensorBoard forget what an earlier process logged from this update on
-            self._writer.add_event(Event(session_log=SessionLog(status=SessionLog.START), **moment))
+            self._writer.add_event(Event(session_log=SessionLog(status=SessionLog.START), **when))
             self._has_begun = True
-        values = [
-            Summary.Value(
-                tag=f"validation/{name[4:]}" if name.startswith("val_") else f"train/{name}", simple_value=value
-            )
-            for name, value in record.items()
-            if name not in ("update", "epoch")
-        ]
-        self._writer.add_event(Event(summary=Summary(value=values), **moment))
+        values = []
+        for name, value in record.items():
+            if name not in ("update", "epoch"):
+                tag = name.replace("val_", "validation/", 1) if name.startswith("val_") else f"train/{name}"
+                values.append(Summary.Value(tag=tag, simple_value=value))
+        self._writer.add_event(Event(summary=Summary(value=values), **when))
 
     def on_close(self, succeeded: bool) -> None:
         self._writer.close()

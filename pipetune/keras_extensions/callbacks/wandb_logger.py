@@ -17,8 +17,8 @@ import wandb
 from pipetune.keras_extensions.callbacks.base import RunCallback
 from pipetune.options.aliases import METRIC_ALIASES
 from pipetune.options.training import Options
-from pipetune.tasks.task import Findings
 from pipetune.utilities import nested
+from pipetune.utilities.analysis import ErrorAnalysis
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,9 @@ def _has_login() -> bool:
 
 
 class WandbLogger(RunCallback):
-    """Our update travels as a metric, because wandb drops records whose own step goes back, as after a resume."""
+    """Sends each record once. The update is a metric, since wandb drops steps that go back, as after a resume."""
 
     def __init__(self, options: Options, run_folder: Path, config: Mapping[str, Any]) -> None:
-        super().__init__()
         self._options, self._folder, self._config = options, run_folder, config
         # The run's id, and the last (update, is a validation) that it was sent: a resume makes some records again.
         self._state_file = run_folder / "wandb.json"
@@ -45,7 +44,7 @@ class WandbLogger(RunCallback):
         self._run: Any = None
 
     @contextlib.contextmanager
-    def _forgiving(self, action: str) -> Iterator[None]:
+    def _errors_logged(self, action: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -72,7 +71,7 @@ class WandbLogger(RunCallback):
         self._run.define_metric("*", step_metric="update")
 
     def on_train_begin(self, logs: Any = None) -> None:
-        with self._forgiving("start"):
+        with self._errors_logged("start"):
             mode = wandb.setup(wandb.Settings(silent=True)).settings.mode
             run_id = self._state["id"]
             if mode == "online":
@@ -87,11 +86,10 @@ class WandbLogger(RunCallback):
                     run_id += "-offline"  # the client keeps the failed start's id taken, and would write nothing
             if mode != "disabled":
                 self._start("offline", run_id)
-                log.info(
-                    "wandb is offline. To upload later: wandb sync %s", shlex.quote(str(Path(self._run.dir).parent))
-                )
+                folder = shlex.quote(str(Path(self._run.dir).parent))
+                log.info("wandb is offline. To upload later: wandb sync %s", folder)
 
-    def _remember(self) -> None:
+    def _save_state(self) -> None:
         partial = self._state_file.with_suffix(".partial")
         partial.write_text(json.dumps(self._state))
         partial.replace(self._state_file)
@@ -100,33 +98,31 @@ class WandbLogger(RunCallback):
         position = [record["update"], any(name.startswith("val_") for name in record)]
         if self._run is None or position <= self._state["sent"]:
             return
-        with self._forgiving("log"):
+        with self._errors_logged("log"):
             self._run.log({METRIC_ALIASES.get(name, name): value for name, value in record.items()})
             self._state["sent"] = position
-            self._remember()
+            self._save_state()
 
-    def on_results(self, results: Mapping[str, Any], findings: Mapping[str, Findings]) -> None:
+    def on_results(self, results: Mapping[str, Any], analyses: Mapping[str, ErrorAnalysis]) -> None:
         if self._run is None:
             return
-        with self._forgiving("log the results"):
-            for part in ("train", *findings):
+        with self._errors_logged("log the results"):
+            for part in ("train", *analyses):
                 flat = nested.flatten({name: value for name, value in results[part].items() if name != "per_class"})
                 self._run.summary.update({f"{part}/{name}": value for name, value in flat})
             tables = {}
-            for split, own in findings.items():
-                for table in own.tables:
+            for split, analysis in analyses.items():
+                for table in analysis.tables:
                     key = table.title.lower().replace(",", "").replace(" ", "_")
-                    tables[f"{split}/{key}"] = wandb.Table(
-                        columns=list(table.columns), data=list(map(list, table.rows))
-                    )
-                if own.confusion:
-                    tables[f"{split}/confusion_matrix"] = _confusion_chart(*own.confusion)
+                    tables[f"{split}/{key}"] = wandb.Table(list(table.columns), data=list(map(list, table.rows)))
+                if analysis.confusion:
+                    tables[f"{split}/confusion_matrix"] = _confusion_chart(*analysis.confusion)
             if tables:
                 self._run.log(tables)
 
     def on_close(self, succeeded: bool) -> None:
         if self._run is not None:
-            with self._forgiving("finish"):
+            with self._errors_logged("finish"):
                 self._run.finish(exit_code=0 if succeeded else 1)
 
 

@@ -3,41 +3,40 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Batching
 from pipetune.data_utils.dataset import LabelSpace, Split
-from pipetune.data_utils.encoding import MAX_WINDOWS, encode_texts
 from pipetune.data_utils.examples import Examples
-from pipetune.model.blueprint import BlockSpec, parameters_of
-from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
+from pipetune.data_utils.tokenizing import MAX_WINDOWS, encode_texts
+from pipetune.model.blocks import Block
+from pipetune.model.encoder import classifier_blocks
+from pipetune.model.families import EncoderConfig
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.weights import StartingWeights
+from pipetune.model.weights import InitialWeights
 from pipetune.tasks.checks import check_vocabulary
 from pipetune.tasks.classification.collator import ClassificationCollator
 from pipetune.tasks.classification.labels import head_fits, labels_of_model
-from pipetune.tasks.task import predicted_outputs
+from pipetune.tasks.task import predict_logits
 from pipetune.utilities.errors import UserError
-
-if TYPE_CHECKING:
-    from pipetune.model.block import BlockFactory
 
 
 @dataclass(frozen=True)
 class Classifier:
+    """Turns texts into examples, and examples into logits."""
+
     pretrained: Pretrained
-    spec: EncoderSpec
+    config: EncoderConfig
     labels: LabelSpace
     max_length: int
     long_texts: str
 
     @property
-    def blocks(self) -> list[BlockSpec]:
-        return classifier_blocks(self.spec, len(self.labels.names))
+    def blocks(self) -> list[Block]:
+        return classifier_blocks(self.config, len(self.labels.names), grouped=self.long_texts == "windows")
 
     def workload(self, encoded: Sequence[Examples] = ()) -> Workload:
         """`encoded` is all of the run's data, the training examples first."""
@@ -52,16 +51,11 @@ class Classifier:
             tokens_per_example=float(encoded[0].lengths.mean()),
         )
 
-    def starting_weights(self) -> StartingWeights:
+    def initial_weights(self) -> InitialWeights:
         blocks = self.blocks
         keeps_head = head_fits(labels_of_model(self.pretrained.head_config), self.labels)
-        renew = [] if keeps_head else [parameter.name for parameter in blocks[-1].parameters.values()]
-        return self.pretrained.starting_weights(parameters_of(blocks), renew)
-
-    def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any:
-        from pipetune.model.classifier import build_classifier
-
-        return build_classifier(self.spec, self.blocks, factory, input_shapes)
+        reinitialise = [] if keeps_head else [parameter.name for parameter in blocks[-1].parameters.values()]
+        return self.pretrained.initial_weights(blocks, reinitialise)
 
     def encode(self, split: Split) -> Examples:
         examples = split.tokens
@@ -72,7 +66,7 @@ class Classifier:
                 f"{split.source} holds rows of {examples.lengths.max()} tokens, which cannot be cut again to "
                 f"{self.max_length}. Raise --max-seq-length, or write the records with a shorter length."
             )
-        check_vocabulary(examples.token_ids, self.spec.vocabulary, split.source, self.pretrained.name)
+        check_vocabulary(examples.token_ids, self.config.vocabulary, split.source, self.pretrained.name)
         return examples
 
     def collator(
@@ -80,7 +74,5 @@ class Classifier:
     ) -> ClassificationCollator:
         return ClassificationCollator(examples, self.labels, targets, weights, self.long_texts == "windows")
 
-    def logits(self, examples: Examples, engine: Engine, batching: Batching) -> np.ndarray:
-        return predicted_outputs(
-            self.collator(examples), range(len(examples)), len(self.labels.names), engine, batching
-        )
+    def logits(self, examples: Examples, engine: Engine) -> np.ndarray:
+        return predict_logits(self.collator(examples), range(len(examples)), len(self.labels.names), engine)

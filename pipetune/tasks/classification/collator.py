@@ -7,15 +7,16 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.batches import MicroBatch, UpdateSeed, encoder_inputs
 from pipetune.data_utils.dataset import LabelSpace
-from pipetune.data_utils.encoder_batches import encoder_inputs
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.packing import Row, Shape
 
 
 @dataclass(frozen=True)
 class ClassificationCollator:
+    """A `Collator` with one target for each example, in the slot of its first segment."""
+
     examples: Examples
     labels: LabelSpace
     targets: np.ndarray | None = None
@@ -26,26 +27,28 @@ class ClassificationCollator:
         return self.examples.segment_lengths(example)
 
     def loss_weights(self, examples: np.ndarray) -> np.ndarray:
-        own = np.ones(len(examples)) if self.example_weights is None else self.example_weights[examples]
-        return own / len(examples)
+        weights = np.ones(len(examples)) if self.example_weights is None else self.example_weights[examples]
+        return weights / len(examples)
 
-    def collate(self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None) -> MicroBatch:
+    def collate(
+        self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None, seed: UpdateSeed | None = None
+    ) -> MicroBatch:
         inputs = encoder_inputs([[self.examples.segment(p.example, p.segment) for p in row] for row in rows], shape)
         grid = inputs["slots"].shape
-        places = [(index * grid[1] + slot, piece) for index, row in enumerate(rows) for slot, piece in enumerate(row)]
+        slots = [pair for index, row in enumerate(rows) for pair in enumerate(row, index * grid[1])]
         # An example's first segment leads it: that slot gets the output, the target and the weight.
-        leaders = {piece.example: place for place, piece in places if piece.segment == 0}
+        leaders = {piece.example: slot for slot, piece in slots if piece.segment == 0}
         examples = np.full(grid, -1, np.int64)
         examples.flat[list(leaders.values())] = list(leaders)
         loss_weights = np.zeros(grid, np.float32)
         loss_weights.flat[list(leaders.values())] = [weights.get(example, 0) for example in leaders]
         if self.windows:
             inputs["groups"] = np.arange(examples.size, dtype=np.int32).reshape(grid)
-            inputs["groups"].flat[[place for place, _ in places]] = [leaders[piece.example] for _, piece in places]
+            inputs["groups"].flat[[slot for slot, _ in slots]] = [leaders[piece.example] for _, piece in slots]
 
         per_slot = (len(self.labels.names),) if self.labels.problem == "multi_label" else ()
         targets = np.zeros(grid + per_slot, np.int32 if self.labels.problem == "single_label" else np.float32)
         if self.targets is not None:
             targets[examples >= 0] = self.targets[examples[examples >= 0]]
-        real_tokens = sum(piece.size for _, piece in places)
+        real_tokens = sum(piece.size for _, piece in slots)
         return MicroBatch(inputs, targets, loss_weights, examples, real_tokens, inputs["token_ids"].size)

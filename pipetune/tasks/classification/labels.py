@@ -17,6 +17,7 @@ _PROBLEM_TYPES: dict[Problem, str] = {
     "multi_label": "multi_label_classification",
     "regression": "regression",
 }
+_CLASSES_SHOWN = 8
 _NEGATIVE_NAME = re.compile(r"(no|not|non|neg|negative|false|other|0)(\b|_)", re.IGNORECASE)
 
 
@@ -43,27 +44,30 @@ def is_unnamed(labels: LabelSpace) -> bool:
     return all(name == f"LABEL_{index}" for index, name in enumerate(labels.names))
 
 
-def head_fits(known: LabelSpace | None, labels: LabelSpace) -> bool:
-    """Whether a head that was trained on `known` predicts `labels`."""
-    if known is None or (known.problem, len(known.names)) != (labels.problem, len(labels.names)):
+def head_fits(model_labels: LabelSpace | None, labels: LabelSpace) -> bool:
+    """Whether a head that was trained on `model_labels` predicts `labels`."""
+    if model_labels is None or (model_labels.problem, len(model_labels.names)) != (labels.problem, len(labels.names)):
         return False
-    counting = tuple(map(str, range(len(known.names))))
-    return known == labels or is_unnamed(known) or known.names == counting or known.problem == "regression"
+    counting = tuple(map(str, range(len(model_labels.names))))
+    has_no_names = is_unnamed(model_labels) or model_labels.names == counting or model_labels.problem == "regression"
+    return has_no_names or model_labels == labels
 
 
-def in_order_of(known: LabelSpace | None, dataset: Dataset) -> Dataset:
+def in_order_of(model_labels: LabelSpace | None, dataset: Dataset) -> Dataset:
     """`dataset` with the model's order and spelling of the classes, if they are the same classes."""
-    folded = [name.casefold() for name in known.names] if known and known.problem == "single_label" else []
-    own = [name.casefold() for name in dataset.labels.names]
-    if known is None or sorted(folded) != sorted(own):
+    if model_labels is None or model_labels.problem != "single_label":
         return dataset
-    new_index = np.array([folded.index(name) for name in own], np.int32)
+    model_names = [name.casefold() for name in model_labels.names]
+    data_names = [name.casefold() for name in dataset.labels.names]
+    if sorted(model_names) != sorted(data_names):
+        return dataset
+    new_index = np.array([model_names.index(name) for name in data_names], np.int32)
 
     def moved(split: Split) -> Split:
         return split if split.targets is None else replace(split, targets=new_index[split.targets])
 
     held_out = {name: moved(split) for name, split in dataset.held_out.items()}
-    return replace(dataset, labels=known, phases=[moved(split) for split in dataset.phases], held_out=held_out)
+    return replace(dataset, labels=model_labels, phases=[moved(split) for split in dataset.phases], held_out=held_out)
 
 
 def positive_class(names: Sequence[str]) -> int:
@@ -100,3 +104,16 @@ def class_counts(labels: LabelSpace, targets: np.ndarray) -> np.ndarray:
     if labels.problem == "multi_label":
         return targets.sum(0, dtype=np.float64).astype(np.int64)
     return np.bincount(targets, minlength=len(labels.names))
+
+
+def describe_targets(labels: LabelSpace, targets: np.ndarray) -> str:
+    """A line for the log."""
+    if labels.problem == "regression":
+        return f"Regression: targets from {targets.min():.4g} to {targets.max():.4g}, mean {targets.mean():.4g}"
+    counts = class_counts(labels, targets)
+    entries = [f"{labels.names[index]} {counts[index]:,}" for index in np.argsort(-counts, kind="stable")]
+    if len(entries) > _CLASSES_SHOWN:
+        entries[_CLASSES_SHOWN // 2 : -_CLASSES_SHOWN // 2] = ["..."]
+    line = f"{len(counts)} {'labels' if labels.problem == 'multi_label' else 'classes'}: {', '.join(entries)}"
+    is_binary = labels.problem == "single_label" and len(counts) == 2
+    return f"{line}; F1 is that of '{labels.names[positive_class(labels.names)]}'" if is_binary else line

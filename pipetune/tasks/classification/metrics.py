@@ -19,7 +19,9 @@ def metric_names(labels: LabelSpace, leading: Sequence[str] = ()) -> list[str]:
     elif labels.problem == "multi_label":
         names = ["micro_f1", "macro_f1", "accuracy", "roc_auc"]
     else:
-        names = ["accuracy", *["f1"] * (len(labels.names) == 2), "macro_f1", "roc_auc", "matthews_correlation"]
+        names = ["accuracy", "f1", "macro_f1", "roc_auc", "matthews_correlation"]
+        if len(labels.names) != 2:
+            names.remove("f1")
     return list(dict.fromkeys([*leading, *names, "loss"]))
 
 
@@ -98,3 +100,8 @@ def per_class(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> di
         name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "rows": int(rows)}
         for name, precision, recall, f1, rows in zip(labels.names, *columns)
     }
+
+
+def details(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
+    """What results.json has beside the scores."""
+    return {} if labels.problem == "regression" else {"per_class": per_class(labels, targets, logits)}

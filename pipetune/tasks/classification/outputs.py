@@ -17,7 +17,7 @@ from pipetune.utilities.errors import UserError
 from pipetune.utilities.writing import as_text_cell, whole_file
 
 
-def spelt_out(labels: LabelSpace, targets: np.ndarray) -> list[Any]:
+def decode_targets(labels: LabelSpace, targets: np.ndarray) -> list[Any]:
     """A class name, a list of label names or a number for each row."""
     if labels.problem == "regression":
         return [float(f"{value:.7g}") for value in targets]
@@ -28,9 +28,10 @@ def spelt_out(labels: LabelSpace, targets: np.ndarray) -> list[Any]:
 
 def prediction_rows(labels: LabelSpace, ids: Sequence[str], logits: np.ndarray) -> Iterator[dict[str, Any]]:
     columns = [] if labels.problem == "regression" else [f"prob_{name}" for name in labels.names]
-    chances = metrics.probabilities(labels, logits).tolist()
-    for row_id, prediction, own in zip(ids, spelt_out(labels, metrics.decisions(labels, logits)), chances):
-        yield {"id": row_id, "prediction": prediction, **{name: float(f"{p:.8g}") for name, p in zip(columns, own)}}
+    predictions = decode_targets(labels, metrics.decisions(labels, logits))
+    for row_id, prediction, probabilities in zip(ids, predictions, metrics.probabilities(labels, logits).tolist()):
+        rounded = {name: float(f"{probability:.8g}") for name, probability in zip(columns, probabilities)}
+        yield {"id": row_id, "prediction": prediction, **rounded}
 
 
 def write_glue_submission(task_name: str, split: str, labels: LabelSpace, logits: np.ndarray, folder: Path) -> None:

@@ -19,11 +19,11 @@ def per_query(qrels: Qrels, scores: Scores) -> PerQuery:
 
     judged = {query: qrels[query] for query in scores if query in qrels}
     found = pytrec_eval.RelevanceEvaluator(judged, set(MEASURES.values())).evaluate(scores) if judged else {}
-    return {query: {ours: own[theirs] for ours, theirs in MEASURES.items()} for query, own in found.items()}
+    return {query: {ours: values[theirs] for ours, theirs in MEASURES.items()} for query, values in found.items()}
 
 
 def means(queries: PerQuery) -> dict[str, float]:
-    return {name: float(np.mean([own[name] for own in queries.values()])) for name in MEASURES if queries}
+    return {name: float(np.mean([values[name] for values in queries.values()])) for name in MEASURES if queries}
 
 
 def first_stage(qrels: Qrels, candidates: Candidates) -> PerQuery:
@@ -32,5 +32,5 @@ def first_stage(qrels: Qrels, candidates: Candidates) -> PerQuery:
 
 def score(qrels: Qrels, candidates: Candidates, scores: Scores) -> tuple[dict[str, float], dict[str, Any]]:
     """The metrics, and what results.json has beside them."""
-    ours, before = per_query(qrels, scores), means(first_stage(qrels, candidates))
-    return means(ours), {"queries": len(ours), **({"first_stage": before} if before else {})}
+    after, before = per_query(qrels, scores), means(first_stage(qrels, candidates))
+    return means(after), {"queries": len(after), **({"first_stage": before} if before else {})}

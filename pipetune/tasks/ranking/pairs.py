@@ -8,11 +8,14 @@ from typing import Sequence
 import numpy as np
 
 from pipetune.data_utils.trec import Candidates, Qrels
+from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import UserError
 
 
 @dataclass(frozen=True)
 class PairSampler:
+    """A `Sampler` of the examples of a `RankingCollator` that is `paired`."""
+
     queries: Sequence[tuple[list[int], list[int]]]  # the relevant candidates of each, and the others
     candidates: int
     epoch_size: int
@@ -24,18 +27,20 @@ class PairSampler:
         """A candidate that nobody judged counts as not relevant."""
         by_query: dict[str, tuple[list[int], list[int]]] = {}
         for index, (query, document) in enumerate(candidates.pairs):
-            by_query.setdefault(query, ([], []))[qrels.get(query, {}).get(document, 0) <= 0].append(index)
+            relevant, others = by_query.setdefault(query, ([], []))
+            (relevant if qrels.get(query, {}).get(document, 0) > 0 else others).append(index)
         usable = [kinds for kinds in by_query.values() if all(kinds)]
-        lacking = [sum(not kinds[side] for kinds in by_query.values()) for side in (0, 1)]
+        no_relevant = sum(not relevant for relevant, _ in by_query.values())
+        no_other = sum(not others for _, others in by_query.values())
         if not usable:
             raise UserError(
-                f"No query in {candidates.path} can be trained on: {lacking[0]:,} have no relevant candidate, and "
-                f"{lacking[1]:,} have no other. Check that --qrels uses the same ids, and list both kinds."
+                f"No query in {candidates.path} can be trained on: {no_relevant:,} have no relevant candidate, and "
+                f"{no_other:,} have no other. Check that --qrels uses the same ids, and list both kinds."
             )
-        return cls(usable, len(candidates), epoch_size, lacking[0], lacking[1])
+        return cls(usable, len(candidates), epoch_size, no_relevant, no_other)
 
     def draw(self, random: np.random.RandomState) -> np.ndarray:
-        passes = -(-self.epoch_size // len(self.queries))
+        passes = ceil_div(self.epoch_size, len(self.queries))
         turns = np.concatenate([random.permutation(len(self.queries)) for _ in range(passes)])[: self.epoch_size]
         pairs = np.array([[kind[random.randint(len(kind))] for kind in self.queries[turn]] for turn in turns], np.int64)
         return pairs[:, 0] * self.candidates + pairs[:, 1]

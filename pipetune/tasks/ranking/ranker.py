@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.backends.engine import Engine
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Batching
-from pipetune.data_utils.trec import Candidates
-from pipetune.model.blueprint import BlockSpec, parameters_of
-from pipetune.model.encoder_spec import EncoderSpec, classifier_blocks
+from pipetune.model.blocks import Block
+from pipetune.model.cedr import cedr_blocks
+from pipetune.model.encoder import classifier_blocks
+from pipetune.model.families import EncoderConfig
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.ranker_spec import cedr_blocks
-from pipetune.model.weights import StartingWeights
-from pipetune.tasks.checks import check_vocabulary
+from pipetune.model.weights import InitialWeights
+from pipetune.tasks.checks import check_vocabulary, sequence_limit
 from pipetune.tasks.ranking.collator import Chunking, RankingCollator
-from pipetune.tasks.task import predicted_outputs
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted
-
-if TYPE_CHECKING:
-    from pipetune.model.block import BlockFactory
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +32,17 @@ Tokens = Mapping[str, np.ndarray]  # by id
 
 @dataclass(frozen=True)
 class Ranker:
+    """Turns queries and documents into the examples of one of the four heads."""
+
     pretrained: Pretrained
-    spec: EncoderSpec
+    config: EncoderConfig
     name: str
     chunking: Chunking
 
     @classmethod
-    def of(
-        cls, pretrained: Pretrained, spec: EncoderSpec, name: str, length: int, query: int | None, document: int
-    ) -> Ranker:
+    def of(cls, pretrained: Pretrained, name: str, length: int | None, query: int | None, document: int) -> Ranker:
+        config = pretrained.encoder_config()
+        length = sequence_limit(length, config, pretrained.name)
         query = query or min(_VANILLA_QUERY_LENGTH if name == VANILLA else _CEDR_QUERY_LENGTH, max(1, length // 4))
         special_tokens = pretrained.tokenizer.template(2).special_tokens
         chunking = Chunking(length, query, document, name != VANILLA, special_tokens)
@@ -55,16 +51,17 @@ class Ranker:
                 f"max_seq_length {length} leaves no room for a document beside a query of {query} tokens and "
                 f"{special_tokens} special ones. Raise --max-seq-length, or lower --max-query-length."
             )
-        return cls(pretrained, spec, name, chunking)
+        return cls(pretrained, config, name, chunking)
 
     @property
-    def blocks(self) -> list[BlockSpec]:
+    def blocks(self) -> list[Block]:
         if self.name == VANILLA:
-            return classifier_blocks(self.spec, 1)
-        return cedr_blocks(self.spec, self.name, self.chunking.query_length)
+            return classifier_blocks(self.config, 1, grouped=True)
+        return cedr_blocks(self.config, self.name, self.chunking.query_length)
 
     def workload(self, *, paired: bool, candidates: Sequence[tuple[np.ndarray, np.ndarray]] = ()) -> Workload:
-        members, tokens = 1 + paired, [len(query) + len(document) for query, document in candidates]
+        members = 2 if paired else 1
+        tokens = [len(query) + len(document) for query, document in candidates]
         return Workload(
             self.blocks,
             self.chunking.max_length,
@@ -73,16 +70,8 @@ class Ranker:
             tokens_per_example=members * (self.chunking.special_tokens + float(np.mean(tokens))) if tokens else None,
         )
 
-    def starting_weights(self) -> StartingWeights:
-        return self.pretrained.starting_weights(parameters_of(self.blocks))
-
-    def build_model(self, factory: BlockFactory, input_shapes: Mapping[str, Sequence[int | None]]) -> Any:
-        from pipetune.model.classifier import build_classifier
-        from pipetune.model.ranker_layers import build_cedr
-
-        if self.name == VANILLA:
-            return build_classifier(self.spec, self.blocks, factory, input_shapes)
-        return build_cedr(self.spec, self.name, self.chunking.query_length, self.blocks, factory, input_shapes)
+    def initial_weights(self) -> InitialWeights:
+        return self.pretrained.initial_weights(self.blocks)
 
     def encode(self, texts: Mapping[str, str]) -> Tokens:
         """Whole texts; `collator` cuts them."""
@@ -91,30 +80,27 @@ class Ranker:
         for start in range(0, len(names), _TEXTS_PER_CALL):
             part = names[start : start + _TEXTS_PER_CALL]
             encoded = [np.array(ids, np.int32) for ids in self.pretrained.tokenizer.encode([texts[n] for n in part])]
-            check_vocabulary(np.concatenate(encoded), self.spec.vocabulary, "--datafiles", self.pretrained.name)
+            check_vocabulary(np.concatenate(encoded), self.config.vocabulary, "--datafiles", self.pretrained.name)
             tokens.update(zip(part, encoded))
         return tokens
 
     def warn_of_losses(self, queries: Tokens, documents: Tokens) -> None:
         limits = {"query": self.chunking.query_length, "document": self.chunking.document_length}
         for (kind, limit), tokens in zip(limits.items(), (queries, documents)):
-            cut, empty = sum(len(ids) > limit for ids in tokens.values()), [n for n in tokens if not len(tokens[n])]
+            cut = sum(len(ids) > limit for ids in tokens.values())
+            empty = [name for name, ids in tokens.items() if not len(ids)]
             if cut:
                 texts = counted(len(tokens), f"{kind} text")
                 log.warning("%s of %s are cut at %d tokens (--max-%s-length)", f"{cut:,}", texts, limit, kind)
             if empty:
-                log.warning(
-                    "%s, such as '%s', ranked all the same", counted(len(empty), f"empty {kind} text"), empty[0]
-                )
+                texts = counted(len(empty), f"empty {kind} text")
+                log.warning("%s, such as '%s', ranked all the same", texts, empty[0])
 
     def collator(
-        self, candidates: Candidates | None, queries: Tokens, documents: Tokens, *, paired: bool = False
+        self, pairs: Sequence[tuple[str, str]], queries: Tokens, documents: Tokens, *, paired: bool = False
     ) -> RankingCollator:
         chunking = self.chunking
         cut_queries = {name: ids[: chunking.query_length] for name, ids in queries.items()}
         cut_documents = {name: ids[: chunking.document_length] for name, ids in documents.items()}
-        pairs = [(cut_queries[query], cut_documents[document]) for query, document in getattr(candidates, "pairs", ())]
-        return RankingCollator(pairs, chunking, self.pretrained.tokenizer.template(2), paired)
-
-    def scores(self, collator: RankingCollator, rows: range, engine: Engine, batching: Batching) -> np.ndarray:
-        return predicted_outputs(collator, rows, 1, engine, batching)[:, 0]
+        candidates = [(cut_queries[query], cut_documents[document]) for query, document in pairs]
+        return RankingCollator(candidates, chunking, self.pretrained.tokenizer.template(2), paired)

@@ -7,9 +7,10 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.batches import MicroBatch, UpdateSeed
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.packing import Row, Shape
+from pipetune.utilities.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,18 @@ class TextPairCollator:
 
     def sizes(self, example: int, shape: Shape | None = None) -> Sequence[int]:
         source, target = map(len, self._sides(example))
-        return [max(source, -(-target * self.max_source // self.max_target)) if shape else source + target]
+        return [max(source, ceil_div(target * self.max_source, self.max_target)) if shape else source + target]
 
     def loss_weights(self, examples: np.ndarray) -> np.ndarray:
         """Each target token gets its example's weight, so the loss is the mean over the update's tokens."""
         return np.full(len(examples), 1 / sum(len(self._sides(example)[1]) for example in examples))
 
-    def collate(self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None) -> MicroBatch:
+    def collate(
+        self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None, seed: UpdateSeed | None = None
+    ) -> MicroBatch:
         texts = [[self._sides(piece.example) for piece in row] for row in rows]
         if shape:
-            count, lengths = shape.rows, [shape.length, -(-shape.length * self.max_target // self.max_source)]
+            count, lengths = shape.rows, [shape.length, ceil_div(shape.length * self.max_target, self.max_source)]
         else:
             count = max(1, len(rows))
             lengths = [max((sum(len(pair[side]) for pair in row) for row in texts), default=1) for side in (0, 1)]
@@ -44,22 +47,20 @@ class TextPairCollator:
         target_ids, target_segments, labels = np.zeros((3, count, lengths[1]), np.int32)
         loss_weights, examples = np.zeros(labels.shape, np.float32), np.full(labels.shape, -1, np.int64)
         for index, row in enumerate(rows):
-            source_end = target_end = 0
+            source_start = target_start = 0
             for segment, (piece, (source, target)) in enumerate(zip(row, texts[index]), 1):
-                source_end, target_end = source_end + len(source), target_end + len(target)
-                left, right = (
-                    np.s_[index, source_end - len(source) : source_end],
-                    np.s_[index, target_end - len(target) : target_end],
-                )
-                source_ids[left], source_segments[left], target_segments[right] = source, segment, segment
-                target_ids[right], labels[right] = [self.start_id, *target[:-1]], target
-                loss_weights[right], examples[right] = weights.get(piece.example, 0), piece.example
+                in_source = index, slice(source_start, source_start + len(source))
+                in_target = index, slice(target_start, target_start + len(target))
+                source_ids[in_source], source_segments[in_source] = source, segment
+                target_ids[in_target], target_segments[in_target] = [self.start_id, *target[:-1]], segment
+                labels[in_target], examples[in_target] = target, piece.example
+                loss_weights[in_target] = weights.get(piece.example, 0)
+                source_start, target_start = source_start + len(source), target_start + len(target)
         inputs = {
             "source_ids": source_ids,
             "source_segments": source_segments,
             "target_ids": target_ids,
             "target_segments": target_segments,
-            "seed": np.zeros((1, 2), np.int32),
         }
         real_tokens = int(np.count_nonzero(source_segments) + np.count_nonzero(target_segments))
         return MicroBatch(inputs, labels, loss_weights, examples, real_tokens, source_ids.size + labels.size)

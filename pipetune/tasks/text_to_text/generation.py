@@ -1,28 +1,106 @@
-"""Generates for many sources with an engine's present weights, on each of its host devices at once."""
+"""Greedy and beam search with an engine's present weights, on each of its runners at once."""
 
 from __future__ import annotations
 
 import queue
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Sequence
 
 import numpy as np
-import tensorflow as tf
 
-from pipetune.backends.engine import WEIGHTS, Engine
-from pipetune.model.t5_decoder import Cache, T5Decoder, Weights
-from pipetune.model.t5_spec import T5Spec
-from pipetune.tasks.text_to_text.search import Search
+from pipetune.backends.engine import Engine, Runner
+from pipetune.model import t5_decoding
+from pipetune.model.t5 import T5Config
+from pipetune.tasks.task import OnProgress
+from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import TrainingError
 
 _MOST_ROWS, _MOST_SOURCE_TOKENS = 128, 8192  # of a batch, over all beams: each step reads every weight once
+_FINISHED_SHARE = 0.125  # at which greedy search drops finished rows; copying the cache costs a part of a step
 
 
-def _batches(lengths: Sequence[int], beams: int, lanes: int) -> list[np.ndarray]:
-    """Similar lengths together, the longest first, and at least one batch for each lane."""
+class Decoder:
+    """A batch of sources, and the cache of what has been generated for each row so far."""
+
+    def __init__(self, run: Runner, config: T5Config, sources: Sequence[np.ndarray]) -> None:
+        self._run, self.config = run, config
+        ids = np.zeros((len(sources), max(map(len, sources))), np.int32)
+        is_real = np.zeros(ids.shape, bool)
+        for row, source in enumerate(sources):
+            ids[row, : len(source)], is_real[row, : len(source)] = source, True
+        self._cache: t5_decoding.Cache = run(t5_decoding.encode, config, ids, is_real)
+
+    def step(self, tokens: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's `count` likeliest tokens after `tokens`, and their log-probabilities."""
+        inputs = self._cache, tokens.astype(np.int32), np.int32(count)
+        best, scores, past = self._run(t5_decoding.decode_step, self.config, *inputs)
+        self._cache = self._cache._replace(past=past)
+        if np.isnan(np.asarray(scores)).any():
+            raise TrainingError(
+                "The model's outputs are not finite. Train it with a lower "
+                "--optimizer-opts.learning-rate.max-learning-rate."
+            )
+        return np.asarray(best), np.asarray(scores)
+
+    def keep(self, rows: np.ndarray, *, same_sources: bool = False) -> None:
+        """`same_sources` says that each of `rows` has the source of the row whose place it takes."""
+        mask, sources, past = self._cache
+        if not same_sources:
+            (mask,), *sources = self._run(t5_decoding.take_rows, self.config, [(mask,), *sources], rows)
+        self._cache = t5_decoding.Cache(mask, sources, self._run(t5_decoding.take_rows, self.config, past, rows))
+
+
+def greedy_search(decoder: Decoder, count: int, max_length: int) -> list[list[int]]:
+    outputs: list[list[int]] = [[] for _ in range(count)]
+    sources, tokens, is_open = np.arange(count), np.full(count, decoder.config.start_id), np.ones(count, bool)
+    for _ in range(max_length):
+        best, _ = decoder.step(tokens, 1)
+        tokens = best[:, 0]
+        is_open &= tokens != decoder.config.end_id
+        for source, token in zip(sources[is_open], tokens[is_open].tolist()):
+            outputs[source].append(token)
+        if not is_open.any():
+            break
+        if 1 - is_open.mean() >= _FINISHED_SHARE:
+            decoder.keep(np.flatnonzero(is_open))
+            sources, tokens, is_open = sources[is_open], tokens[is_open], is_open[is_open]
+    return outputs
+
+
+def beam_search(decoder: Decoder, count: int, max_length: int, beams: int) -> list[list[int]]:
+    """As transformers' `generate` does it by default: the mean log-probability ranks finished texts."""
+    finished: list[list[tuple[float, list[int]]]] = [[] for _ in range(count)]
+    sources, end_id = np.arange(count), decoder.config.end_id
+    decoder.keep(sources.repeat(beams))
+    texts = np.full((count * beams, 1), decoder.config.start_id)
+    totals = np.tile([0, *[-np.inf] * (beams - 1)], count)  # the beams begin alike, so only the first is extended
+    for length in range(1, max_length + 1):
+        best, scores = decoder.step(texts[:, -1], 2 * beams)
+        sums = (totals[:, None] + scores).reshape(len(sources), -1)
+        order = np.argsort(-sums, 1, kind="stable")[:, : 2 * beams]  # at most half of these end
+        sums, tokens = (np.take_along_axis(a.reshape(len(sources), -1), order, 1) for a in (sums, best))
+        parents = order // best.shape[1] + beams * np.arange(len(sources))[:, None]
+        ends = (tokens == end_id) | (length == max_length)
+        for index, rank in zip(*np.nonzero(ends[:, :beams])):
+            text = [*texts[parents[index, rank], 1:].tolist(), int(tokens[index, rank])]
+            finished[sources[index]].append((sums[index, rank] / length, [t for t in text if t != end_id]))
+
+        going_on = np.argsort(ends, 1, kind="stable")[:, :beams]
+        sums, tokens, parents = (np.take_along_axis(a, going_on, 1) for a in (sums, tokens, parents))
+        to_beat = [sorted([-np.inf] * beams + [score for score, _ in finished[source]])[-beams] for source in sources]
+        is_open = sums[:, 0] / length > to_beat
+        if length == max_length or not is_open.any():
+            break
+        rows, sources, totals = parents[is_open].ravel(), sources[is_open], sums[is_open].ravel()
+        texts = np.concatenate([texts[rows], tokens[is_open].reshape(-1, 1)], 1)
+        decoder.keep(rows, same_sources=is_open.all())
+    return [max(hypotheses, key=lambda entry: entry[0], default=(0, []))[1] for hypotheses in finished]
+
+
+def _batches(lengths: Sequence[int], beams: int, threads: int) -> list[np.ndarray]:
+    """Similar lengths together, the longest first, and at least one batch for each thread."""
     order, batches = np.argsort(-np.array(lengths), kind="stable"), []
-    most = max(1, min(_MOST_ROWS // beams, -(-len(order) // (2 * lanes))))
+    most = max(1, min(_MOST_ROWS // beams, ceil_div(len(order), 2 * threads)))
     while len(order):
         size = max(1, min(most, _MOST_SOURCE_TOKENS // (beams * lengths[order[0]])))
         batches.append(order[:size])
@@ -30,52 +108,26 @@ def _batches(lengths: Sequence[int], beams: int, lanes: int) -> list[np.ndarray]
     return batches
 
 
-class Generator:
-    def __init__(self, spec: T5Spec, max_length: int, beams: int) -> None:
-        self._spec, self._max_length, self._beams = spec, max_length, beams
-        self._decoder = T5Decoder(spec)
+def generate(
+    engine: Engine, config: T5Config, sources: Sequence[np.ndarray], limit: int, beams: int, on_progress: OnProgress
+) -> list[list[int]]:
+    """Each source's output ids, without the end token. With that token they are at most `limit`."""
+    runners = engine.runners()
+    idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+    for runner in runners:
+        idle.put(runner)
+    outputs: dict[int, list[int]] = {}
 
-    def _step(self, weights: Weights, cache: Cache, tokens: np.ndarray, count: int) -> tuple[Any, Any, Cache]:
-        best, scores, cache = self._decoder.step(weights, cache, tokens, count)
-        if np.isnan(scores).any():
-            raise TrainingError(
-                "The model's outputs are not finite. Train it with a lower "
-                "--optimizer-opts.learning-rate.max-learning-rate."
-            )
-        return best, scores, cache
+    def search(rows: np.ndarray) -> None:
+        runner = idle.get()
+        try:
+            decoder, count = Decoder(runner, config, [sources[row] for row in rows]), len(rows)
+            found = greedy_search(decoder, count, limit) if beams == 1 else beam_search(decoder, count, limit, beams)
+        finally:
+            idle.put(runner)
+        outputs.update(zip(rows.tolist(), found))
+        on_progress(len(rows))
 
-    def __call__(
-        self, engine: Engine, sources: Sequence[np.ndarray], advance: Callable[[int], None]
-    ) -> list[list[int]]:
-        weights: dict[str, Weights] = {}
-        free: queue.SimpleQueue[str] = queue.SimpleQueue()
-        for device in engine.host_devices:
-            free.put(device)
-            if device not in weights:
-                with tf.device(device):
-                    weights[device] = {
-                        name: tf.identity(tf.constant(v, tf.float32)) for name, v in engine.tensors(WEIGHTS)
-                    }
-        outputs: dict[int, list[int]] = {}
-
-        def generate(rows: np.ndarray) -> None:
-            device = free.get()
-            try:
-                with tf.device(device):
-                    step, spec = partial(self._step, weights[device]), self._spec
-                    search = Search(step, self._decoder.select, spec.start_id, spec.end_id, self._max_length)
-                    cache = self._decoder.start(weights[device], [sources[row] for row in rows])
-                    found = (
-                        search.greedy(cache, len(rows))
-                        if self._beams == 1
-                        else search.beam(cache, len(rows), self._beams)
-                    )
-            finally:
-                free.put(device)
-            outputs.update(zip(rows.tolist(), found))
-            advance(len(rows))
-
-        lanes = len(engine.host_devices)
-        with ThreadPoolExecutor(lanes, thread_name_prefix="pipetune-generation") as threads:
-            list(threads.map(generate, _batches([len(source) for source in sources], self._beams, lanes)))
-        return [outputs[row] for row in range(len(sources))]
+    with ThreadPoolExecutor(len(runners), thread_name_prefix="pipetune-generation") as threads:
+        list(threads.map(search, _batches([len(source) for source in sources], beams, len(runners))))
+    return [outputs[row] for row in range(len(sources))]

@@ -1,6 +1,7 @@
-"""The host's stages as threads on devices."""
+"""Stages as threads on devices."""
 
 import threading
+import time
 
 import pytest
 
@@ -28,31 +29,47 @@ def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkey
             assert (places["bert.embeddings.LayerNorm.bias"], places["classifier.bias"]) == ("CPU:0", "CPU:1")
 
 
-def test_under_the_sequential_schedule_no_two_stages_overlap(options):
-    with kit.started(options(**kit.exact(3), **{"pipeline.schedule": "sequential"})) as (setup, engine):
-        order, originals = [], vars(StagePass).copy()
+def passes_in_order(options, monkeypatch, schedule):
+    """(start or end, micro-batch, kind) of every pass of one update on three stages"""
+    events = []
+
+    def recorded(kind):
+        original = getattr(StagePass, kind)
+
+        def run(self, micro_batch, *arguments):
+            events.append(("start", micro_batch, kind))
+            time.sleep(0.002)  # leaves other stages room to start, if they may
+            result = original(self, micro_batch, *arguments)
+            events.append(("end", micro_batch, kind))
+            return result
+
+        return run
+
+    layout = options(**kit.exact(3), **{"pipeline.schedule": schedule})
+    with kit.started(layout) as (setup, engine), monkeypatch.context() as patch:
         for kind in ("forward", "backward"):
+            patch.setattr(StagePass, kind, recorded(kind))
+        kit.fit(setup, engine, 0, 1)
+    return events
 
-            def recording(
-                self,
-                micro_batch,
-                *arguments,
-                kind=kind,
-            ):
-                order.append((micro_batch, kind))
-                return originals[kind](self, micro_batch, *arguments)
 
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(StagePass, kind, recording)
-                kit.fit(setup, engine, 0, 1)
-    assert order == [(index, kind) for kind in ("forward", "backward") for index in range(8) for _ in range(3)]
+def test_under_the_sequential_schedule_no_two_passes_overlap(options, monkeypatch):
+    one_at_a_time = [
+        (moment, index, kind)
+        for index in range(8)
+        for kind in ("forward", "backward")
+        for _ in range(3)
+        for moment in ("start", "end")
+    ]
+    assert passes_in_order(options, monkeypatch, "sequential") == one_at_a_time
+    assert passes_in_order(options, monkeypatch, "1f1b") != one_at_a_time
 
 
 def test_a_failing_stage_ends_the_update_with_its_error(options, monkeypatch):
     originals = vars(StagePass).copy()
     with kit.started(options(**kit.exact(3, replicas=2))) as (setup, engine):
         for kind in ("forward", "backward"):
-            for graph in engine._graphs:
+            for graph in engine._pipeline._graphs:
 
                 def failing(self, micro_batch, *arguments, graph=graph, kind=kind):
                     if self._graph is graph and micro_batch == 1:

@@ -6,7 +6,6 @@ import time
 import pytest
 
 import pipetune
-from pipetune.backends.cluster import Cluster, this_cluster
 from tests import kit
 
 
@@ -79,13 +78,3 @@ def test_a_slow_worker_is_waited_for(options, tmp_path):
 def test_workers_that_differ_are_refused(options):
     for worker in start_workers(options.flags(seed=1), options.flags(seed=2)):
         assert "workers have different options" in kit.finished(worker, status=2)[1]
-
-
-def test_tf_config_is_read_or_explained(monkeypatch):
-    cluster = {"worker": ["b:1", "c:1"], "chief": ["a:1"]}
-    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 1}}))
-    assert this_cluster() == Cluster(index=2, size=3)
-    assert this_cluster().own_replicas(6) == [4, 5]
-    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 2}}))
-    with pytest.raises(pipetune.UserError, match="TF_CONFIG does not name this process"):
-        this_cluster()

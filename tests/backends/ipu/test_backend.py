@@ -1,4 +1,4 @@
-"""The real entry script on the IPU back end, against the host back end that HOST_PYTHON runs.
+"""The real entry script on the IPU back end, against the cpu back end that HOST_PYTHON runs.
 
 With the stand-in on PYTHONPATH these run on the CPU. With a Poplar SDK they run on its IPUs, or on its emulator under
 TF_POPLAR_FLAGS=--use_ipu_model; those that read the stand-in's log then skip.
@@ -9,12 +9,13 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from pipetune.backends.ipu import sdk
+from pipetune.backends.ipu.backend import sdk_is_installed
 from tests import kit
 
-pytestmark = [pytest.mark.ipu, pytest.mark.skipif(not sdk.is_installed(), reason="needs a Poplar SDK or the stand-in")]
+pytestmark = [pytest.mark.ipu, pytest.mark.skipif(not sdk_is_installed(), reason="needs a Poplar SDK or the stand-in")]
 
 # 6 updates in executions of 4, so that two updates only pad the last one.
 ON_IPU = {"backend": "ipu", "precision": "float32", "global_batches_per_log": 4}
@@ -43,7 +44,7 @@ class Runner:
 
     def host_script(self, *flags):
         if "HOST_PYTHON" not in os.environ:
-            pytest.skip("HOST_PYTHON must name the Python of an environment with the host back end")
+            pytest.skip("HOST_PYTHON must name the Python of an environment with the cpu back end")
         command = [os.environ["HOST_PYTHON"], str(kit.ROOT / "run_seq_classification.py"), *flags]
         subprocess.run(command, env={**os.environ, "PYTHONPATH": ""}, check=True)
 
@@ -116,6 +117,24 @@ def test_the_other_tasks_match_the_host(run, tmp_path, task):
     ours, expected = run.ipu(**changes, **{"pipeline.stages": 3}), run.host(**changes)
     assert_same_training(ours, expected, run.options(**changes))
     assert results(ours)["validation"] == results(expected)["validation"]
+
+
+@pytest.mark.parametrize(
+    ("task", "stages", "replicas"), [("classification", 3, 2), ("cedr_pacrr", 1, 1), ("t5", 3, 1), ("tagging", 3, 2)]
+)
+def test_gradients_match_the_cpus(run, tmp_path, task, stages, replicas):
+    """The tagging task has frozen weights and a head with two outputs, which are compared too."""
+    if "HOST_PYTHON" not in os.environ:
+        pytest.skip("HOST_PYTHON must name the Python of an environment with the cpu back end")
+    changes = {}
+    if task in ("cedr_pacrr", "t5"):
+        changes = kit.text_to_text(tmp_path / "data") if task == "t5" else kit.ranking(tmp_path / "data", task)
+    on_ipu = {**changes, **ON_IPU, "pipeline.stages": stages, "global_batch.replicas": replicas}
+    script, ours, expected = Path(__file__).with_name("save_gradients.py"), tmp_path / "ipu.npz", tmp_path / "cpu.npz"
+    kit.run_script(json.dumps(run.options.values(**on_ipu)), str(ours), task, script=script, **run.environment)
+    command = [os.environ["HOST_PYTHON"], str(script), json.dumps(run.options.values(**changes)), str(expected), task]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(kit.ROOT)}, check=True)
+    kit.assert_close(*kit.without_noise(dict(np.load(ours)), dict(np.load(expected))), relative=2e-4)
 
 
 def test_a_run_moves_from_the_host_to_the_ipu_and_back(run, shared_run):

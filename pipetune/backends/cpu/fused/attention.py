@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numba import types
 from numpy import float32
 
-from pipetune.backends.cpu.fused.compiling import MATRIX, MATRIX_OUT, VECTOR, VECTOR_OUT, helper, kernel
+from pipetune.backends.cpu.fused.compiling import Matrix, MatrixOut, VectorOut, helper, kernel
 from pipetune.backends.cpu.fused.products import gemm
-from pipetune.backends.cpu.fused.scalars import MASK, drop, exp_of_negative
+from pipetune.backends.cpu.fused.rowwise import Mask, dropout, exp_of_negative
 
-SPANS = types.Array(types.int64, 2, "C", readonly=True)
+
+class Attention(NamedTuple):
+    """What the two passes of attention have in common. The forward one fills `probabilities`."""
+
+    queries: MatrixOut
+    keys: MatrixOut
+    values: MatrixOut
+    heads: int
+    spans: Annotated[np.ndarray, types.Array(types.int64, 2, "C")]  # from `spans_of`
+    dropout_mask: Mask
+    probabilities: VectorOut  # before dropout; [queries, keys] for each span and head in turn
 
 
 def spans_of(segments: np.ndarray, picked: np.ndarray | None) -> tuple[np.ndarray, int]:
     """[spans, 4]: where a run of queries starts and ends, and where its keys do; and the scores that a head makes.
 
-    Places count through all rows, and a segment's tokens are adjacent. The queries are all tokens, or the `picked`
+    Indices count through all rows, and a segment's tokens are adjacent. The queries are all tokens, or the `picked`
     ones, each a span of its own.
     """
     is_border = np.ones(segments.size + 1, bool)
@@ -33,7 +43,7 @@ def spans_of(segments: np.ndarray, picked: np.ndarray | None) -> tuple[np.ndarra
 
 
 @helper
-def _softmax(scores: Any) -> None:
+def _softmax(scores: MatrixOut) -> None:
     for query in range(len(scores)):
         row = scores[query]
         highest, total = row[0], float32(0)
@@ -47,67 +57,60 @@ def _softmax(scores: Any) -> None:
 
 
 @helper
-def _softmax_gradient(shares: Any, gradient: Any) -> None:
-    """Turns the gradient of the shares into that of the scores."""
-    for query in range(len(shares)):
-        share, row, expected = shares[query], gradient[query], float32(0)
+def _softmax_backward(probabilities: Matrix, gradient: MatrixOut) -> None:
+    """Turns the gradient of the probabilities into that of the scores."""
+    for query in range(len(probabilities)):
+        probability, row, expected = probabilities[query], gradient[query], float32(0)
         for key in range(len(row)):
-            expected += share[key] * row[key]
+            expected += probability[key] * row[key]
         for key in range(len(row)):
-            row[key] = share[key] * (row[key] - expected)
+            row[key] = probability[key] * (row[key] - expected)
 
 
-@kernel(MATRIX, MATRIX, MATRIX, SPANS, types.int64, MASK, VECTOR_OUT, MATRIX_OUT)
-def attend(queries: Any, keys: Any, values: Any, spans: Any, heads: int, mask: Any, shares: Any, out: Any) -> None:
-    """`shares` gets the attention weights before dropout, by span and head."""
-    size, first = queries.shape[1] // heads, 0
-    scale = float32(size**-0.5)
+@kernel
+def attend(attention: Attention, out: MatrixOut) -> None:
+    queries, keys, values, heads, spans, mask, all_probabilities = attention
+    head_size, first = queries.shape[1] // heads, 0
+    scale = float32(head_size**-0.5)
     for span in range(len(spans)):
-        asking, asked = slice(spans[span, 0], spans[span, 1]), slice(spans[span, 2], spans[span, 3])
+        query_rows, key_rows = slice(spans[span, 0], spans[span, 1]), slice(spans[span, 2], spans[span, 3])
         shape = spans[span, 1] - spans[span, 0], spans[span, 3] - spans[span, 2]
         count = shape[0] * shape[1]
-        kept = np.empty(count, float32)
-        for head in range(heads):
-            own, flat = slice(head * size, (head + 1) * size), shares[first : first + count]
-            gemm(queries[asking, own], False, keys[asked, own], True, scale, 0, flat.reshape(shape))
-            _softmax(flat.reshape(shape))
-            drop(flat, mask, first, kept)
-            gemm(kept.reshape(shape), False, values[asked, own], False, 1, 0, out[asking, own])
+        dropped = np.empty(count, float32)
+        for index in range(heads):
+            head = slice(index * head_size, (index + 1) * head_size)
+            probabilities = all_probabilities[first : first + count]
+            gemm(queries[query_rows, head], False, keys[key_rows, head], True, scale, 0, probabilities.reshape(shape))
+            _softmax(probabilities.reshape(shape))
+            dropout(probabilities, mask, first, dropped)
+            gemm(dropped.reshape(shape), False, values[key_rows, head], False, 1, 0, out[query_rows, head])
             first += count
 
 
-@kernel(*[MATRIX] * 4, SPANS, types.int64, MASK, VECTOR, *[MATRIX_OUT] * 3)
-def attend_gradients(
-    upstream: Any,
-    queries: Any,
-    keys: Any,
-    values: Any,
-    spans: Any,
-    heads: int,
-    mask: Any,
-    shares: Any,
-    of_queries: Any,
-    of_keys: Any,
-    of_values: Any,
+@kernel
+def attend_backward(
+    grad_out: Matrix, attention: Attention, grad_queries: MatrixOut, grad_keys: MatrixOut, grad_values: MatrixOut
 ) -> None:
+    queries, keys, values, heads, spans, mask, all_probabilities = attention
     for token in range(len(keys)):  # these two are sums, since spans may share their keys
         for column in range(keys.shape[1]):
-            of_keys[token, column] = of_values[token, column] = 0
-    size, first = queries.shape[1] // heads, 0
-    scale = float32(size**-0.5)
+            grad_keys[token, column] = grad_values[token, column] = 0
+    head_size, first = queries.shape[1] // heads, 0
+    scale = float32(head_size**-0.5)
     for span in range(len(spans)):
-        asking, asked = slice(spans[span, 0], spans[span, 1]), slice(spans[span, 2], spans[span, 3])
+        query_rows, key_rows = slice(spans[span, 0], spans[span, 1]), slice(spans[span, 2], spans[span, 3])
         shape = spans[span, 1] - spans[span, 0], spans[span, 3] - spans[span, 2]
         count = shape[0] * shape[1]
-        kept, gradient = np.empty(count, float32), np.empty(count, float32)
-        for head in range(heads):
-            own, flat = slice(head * size, (head + 1) * size), shares[first : first + count]
-            drop(flat, mask, first, kept)
-            gemm(kept.reshape(shape), True, upstream[asking, own], False, 1, 1, of_values[asked, own])
-            gemm(upstream[asking, own], False, values[asked, own], True, 1, 0, kept.reshape(shape))
-            drop(kept, mask, first, gradient)
-            of_scores = gradient.reshape(shape)
-            _softmax_gradient(flat.reshape(shape), of_scores)
-            gemm(of_scores, False, keys[asked, own], False, scale, 0, of_queries[asking, own])
-            gemm(of_scores, True, queries[asking, own], False, scale, 1, of_keys[asked, own])
+        dropped, gradient = np.empty(count, float32), np.empty(count, float32)
+        for index in range(heads):
+            head = slice(index * head_size, (index + 1) * head_size)
+            probabilities = all_probabilities[first : first + count]
+            dropout(probabilities, mask, first, dropped)
+            gemm(dropped.reshape(shape), True, grad_out[query_rows, head], False, 1, 1, grad_values[key_rows, head])
+            gemm(grad_out[query_rows, head], False, values[key_rows, head], True, 1, 0, dropped.reshape(shape))
+            dropout(dropped, mask, first, gradient)
+            grad_scores = gradient.reshape(shape)
+            _softmax_backward(probabilities.reshape(shape), grad_scores)
+            gemm(grad_scores, False, keys[key_rows, head], False, scale, 0, grad_queries[query_rows, head])
+            gemm(grad_scores, True, queries[query_rows, head], False, scale, 1, grad_keys[key_rows, head])
             first += count

@@ -6,11 +6,14 @@ import functools
 import logging
 import zlib
 from pathlib import Path
-from typing import Any, Callable
+from typing import Annotated, Any, Callable, get_type_hints
 
 import llvmlite.binding
 import numba
+import numpy as np
 from numba import types
+
+from pipetune.utilities import arithmetic
 
 log = logging.getLogger(__name__)
 
@@ -18,14 +21,19 @@ if numba.config.DISABLE_JIT:
     raise ImportError("Numba's compiler is switched off (DISABLE_JIT)")
 
 # Kernels check no bounds. Only what they write to is declared writable, so that they accept views of tensors.
-VECTOR, MATRIX = (types.Array(types.float32, rank, "C", readonly=True) for rank in (1, 2))
-VECTOR_OUT, MATRIX_OUT = (types.Array(types.float32, rank, "C") for rank in (1, 2))
+Vector = Annotated[np.ndarray, types.Array(types.float32, 1, "C", readonly=True)]
+Matrix = Annotated[np.ndarray, types.Array(types.float32, 2, "C", readonly=True)]
+VectorOut = Annotated[np.ndarray, types.Array(types.float32, 1, "C")]
+MatrixOut = Annotated[np.ndarray, types.Array(types.float32, 2, "C")]
 # Some columns of a matrix: rows may lie apart, but each must be contiguous.
-COLUMNS, COLUMNS_OUT = (types.Array(types.float32, 2, "A", readonly=only) for only in (True, False))
-INDICES = types.Array(types.int64, 1, "C", readonly=True)
+Columns = Annotated[np.ndarray, types.Array(types.float32, 2, "A", readonly=True)]
+ColumnsOut = Annotated[np.ndarray, types.Array(types.float32, 2, "A")]
+Indices = Annotated[np.ndarray, types.Array(types.int64, 1, "C", readonly=True)]
+Float32 = Annotated[float, types.float32]
+_PLAIN_TYPES = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.void}
 
 _COMPILING = "Compiling the CPU kernels, which takes 15 to 30 s. Later runs reuse them"
-_NOT_KEPT = (
+_NOT_SAVED = (
     "The compiled CPU kernels cannot be saved, so every run spends 15 to 30 s on them. "
     "Set NUMBA_CACHE_DIR to a folder that is writable and has room."
 )
@@ -40,7 +48,7 @@ _SETTINGS: dict[str, Any] = {
 @functools.lru_cache(maxsize=None)
 def _cache_suffix() -> str:
     """Numba's cache misses a change to a helper in another file, and unlike machines on one disk race for a name."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(arithmetic.__file__)]]
     return f"_{zlib.crc32(b''.join([*sources, llvmlite.binding.get_host_cpu_name().encode()])):08x}"
 
 
@@ -57,25 +65,39 @@ def _cached(compile_it: Callable[..., Any], function: Callable[..., Any]) -> Any
         return compile_it(cache=True)(function)
 
 
-def kernel(*arguments: Any, returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
-    """Compiles a function of these argument types at once. It runs without the interpreter's lock."""
+def _numba_types(annotated: Any) -> list[Any]:
+    """Of a function's arguments and then its result, or of a NamedTuple's fields."""
 
-    def compiled(function: Callable[..., Any]) -> Any:
-        function.__qualname__ += _cache_suffix()
-        compile_it = functools.partial(numba.njit, returns(*arguments), nogil=True, **_SETTINGS)
-        try:
-            result = _cached(compile_it, function)
-        except (OSError, RuntimeError) as error:  # the latter if no folder is writable
-            log.debug("%s is not cached: %s", function.__name__, error)
-            _say_once(logging.WARNING, _NOT_KEPT)
-            return compile_it(cache=False)(function)
-        if result.stats.cache_misses:
-            _say_once(logging.INFO, _COMPILING)
-        return result
+    def numba_type(hint: Any) -> Any:
+        if hasattr(hint, "_fields"):
+            return types.BaseTuple.from_types(_numba_types(hint), hint)
+        return _PLAIN_TYPES.get(hint) or hint.__metadata__[0]
 
+    return [numba_type(hint) for hint in get_type_hints(annotated, include_extras=True).values()]
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiles a function at once, for the types in its annotations. It runs without the interpreter's lock.
+
+    Numba converts no field of a NamedTuple, so an array there must be read-only exactly if it is declared so.
+    """
+    *arguments, returns = _numba_types(function)
+    function.__qualname__ += _cache_suffix()
+    compile_it = functools.partial(numba.njit, returns(*arguments), nogil=True, **_SETTINGS)
+    try:
+        compiled = _cached(compile_it, function)
+    except (OSError, RuntimeError) as error:  # the latter if no folder is writable
+        log.debug("%s is not cached: %s", function.__name__, error)
+        _say_once(logging.WARNING, _NOT_SAVED)
+        return compile_it(cache=False)(function)
+    if compiled.stats.cache_misses:
+        _say_once(logging.INFO, _COMPILING)
     return compiled
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """For a function that only kernels call."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_SETTINGS)(function)
+
+
+ceil_div = helper(arithmetic.ceil_div)

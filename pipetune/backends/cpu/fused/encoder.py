@@ -1,4 +1,8 @@
-"""Runs an `EncoderBlock` by the fused passes, in place of its traced programs. The Keras layer is the reference."""
+"""Runs `encoder_layer` by fused kernels, in place of its traced programs. Tests hold the kernels to that function.
+
+Each pass works on [tokens, width] and is one compiled call, since threads that take turns at the interpreter's lock
+would cost a small model more than its arithmetic. Its `py_func` does the same, and can split each product over threads.
+"""
 
 from __future__ import annotations
 
@@ -9,121 +13,229 @@ import tensorflow as tf
 
 from pipetune.backends.cpu.arrays import aligned, as_tensor
 from pipetune.backends.cpu.devices import on_device
-from pipetune.backends.cpu.fused import attention, passes, rowwise
+from pipetune.backends.cpu.fused import rowwise
+from pipetune.backends.cpu.fused.attention import Attention, attend, attend_backward, spans_of
+from pipetune.backends.cpu.fused.compiling import Float32, Matrix, MatrixOut, Vector, VectorOut, kernel
 from pipetune.backends.cpu.fused.products import multiply, useful_threads
-from pipetune.backends.cpu.fused.scalars import dropout_masks
-from pipetune.backends.cpu.gradients import Addend
-from pipetune.model.block import SEEDS_PER_BLOCK, Block
-
-_MATRICES = [f"{role}_weight" for role in passes.DENSE_ROLES]
-_VECTORS = [f"{role}_bias" for role in passes.DENSE_ROLES]
-_VECTORS += [f"{role}_{part}" for role in passes.NORM_ROLES for part in ("weight", "bias")]
+from pipetune.backends.cpu.fused.rowwise import NormState
+from pipetune.backends.cpu.gradients import LazyGradient
+from pipetune.model.blocks import Block
 
 
-def _empty(*shape: int) -> np.ndarray:
-    """Aligned, or each vector of a product's result would straddle two cache lines."""
-    return aligned(shape)
+class Weights(NamedTuple):
+    """A block's weights, all read-only. A matrix is [outputs, inputs]."""
+
+    query_weight: Matrix
+    key_weight: Matrix
+    value_weight: Matrix
+    projection_weight: Matrix
+    expand_weight: Matrix
+    contract_weight: Matrix
+    query_bias: Vector
+    key_bias: Vector
+    value_bias: Vector
+    projection_bias: Vector
+    expand_bias: Vector
+    contract_bias: Vector
+    attention_norm_gain: Vector
+    attention_norm_bias: Vector
+    output_norm_gain: Vector
+    output_norm_bias: Vector
 
 
-class _MatrixGradient(Addend):
-    def __init__(self, upstream: np.ndarray, x: np.ndarray, threads: int) -> None:
-        self._upstream, self._x, self._threads = upstream, x, threads
-        self.shape = upstream.shape[1], x.shape[1]
+_ROLES = [field.replace("_gain", "_weight") for field in Weights._fields]  # as the block names them
+
+
+class Gradients(NamedTuple):
+    """In the order of `Weights`. For a matrix it has the gradient of the layer's output. The vectors are added to."""
+
+    query_output: MatrixOut
+    key_output: MatrixOut
+    value_output: MatrixOut
+    projection_output: MatrixOut
+    expand_output: MatrixOut
+    contract_output: MatrixOut
+    query_bias: VectorOut
+    key_bias: VectorOut
+    value_bias: VectorOut
+    projection_bias: VectorOut
+    expand_bias: VectorOut
+    contract_bias: VectorOut
+    attention_norm_gain: VectorOut
+    attention_norm_bias: VectorOut
+    output_norm_gain: VectorOut
+    output_norm_bias: VectorOut
+
+
+class Activations(NamedTuple):
+    """What the forward pass leaves for the backward one."""
+
+    attention: Attention
+    attended: MatrixOut
+    attention_norm: NormState
+    normed: MatrixOut
+    inner: MatrixOut
+    gelu_derivatives: MatrixOut  # has no rows if no backward pass follows
+    output_norm: NormState
+
+
+@kernel
+def forward_pass(
+    x: Matrix, context: Matrix, weights: Weights, epsilon: Float32, saved: Activations, out: MatrixOut, threads: int
+) -> None:
+    """The tokens of `x` attend to those of `context`."""
+
+    def dense(inputs: Any, weight: Any, bias: Any, outputs: Any) -> Any:
+        rowwise.repeat_row(bias, outputs)
+        multiply(inputs, False, weight, True, True, outputs, threads)
+
+    dense(x, weights.query_weight, weights.query_bias, saved.attention.queries)
+    dense(context, weights.key_weight, weights.key_bias, saved.attention.keys)
+    dense(context, weights.value_weight, weights.value_bias, saved.attention.values)
+    attend(saved.attention, saved.attended)
+    dense(saved.attended, weights.projection_weight, weights.projection_bias, out)
+    rowwise.add_and_norm(
+        x, out, weights.attention_norm_gain, weights.attention_norm_bias, epsilon, saved.attention_norm, saved.normed
+    )
+    dense(saved.normed, weights.expand_weight, weights.expand_bias, saved.inner)
+    rowwise.gelu(saved.inner, saved.gelu_derivatives)
+    dense(saved.inner, weights.contract_weight, weights.contract_bias, out)
+    rowwise.add_and_norm(
+        saved.normed, out, weights.output_norm_gain, weights.output_norm_bias, epsilon, saved.output_norm, out
+    )
+
+
+@kernel
+def backward_pass(
+    grad_out: Matrix,
+    weights: Weights,
+    saved: Activations,
+    grads: Gradients,
+    scratch: MatrixOut,
+    grad_x: MatrixOut,
+    grad_context: MatrixOut,
+    threads: int,
+) -> None:
+    """`grad_context` is added to, and may be `grad_x`. `scratch` has the shape of `x`."""
+
+    def dense_backward(grad_outputs: Any, weight: Any, grad_bias: Any, accumulate: Any, grad_inputs: Any) -> Any:
+        rowwise.sum_rows(grad_outputs, grad_bias)
+        multiply(grad_outputs, False, weight, False, accumulate, grad_inputs, threads)
+
+    results = grads.contract_output, grads.output_norm_gain, grads.output_norm_bias
+    rowwise.add_and_norm_backward(grad_out, weights.output_norm_gain, saved.output_norm, scratch, *results)
+    dense_backward(grads.contract_output, weights.contract_weight, grads.contract_bias, False, grads.expand_output)
+    rowwise.gelu_backward(saved.gelu_derivatives, grads.expand_output)
+    dense_backward(grads.expand_output, weights.expand_weight, grads.expand_bias, True, scratch)
+    results = grads.projection_output, grads.attention_norm_gain, grads.attention_norm_bias
+    rowwise.add_and_norm_backward(scratch, weights.attention_norm_gain, saved.attention_norm, grad_x, *results)
+    dense_backward(grads.projection_output, weights.projection_weight, grads.projection_bias, False, scratch)
+    attend_backward(scratch, saved.attention, grads.query_output, grads.key_output, grads.value_output)
+    dense_backward(grads.query_output, weights.query_weight, grads.query_bias, True, grad_x)
+    dense_backward(grads.key_output, weights.key_weight, grads.key_bias, True, grad_context)
+    dense_backward(grads.value_output, weights.value_weight, grads.value_bias, True, grad_context)
+
+
+class _MatrixGradient(LazyGradient):
+    def __init__(self, grad_outputs: np.ndarray, inputs: np.ndarray, threads: int) -> None:
+        self._grad_outputs, self._inputs, self._threads = grad_outputs, inputs, threads
+        self.shape = grad_outputs.shape[1], inputs.shape[1]
 
     def add_to(self, total: np.ndarray, *, overwrite: bool) -> None:
-        multiply(self._upstream, True, self._x, False, not overwrite, total, self._threads)
+        multiply(self._grad_outputs, True, self._inputs, False, not overwrite, total, self._threads)
 
 
 class _Saved(NamedTuple):
     hidden: tf.Tensor
     x: np.ndarray  # the tokens that are computed
-    picked: np.ndarray | None  # their places, unless they are all
-    kept: passes.Activations
-    shared: tuple[Any, ...]  # the last arguments of both passes
+    picked: np.ndarray | None  # their indices, unless they are all
+    weights: Weights
+    activations: Activations
     threads: int
 
 
 class FusedEncoder:
-    """Has the interface of `BlockPrograms`. The gradient of a matrix is an `Addend`."""
+    """`BlockPasses` that keep nothing between calls. A matrix gets a `LazyGradient`.
+
+    Its arrays are `aligned`, or each vector of a product's result would straddle two cache lines.
+    """
+
+    sparse_roles: frozenset[str] = frozenset()
 
     def __init__(self, block: Block, threads: int) -> None:
-        parameters = block.spec.parameters
-        self._trainable = [role for role, parameter in parameters.items() if parameter.trainable]
-        # A frozen bias is zero or has no effect.
-        self._frozen = {role: np.zeros(p.shape, np.float32) for role, p in parameters.items() if not p.trainable}
-        self._vector_sizes = [parameters[role].size for role in _VECTORS]
-        self._spec, self._threads = block.settings, threads
+        self._block, self._config, self._threads = block, block.config, threads
+        self._trainable = [role for role, parameter in block.parameters.items() if parameter.trainable]
+        self._zeros = {role: np.zeros(p.shape, np.float32) for role, p in block.parameters.items() if not p.has_effect}
+        for zeros in self._zeros.values():
+            zeros.flags.writeable = False
 
-    def prepare_training(self) -> None:
-        pass
+    def prepare(self, *, training: bool) -> None:
+        """The kernels were compiled as they were imported."""
 
-    def prepare_inference(self) -> None:
-        pass
-
-    def sparse_among(self, trainable: Sequence[str]) -> set[str]:
-        return set()
-
-    def _activations(self, computed: int, tokens: int, *, training: bool) -> passes.Activations:
-        width, inner = self._spec.width, self._spec.inner_width
-        return passes.Activations(
-            **{
-                name: _empty(computed, width) for name in ("queries", "attended", "first_units", "normed", "last_units")
-            },
-            keys=_empty(tokens, width),
-            values=_empty(tokens, width),
-            inner=_empty(computed, inner),
-            slopes=_empty(computed if training else 0, inner),
-            inverses=_empty(2, computed),
+    def _activations(
+        self, segments: np.ndarray, picked: np.ndarray | None, seed: np.ndarray, *, training: bool
+    ) -> Activations:
+        config, count = self._config, segments.size if picked is None else len(picked)
+        projection_dropout = config.hidden_dropout if config.family.dropout_after_attention else 0
+        rates = (config.attention_dropout, projection_dropout, config.hidden_dropout) if training else (0, 0, 0)
+        probability_mask, projection_mask, output_mask = rowwise.dropout_masks(rates, seed)
+        spans, scores = spans_of(segments, picked)
+        x_shape, context_shape = (count, config.width), (segments.size, config.width)
+        queries, keys, values = aligned(x_shape), aligned(context_shape), aligned(context_shape)
+        probabilities = aligned([config.heads * scores])
+        return Activations(
+            attention=Attention(queries, keys, values, config.heads, spans, probability_mask, probabilities),
+            attended=aligned(x_shape),
+            attention_norm=NormState(projection_mask, aligned(x_shape), np.empty(count, np.float32)),
+            normed=aligned(x_shape),
+            inner=aligned((count, config.inner_width)),
+            gelu_derivatives=aligned((count if training else 0, config.inner_width)),
+            output_norm=NormState(output_mask, aligned(x_shape), np.empty(count, np.float32)),
         )
 
     def _run(self, arguments: Sequence[tf.Tensor], *, training: bool) -> tuple[list[tf.Tensor], _Saved]:
-        spec, weights = self._spec, {**self._frozen, **dict(zip(self._trainable, map(np.asarray, arguments)))}
+        config, by_role = self._config, {**dict(zip(self._block.parameters, map(np.asarray, arguments))), **self._zeros}
+        weights = Weights._make([by_role[role] for role in _ROLES])
         hidden, *others = arguments[len(weights) :]
-        segments, seed, *slots = map(np.asarray, others)
+        segments, *slots, seed = map(np.asarray, others)
         rows, length = segments.shape
-        context = np.asarray(hidden).reshape(-1, spec.width)
+        context = np.asarray(hidden).reshape(-1, config.width)
         picked = (slots[0] + length * np.arange(rows)[:, None]).ravel() if slots else None
         x = context if picked is None else context[picked]
 
-        spans, scores = attention.spans_of(segments, picked)
-        rates = spec.attention_dropout, spec.hidden_dropout * spec.family.dropout_after_attention, spec.hidden_dropout
-        kept = self._activations(len(x), len(context), training=training)
-        threads = useful_threads(context.size * spec.inner_width, self._threads)
-        shared = (
-            *(spans, spec.heads, dropout_masks([rate * training for rate in rates], seed[0])),
-            *(tuple(weights[role] for role in _MATRICES), tuple(weights[role] for role in _VECTORS)),
-            *(kept, _empty(spec.heads * scores), threads),
-        )
-        out = aligned(x.shape)
-        (passes.forward if threads == 1 else passes.forward.py_func)(x, context, spec.epsilon, out, *shared)
+        activations, out = self._activations(segments, picked, seed[0], training=training), aligned(x.shape)
+        threads = useful_threads(context.size * config.inner_width, self._threads)
+        run = forward_pass if threads == 1 else forward_pass.py_func
+        run(x, context, weights, config.epsilon, activations, out, threads)
 
-        next_seed = np.add(seed, (0, SEEDS_PER_BLOCK), out=aligned(seed.shape, np.int32))
-        outputs = [on_device(as_tensor(a), hidden.device) for a in (out.reshape(rows, -1, spec.width), next_seed)]
-        return outputs, _Saved(hidden, x, picked, kept, shared, threads)
+        next_seed = np.add(seed, (0, self._block.seeds), out=aligned(seed.shape, np.int32))
+        outputs = [on_device(as_tensor(a), hidden.device) for a in (out.reshape(rows, -1, config.width), next_seed)]
+        return outputs, _Saved(hidden, x, picked, weights, activations, threads)
 
-    def infer(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
+    def infer(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return self._run(arguments, training=False)[0]
 
     def forward(self, arguments: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], _Saved]:
         return self._run(arguments, training=True)
 
     def backward(self, saved: _Saved, upstream: Sequence[tf.Tensor]) -> tuple[list[Any], list[tf.Tensor]]:
-        x, kept, hidden = saved.x, saved.kept, np.asarray(saved.hidden)
-        context = hidden.reshape(kept.keys.shape)
-        of_dense = tuple(_empty(*like.shape) for like in (x, context, context, x, kept.inner, x))
-        of_vectors = tuple(np.zeros(size, np.float32) for size in self._vector_sizes)
-        of_x = of_context = aligned(context.shape)
-        if saved.picked is not None:
-            of_x = _empty(*x.shape)
-            of_context.fill(0)
-        run = passes.backward if saved.threads == 1 else passes.backward.py_func
-        of_output = np.asarray(upstream[0]).reshape(x.shape)
-        run(of_output, of_dense, of_vectors, _empty(*x.shape), of_x, of_context, *saved.shared)
-        if saved.picked is not None:
-            rowwise.add_rows(of_x, saved.picked, of_context)
+        hidden, x, picked, weights, activations, threads = saved
+        array = np.asarray(hidden)
+        context = array.reshape(-1, x.shape[1])
+        dense_inputs = x, context, context, activations.attended, activations.normed, activations.inner
+        grad_outputs = [aligned((len(inputs), len(matrix))) for inputs, matrix in zip(dense_inputs, weights)]
+        grad_vectors = [np.zeros(len(vector), np.float32) for vector in weights[len(dense_inputs) :]]
+        grad_x = grad_context = aligned(context.shape)
+        if picked is not None:
+            grad_x = aligned(x.shape)
+            grad_context.fill(0)
+        grad_out, grads = np.asarray(upstream[0]).reshape(x.shape), Gradients(*grad_outputs, *grad_vectors)
+        run = backward_pass if threads == 1 else backward_pass.py_func
+        run(grad_out, weights, activations, grads, aligned(x.shape), grad_x, grad_context, threads)
+        if picked is not None:
+            rowwise.scatter_add(grad_x, picked, grad_context)
 
-        sources = x, context, context, kept.attended, kept.normed, kept.inner
-        addends = [_MatrixGradient(*sides, saved.threads) for sides in zip(of_dense, sources)]
-        gradients = dict(zip([*_MATRICES, *_VECTORS], [*addends, *of_vectors]))
-        of_hidden = on_device(as_tensor(of_context.reshape(hidden.shape)), saved.hidden.device)
-        return [gradients[role] for role in self._trainable], [of_hidden]
+        grad_matrices = [_MatrixGradient(grad, inputs, threads) for grad, inputs in zip(grad_outputs, dense_inputs)]
+        by_role = dict(zip(_ROLES, [*grad_matrices, *grad_vectors]))
+        grad_hidden = on_device(as_tensor(grad_context.reshape(array.shape)), hidden.device)
+        return [by_role[role] for role in self._trainable], [grad_hidden]

@@ -13,10 +13,12 @@ from numba.core import cgutils
 from threadpoolctl import ThreadpoolController
 
 from pipetune.backends.cpu.fused import tiled
-from pipetune.backends.cpu.fused.compiling import COLUMNS, COLUMNS_OUT, kernel
-from pipetune.backends.cpu.fused.vectors import SUIT_THIS_CPU, TILE_COLUMNS
+from pipetune.backends.cpu.fused.compiling import Columns, ColumnsOut, Float32, kernel
+from pipetune.backends.cpu.fused.tiled import SUITS_THIS_CPU, TILE_COLUMNS
+from pipetune.utilities.arithmetic import ceil_div
 
-_SMALLEST_SHARE = 2**23  # of a product's multiplications; a smaller one is done before another thread has woken
+_SMALLEST_PART = 2**23  # of a product's multiplications; a smaller one is done before another thread has woken
+_TRANSPOSED, _PLAIN = ord("T"), ord("N")
 
 # Called by name, since a kernel that held the address could not be cached.
 llvmlite.binding.add_symbol(
@@ -24,7 +26,7 @@ llvmlite.binding.add_symbol(
 )
 _sgemm = types.ExternalFunction("pipetune_sgemm", types.void(*[types.voidptr] * 13))
 _LIBRARIES = ThreadpoolController()
-_HELPERS = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pipetune-product")  # started as they are needed
+_POOL = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pipetune-product")  # started as they are needed
 
 
 @extending.intrinsic
@@ -37,33 +39,37 @@ def _reference(typing_context: Any, kind: Any) -> Any:
     return types.voidptr(kind), generate
 
 
-@kernel(COLUMNS, types.boolean, COLUMNS, types.boolean, types.float32, types.float32, COLUMNS_OUT)
-def gemm(left: Any, turn_left: bool, right: Any, turn_right: bool, scale: float, keep: float, out: Any) -> None:
-    """SciPy's BLAS: out = scale * left @ right + keep * out, where a turned side is transposed."""
+@kernel
+def gemm(
+    a: Columns, transpose_a: bool, b: Columns, transpose_b: bool, alpha: Float32, beta: Float32, out: ColumnsOut
+) -> None:
+    """SciPy's BLAS: out = alpha * a @ b + beta * out, with either side transposed first if asked."""
     # BLAS is column-major, so it sees every matrix transposed, and the sides swap.
     _sgemm(
-        _reference(np.uint8(84 if turn_right else 78)),  # T or N
-        _reference(np.uint8(84 if turn_left else 78)),
+        _reference(np.uint8(_TRANSPOSED if transpose_b else _PLAIN)),
+        _reference(np.uint8(_TRANSPOSED if transpose_a else _PLAIN)),
         _reference(np.int32(out.shape[1])),
         _reference(np.int32(out.shape[0])),
-        _reference(np.int32(left.shape[0] if turn_left else left.shape[1])),
-        _reference(scale),
-        right.ctypes.data,
-        _reference(np.int32(max(right.strides[0] // 4, right.shape[1]))),
-        left.ctypes.data,
-        _reference(np.int32(max(left.strides[0] // 4, left.shape[1]))),
-        _reference(keep),
+        _reference(np.int32(a.shape[0] if transpose_a else a.shape[1])),
+        _reference(alpha),
+        b.ctypes.data,
+        _reference(np.int32(max(b.strides[0] // 4, b.shape[1]))),
+        a.ctypes.data,
+        _reference(np.int32(max(a.strides[0] // 4, a.shape[1]))),
+        _reference(beta),
         out.ctypes.data,
         _reference(np.int32(max(out.strides[0] // 4, out.shape[1]))),
     )
 
 
-@kernel(COLUMNS, types.boolean, COLUMNS, types.boolean, types.boolean, COLUMNS_OUT)
-def _on_own_thread(left: Any, turn_left: bool, right: Any, turn_right: bool, add: bool, out: Any) -> None:
-    if SUIT_THIS_CPU and tiled.accepts(left, turn_left, turn_right, out):
-        tiled.product(left, turn_left, right, turn_right, add, out)
+@kernel
+def _on_this_thread(
+    a: Columns, transpose_a: bool, b: Columns, transpose_b: bool, accumulate: bool, out: ColumnsOut
+) -> None:
+    if SUITS_THIS_CPU and tiled.accepts(a, transpose_a, transpose_b, out):
+        tiled.product(a, transpose_a, b, transpose_b, accumulate, out)
     else:
-        gemm(left, turn_left, right, turn_right, 1, add, out)
+        gemm(a, transpose_a, b, transpose_b, 1, accumulate, out)
 
 
 def blas_on_one_thread() -> ContextManager[Any]:
@@ -72,30 +78,28 @@ def blas_on_one_thread() -> ContextManager[Any]:
 
 
 def useful_threads(multiplications: int, threads: int) -> int:
-    return max(1, min(threads, multiplications // _SMALLEST_SHARE))
+    return max(1, min(threads, multiplications // _SMALLEST_PART))
 
 
-def multiply(left: Any, turn_left: bool, right: Any, turn_right: bool, add: bool, out: Any, threads: int) -> None:
-    """Writes a product to `out`, or adds it. Each thread takes some of the columns; a kernel uses its own alone."""
+def multiply(a: Any, transpose_a: bool, b: Any, transpose_b: bool, accumulate: bool, out: Any, threads: int) -> None:
+    """Writes a product to `out`, or adds it. Each thread takes some of the columns; a kernel uses one thread."""
     width = out.shape[1]
+    step = ceil_div(width, useful_threads(a.size * width, threads) * TILE_COLUMNS) * TILE_COLUMNS
 
     def part(start: int) -> None:
         columns = slice(start, start + step)
-        own = right[columns] if turn_right else right[:, columns]
-        _on_own_thread(left, turn_left, own, turn_right, add, out[:, columns])
+        b_part = b[columns] if transpose_b else b[:, columns]
+        _on_this_thread(a, transpose_a, b_part, transpose_b, accumulate, out[:, columns])
 
-    step = -(-width // (useful_threads(left.size * width, threads) * TILE_COLUMNS)) * TILE_COLUMNS
-    others = [_HELPERS.submit(part, start) for start in range(step, width, step)]
+    others = [_POOL.submit(part, start) for start in range(step, width, step)]
     part(0)
     for other in others:
         other.result()
 
 
-@extending.overload(multiply)
-def _multiply_in_kernel(
-    left: Any, turn_left: Any, right: Any, turn_right: Any, add: Any, out: Any, threads: Any
-) -> Any:
-    def on_own_thread(left: Any, turn_left: Any, right: Any, turn_right: Any, add: Any, out: Any, threads: Any) -> Any:
-        _on_own_thread(left, turn_left, right, turn_right, add, out)
+@extending.overload(multiply, strict=False)
+def _multiply_in_kernel(*argument_types: Any) -> Any:
+    def serial(a: Any, transpose_a: Any, b: Any, transpose_b: Any, accumulate: Any, out: Any, threads: Any) -> Any:
+        _on_this_thread(a, transpose_a, b, transpose_b, accumulate, out)
 
-    return on_own_thread
+    return serial

@@ -1,29 +1,28 @@
 """Turns a block into graph functions for its forward and backward passes.
 
-Weights are arguments, so all blocks with the same settings share one trace and one compilation, on every replica.
+Weights are arguments, so blocks with the same function and config share one trace and compilation, on every replica.
 """
 
 from __future__ import annotations
 
-import functools
-import threading
-import weakref
 from itertools import chain
-from typing import Any, Callable, Hashable, Iterable, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from pipetune.model.block import Block
+from pipetune.keras_extensions.functional import BlockLayer
+from pipetune.keras_extensions.graphs import cached_graph
+
+Tensors = Sequence[tf.Tensor]
 
 _SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
-_MOST_KEPT = 200
 
 
 class Program:
     """A traced function from a flat list of tensors to another, called without `tf.function`'s checks."""
 
-    def __init__(self, function: Callable[..., Sequence[tf.Tensor]], like: Sequence[Any], *, xla: bool) -> None:
+    def __init__(self, function: Callable[..., Tensors], like: Sequence[Any], *, xla: bool) -> None:
         """`like` holds a spec or a variable for each argument. Pass a variable's `handle` when calling."""
         self.concrete = tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*like)
         self._captures = self.concrete.captured_inputs
@@ -52,7 +51,7 @@ def _ancestors(tensors: Iterable[tf.Tensor], is_given: Callable[[tf.Tensor], boo
     return found
 
 
-def _extract(feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor], *, xla: bool) -> Program:
+def _extract(feeds: Tensors, fetches: Tensors, *, xla: bool) -> Program:
     """The part of a graph between `feeds` and `fetches`, as a program of its own."""
     names = [tensor.name for tensor in feeds]
     needed = _ancestors(fetches, lambda tensor: tensor.name in names)
@@ -72,92 +71,62 @@ def _extract(feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor], *, xla: b
     return Program(run, [spec_of(tensor) for tensor in feeds], xla=xla)
 
 
-_Made = TypeVar("_Made")
-_made: dict[Hashable, Any] = {}
-_making = threading.RLock()
+class TracedBlock:
+    """`BlockPasses` as programs. The backward one gets only what it reads of the forward one."""
 
-
-def once(key: Hashable, make: Callable[[], _Made]) -> _Made:
-    """Programs hold no weights, so the most recent ones serve later runs of this process too."""
-    with _making:
-        _made[key] = _made.pop(key) if key in _made else make()
-        if len(_made) > _MOST_KEPT:
-            del _made[next(iter(_made))]
-        return _made[key]
-
-
-class BlockPrograms:
-    """Arguments are the block's trainable weights, its frozen weights and its inputs, in that order."""
-
-    def __init__(self, block: Block, *, xla: bool) -> None:
-        self._xla = xla
-        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()  # any of them will do for a trace
-        self._trainable, self._frozen = len(block.trainable_variables), len(block.non_trainable_variables)
-        tensors = [*block.trainable_variables, *block.non_trainable_variables, *tf.nest.flatten(block.input)]
-        self._argument_specs = [spec_of(tensor) for tensor in tensors]
-        self._upstream_specs = [spec for spec in map(spec_of, tf.nest.flatten(block.output)) if spec.dtype.is_floating]
+    def __init__(self, layer: BlockLayer, argument_specs: Sequence[tf.TensorSpec], *, xla: bool) -> None:
+        self._block, self._ops, self._dtype = layer.block, layer.ops, layer.arithmetic_dtype
+        self._argument_specs, self._xla = argument_specs, xla
+        self._upstream_specs = [spec for spec in map(spec_of, layer.output) if spec.dtype.is_floating]
+        self.sparse_roles: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, block: Block, *, xla: bool) -> BlockPrograms:
-        key = block.program_key, tuple(map(spec_of, tf.nest.flatten(block.input))), xla
-        programs = once(key, lambda: cls(block, xla=xla))
-        programs._blocks.add(block)
-        return programs
+    def of(cls, layer: BlockLayer, *, xla: bool) -> TracedBlock:
+        block, parameters = layer.block, layer.block.parameters
+        specs = (*(tf.TensorSpec(p.shape, layer.dtype) for p in parameters.values()), *map(spec_of, layer.input))
+        roles = tuple((role, p.trainable, p.has_effect) for role, p in parameters.items())
+        key = block.function, block.config, block.seeds, roles, specs, layer.arithmetic_dtype, xla
+        return cached_graph(key, lambda: cls(layer, specs, xla=xla))
 
-    def _call_block(self, arguments: Sequence[tf.Tensor], *, training: bool) -> list[tf.Tensor]:
-        weights = self._trainable + self._frozen
-        outputs, _ = next(iter(self._blocks)).stateless_call(
-            arguments[: self._trainable],
-            arguments[self._trainable : weights],
-            list(arguments[weights:]),
-            training=training,
-        )
-        return tf.nest.flatten(outputs)
+    def _apply(self, *arguments: tf.Tensor, training: bool = False) -> list[tf.Tensor]:
+        weights = dict(zip(self._block.parameters, arguments))
+        return self._block.apply(self._ops, weights, arguments[len(weights) :], self._dtype, training)
 
-    @functools.cached_property
-    def infer(self) -> Program:
-        return Program(lambda *tensors: self._call_block(tensors, training=False), self._argument_specs, xla=self._xla)
+    def prepare(self, *, training: bool) -> None:
+        if training and not hasattr(self, "_forward"):
+            self._trace_training()
+        elif not training and not hasattr(self, "_infer"):
+            self._infer = Program(lambda *arguments: self._apply(*arguments), self._argument_specs, xla=self._xla)
 
-    def prepare_inference(self) -> None:
-        self.infer  # noqa: B018 - traced here, once, and not by several stages at a time
-
-    def prepare_training(self) -> None:
+    def _trace_training(self) -> None:
         """Traces both passes as one graph, and cuts it where the backward pass reads from the forward one."""
-        if hasattr(self, "_forward"):
-            return
-        count = len(self._argument_specs)
+        parameters, count = self._block.parameters, len(self._argument_specs)
         traced: dict[str, Any] = {}
 
         def both_passes(*tensors: tf.Tensor) -> None:
             arguments, upstream = tensors[:count], tensors[count:]
-            inputs = [t for t in arguments[self._trainable + self._frozen :] if t.dtype.is_floating]
-            sources = [*arguments[: self._trainable], *inputs]
+            weights = {role: tensor for role, tensor in zip(parameters, arguments) if parameters[role].trainable}
+            sources = [*weights.values(), *(t for t in arguments[len(parameters) :] if t.dtype.is_floating)]
             with tf.GradientTape() as tape:
                 tape.watch(sources)
-                outputs = self._call_block(arguments, training=True)
+                outputs = self._apply(*arguments, training=True)
             targets = [tensor for tensor in outputs if tensor.dtype.is_floating]
             gradients = tape.gradient(targets, sources, list(upstream), tf.UnconnectedGradients.ZERO)
-            self._is_sparse = [isinstance(gradient, tf.IndexedSlices) for gradient in gradients[: self._trainable]]
             results = []
-            for gradient, is_sparse in zip(gradients, self._is_sparse):  # sums of gradients are always float32
-                values = tf.cast(gradient.values if is_sparse else gradient, tf.float32)
-                results += [values, gradient.indices] if is_sparse else [values]
-            results += [tf.convert_to_tensor(gradient) for gradient in gradients[self._trainable :]]
+            for role, gradient in zip(weights, gradients):  # sums of gradients are always float32
+                if isinstance(gradient, tf.IndexedSlices):
+                    self.sparse_roles |= {role}
+                    results += [tf.cast(gradient.values, tf.float32), gradient.indices]
+                else:
+                    results.append(tf.cast(gradient, tf.float32))
+            results += [tf.convert_to_tensor(gradient) for gradient in gradients[len(weights) :]]
+            self._is_sparse = [role in self.sparse_roles for role in weights]
             traced.update(arguments=arguments, upstream=upstream, outputs=outputs, results=results)
 
-        whole = tf.function(both_passes, autograph=False).get_concrete_function(
-            *self._argument_specs, *self._upstream_specs
-        )
-        self._cut(whole.graph, **traced)
+        specs = [*self._argument_specs, *self._upstream_specs]
+        self._cut(tf.function(both_passes, autograph=False).get_concrete_function(*specs).graph, **traced)
 
-    def _cut(
-        self,
-        graph: tf.Graph,
-        arguments: Sequence[tf.Tensor],
-        upstream: Sequence[tf.Tensor],
-        outputs: Sequence[tf.Tensor],
-        results: Sequence[tf.Tensor],
-    ) -> None:
+    def _cut(self, graph: tf.Graph, arguments: Tensors, upstream: Tensors, outputs: Tensors, results: Tensors) -> None:
         argument_index = {tensor.name: index for index, tensor in enumerate(arguments)}
         for_outputs = _ancestors(outputs, lambda tensor: False)
         # Constants are left out, so that each half gets its own and XLA sees them as constants. Reading a shape
@@ -170,23 +139,20 @@ class BlockPrograms:
         ordered = [tensor for op in graph.get_operations() if op in backward for tensor in op.inputs]
         crossing = {tensor.name: tensor for tensor in (*ordered, *results) if tensor.op in forward}
         reread = [tensor for name, tensor in crossing.items() if name in argument_index]
-        kept = [tensor for name, tensor in crossing.items() if name not in argument_index]
+        activations = [tensor for name, tensor in crossing.items() if name not in argument_index]
         self._reread = [argument_index[tensor.name] for tensor in reread]
-        self._outputs = len(outputs)
-        self._backward = _extract([*reread, *kept, *upstream], results, xla=self._xla)
-        self._forward = _extract(arguments, [*outputs, *kept], xla=self._xla)
+        # A frozen block that reads no float, as the embeddings do, has no backward pass.
+        self._backward = _extract([*reread, *activations, *upstream], results, xla=self._xla) if results else None
+        self._forward = _extract(arguments, [*outputs, *activations], xla=self._xla)
 
-    def sparse_among(self, trainable: Sequence[str]) -> set[str]:
-        """Those of the block's trainable weights whose gradients are rows of a table."""
-        return {name for name, is_sparse in zip(trainable, self._is_sparse) if is_sparse}
+    def infer(self, arguments: Tensors) -> list[tf.Tensor]:
+        return self._infer(*arguments)
 
-    def forward(self, arguments: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """The outputs, and what `backward` needs."""
-        results = self._forward(*arguments)
-        return results[: self._outputs], [*(arguments[index] for index in self._reread), *results[self._outputs :]]
+    def forward(self, arguments: Tensors) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        results, count = self._forward(*arguments), len(self._block.writes)
+        return results[:count], [*(arguments[index] for index in self._reread), *results[count:]]
 
-    def backward(self, saved: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor]) -> tuple[list[Any], list[tf.Tensor]]:
-        """The gradients of the trainable weights, (rows, indices) for a table, and those of the float inputs."""
-        results = iter(self._backward(*saved, *upstream))
-        of_weights = [(next(results), next(results)) if sparse else next(results) for sparse in self._is_sparse]
-        return of_weights, list(results)
+    def backward(self, saved: Tensors, upstream: Tensors) -> tuple[list[Any], list[tf.Tensor]]:
+        results = iter(self._backward(*saved, *upstream) if self._backward else ())
+        grad_weights = [(next(results), next(results)) if sparse else next(results) for sparse in self._is_sparse]
+        return grad_weights, list(results)

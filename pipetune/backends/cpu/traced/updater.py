@@ -12,12 +12,28 @@ import tensorflow as tf
 
 from pipetune.backends.cpu.devices import on_device
 from pipetune.backends.cpu.gradients import GradientSum, take_rows, take_totals
-from pipetune.backends.cpu.traced.programs import Program, once
-from pipetune.backends.plan import Plan
+from pipetune.backends.cpu.plan import CpuPlan
+from pipetune.backends.cpu.traced.programs import Program
 from pipetune.data_utils.batches import seed_pair
 from pipetune.keras_extensions import optimizers
-from pipetune.model.blueprint import Parameter
+from pipetune.keras_extensions.graphs import cached_graph
+from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
+from pipetune.model.blocks import Parameter
 from pipetune.options.training import OptimizerOptions, Options
+
+_FLOAT32_EXPONENT_BITS = 0x7F800000
+_FLOAT16_SMALLEST_NORMAL = 2.0**-14
+_FLOAT16_PRECISION = 2.0**-10
+
+
+def round_stochastically(x: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """float32 to one of its two float16 neighbours, such that the expected result is x itself."""
+    power_of_two = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, tf.int32), _FLOAT32_EXPONENT_BITS), tf.float32)
+    spacing = tf.maximum(power_of_two, _FLOAT16_SMALLEST_NORMAL) * _FLOAT16_PRECISION
+    steps = x / spacing
+    below = tf.floor(steps)
+    goes_up = tf.random.stateless_uniform(tf.shape(x), seed, alg="philox") < steps - below
+    return tf.cast((below + tf.cast(goes_up, tf.float32)) * spacing, tf.float16)
 
 
 class _Kind(NamedTuple):
@@ -47,23 +63,17 @@ class _Rule:
         factor, encoder_rate, head_rate, count = tf.unstack(scalars)
         rest = iter(tensors[len(self.kinds) :])
         gradients = [
-            tf.IndexedSlices(values * factor, next(rest)) if kind.is_sparse else values * factor
+            optimizers.SparseGradient(next(rest), values * factor) if kind.is_sparse else values * factor
             for kind, values in zip(self.kinds, tensors)
         ]
         for index, (kind, gradient) in enumerate(zip(self.kinds, gradients)):
-            weight, moments = next(rest), [next(rest) for _ in self.options.moment_names]
-            value, new_moments = optimizers.updated(
-                self.options,
-                tf.cast(weight, tf.float32),
-                gradient,
-                moments,
-                rate=head_rate if kind.in_head else encoder_rate,
-                count=count,
-                decays=kind.decays,
-            )
-            if weight.dtype == tf.float16 and self.rounds_at_random:
-                value = optimizers.round_stochastically(value, seed + tf.constant([0, index]))
-            for variable, new in zip([weight, *moments], [value, *new_moments]):
+            variables = [next(rest) for _ in range(1 + len(self.options.moment_names))]
+            state = [tf.cast(variable, tf.float32) for variable in variables]
+            rate = head_rate if kind.in_head else encoder_rate
+            state = optimizers.apply_update(TensorFlowOps(), self.options, state, gradient, rate, count, kind.decays)
+            if variables[0].dtype == tf.float16 and self.rounds_at_random:
+                state[0] = round_stochastically(state[0], seed + tf.constant([0, index]))
+            for variable, new in zip(variables, state):
                 variable.assign(tf.cast(new, variable.dtype), read_value=False)
         return []
 
@@ -79,43 +89,36 @@ class _Group:
     apply: Program
 
 
-class Updater:
+class TracedUpdater:
+    """An `Updater` for any rule and device. The gradients of the tables in `sparse` are never made dense."""
+
     def __init__(
-        self,
-        plan: Plan,
-        options: Options,
-        weights: Mapping[str, tf.Variable],
-        devices: Sequence[str],
-        threads: Executor,
-        sparse: Collection[str],
+        self, plan: CpuPlan, options: Options, weights: Mapping[str, Any], threads: Executor, sparse: Collection[str]
     ) -> None:
-        """The gradients of the tables in `sparse` are never made dense."""
         self._plan, self._options, self._threads, self._sparse = plan, options, threads, sparse
         self._moments: dict[str, dict[str, tf.Variable]] = {name: {} for name in options.optimizer_opts.moment_names}
         self._groups: list[_Group] = []
-        owned: set[str] = set()
+        assigned: set[str] = set()
         for block in plan.blocks:
-            parameters = [p for p in block.parameters.values() if p.trainable and p.name not in owned]
-            owned.update(p.name for p in parameters)
+            parameters = [p for p in block.parameters.values() if p.trainable and p.name not in assigned]
+            assigned.update(p.name for p in parameters)
             if parameters:
-                self._groups.append(self._group(parameters, weights, devices[plan.stage_of_block[block.name]]))
+                self._groups.append(self._group(parameters, weights))
         self._groups.sort(key=lambda group: -sum(p.size for p in group.parameters))  # the longest job starts first
 
-    def _group(self, parameters: list[Parameter], weights: Mapping[str, tf.Variable], device: str) -> _Group:
-        state = []
+    def _group(self, parameters: list[Parameter], weights: Mapping[str, tf.Variable]) -> _Group:
+        state, device = [], weights[parameters[0].name].device
         for parameter in parameters:
             state.append(weights[parameter.name])
             for moments in self._moments.values():
                 with tf.device(device):
                     moments[parameter.name] = tf.Variable(tf.zeros(parameter.shape), trainable=False)
                 state.append(moments[parameter.name])
-        rule = _Rule(
-            # Rates reach the program as arguments.
-            self._options.optimizer_opts.model_copy(update={"learning_rate": None, "max_grad_norm": None}),
-            self._options.enable_stochastic_rounding,
-            tuple(_Kind(p.shape, p.decays, p.in_head, p.name in self._sparse) for p in parameters),
-        )
-        programs = once((rule, state[0].dtype, self._plan.xla), lambda: rule.programs(state, xla=self._plan.xla))
+        # Rates reach the program as arguments.
+        optimizer = self._options.optimizer_opts.model_copy(update={"learning_rate": None, "max_grad_norm": None})
+        kinds = tuple(_Kind(p.shape, p.decays, p.in_head, p.name in self._sparse) for p in parameters)
+        rule, xla = _Rule(optimizer, self._options.enable_stochastic_rounding, kinds), self._plan.xla
+        programs = cached_graph((rule, state[0].dtype, xla), lambda: rule.programs(state, xla=xla))
         return _Group(parameters, device, state, *programs)
 
     def moments(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -135,22 +138,17 @@ class Updater:
         return list(self._threads.map(placed, range(len(self._groups))))
 
     def totals(self, sums: Sequence[GradientSum]) -> dict[str, Any]:
-        """Each weight's gradient over all micro-batches, replicas and stages, on the weight's device."""
-
         def work(_: int, group: _Group) -> dict[str, Any]:
-            rows = {
-                p.name: take_rows(p.name, p.shape, sums, group.device)
-                for p in group.parameters
-                if p.name in self._sparse
-            }
+            tables = [p for p in group.parameters if p.name in self._sparse]
+            rows = {p.name: take_rows(p.name, p.shape, sums, group.device) for p in tables}
             return {**rows, **take_totals([p for p in group.parameters if p.name not in rows], sums, group.device)}
 
         return {name: gradient for part in self._on_groups(work) for name, gradient in part.items()}
 
     def norm(self, gradients: Mapping[str, Any]) -> float:
         def work(_: int, group: _Group) -> list[tf.Tensor]:
-            own = (gradients[p.name] for p in group.parameters)
-            return group.squared_norm(*(on_device(getattr(part, "values", part), group.device) for part in own))
+            tensors = (gradients[p.name] for p in group.parameters)
+            return group.squared_norm(*(on_device(getattr(part, "values", part), group.device) for part in tensors))
 
         squares = self._on_groups(work)
         return math.sqrt(sum(float(square[0]) for square in squares))
@@ -158,14 +156,13 @@ class Updater:
     def apply(
         self, gradients: dict[str, Any], *, factor: float, rates: tuple[float, float], count: int, update: int
     ) -> None:
-        """`factor` undoes the loss scale and clips. `rates` are the encoder's and the head's."""
         scalars = np.array([factor, *rates, count], np.float32)
 
         def work(index: int, group: _Group) -> None:
             seed = seed_pair(self._options.seed, update, -1 - index)
             parts = [gradients.pop(p.name) for p in group.parameters]
-            own = [tf.constant(scalars), tf.constant(seed), *(getattr(part, "values", part) for part in parts)]
-            own += [part.indices for part in parts if isinstance(part, tf.IndexedSlices)]
-            group.apply(*(on_device(t, group.device) for t in own), *(variable.handle for variable in group.state))
+            tensors = [tf.constant(scalars), tf.constant(seed), *(getattr(part, "values", part) for part in parts)]
+            tensors += [part.indices for part in parts if isinstance(part, tf.IndexedSlices)]
+            group.apply(*(on_device(t, group.device) for t in tensors), *(variable.handle for variable in group.state))
 
         self._on_groups(work)

@@ -1,71 +1,27 @@
-"""The tiled matrix product, against NumPy's. Small whole numbers make both exact."""
+"""Products that are split over threads."""
 
-import ctypes
-import itertools
-import mmap
-import os
-import subprocess
-import sys
-
-import numpy as np
 import pytest
 
-from pipetune.backends.cpu.fused import products, tiled, vectors
-from tests import kit
-
-TURNS = list(itertools.product([False, True], repeat=2))
-
-
-def at_the_edge(values, *, end):
-    """A copy beside a page that may not be touched, so that reading past it kills the process."""
-    pages = -(-values.nbytes // mmap.PAGESIZE)
-    room = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages + 1):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
-        )
-    start = mmap.PAGESIZE + end * (pages * mmap.PAGESIZE - values.nbytes)
-    copy = np.ndarray(values.shape, np.float32, room, start)
-    copy[...] = values
-    return copy
+from pipetune.backends.cpu import implementations
+from pipetune.backends.cpu.fused import products
+from pipetune.backends.cpu.machine import Machine
+from tests.backends.cpu.fused.test_tiled import BOOLEAN_PAIRS, check
+from tests.kit import assert_close, exact, raw_gradients
 
 
-def check(multiply, height, depth, width, turn_left, turn_right):
-    random = np.random.RandomState(height + depth)
-    shapes = (height, depth), (depth, width), (height, width)
-    left, right, before = (random.randint(-4, 5, shape).astype(np.float32) for shape in shapes)
-    for add, end in TURNS:
-        sides = [at_the_edge(m.T if turn else m, end=end) for m, turn in ((left, turn_left), (right, turn_right))]
-        out = at_the_edge(before if add else before * np.nan, end=end)
-        multiply(sides[0], turn_left, sides[1], turn_right, add, out)
-        np.testing.assert_array_equal(out, left @ right + add * before)
-
-
-@pytest.mark.parametrize("turns", TURNS)
-@pytest.mark.parametrize("shape", [(1, 16, 64), (5, 48, 128), (6, 256, 64), (13, 400, 192), (1111, 768, 128)])
-def test_whole_and_ragged_tiles_and_blocks(shape, turns):
-    check(tiled.product, *shape, *turns)
-
-
-@pytest.mark.parametrize("tokens", [1, 2, 7, 255, 257, 601])
-def test_a_weights_gradient_over_any_number_of_tokens(tokens):
-    check(tiled.product, 128, tokens, 64, True, False)
-
-
-@pytest.mark.parametrize("turns", TURNS)
+@pytest.mark.parametrize("transposes", BOOLEAN_PAIRS)
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("shape", [(7, 64, 312), (7, 26, 64), (40, 32, 256)])
-def test_any_width_shared_among_threads(shape, threads, turns, monkeypatch):
-    monkeypatch.setattr(products, "_SMALLEST_SHARE", 1)
-    check(lambda *arguments: products.multiply(*arguments, threads), *shape, *turns)
+def test_any_width_shared_among_threads(shape, threads, transposes, monkeypatch):
+    monkeypatch.setattr(products, "_SMALLEST_PART", 1)
+    check(lambda *arguments: products.multiply(*arguments, threads), *shape, *transposes)
 
 
-@pytest.mark.skipif(vectors.LANES == 8, reason="the other tests have run these tiles")
-def test_the_tiles_of_avx2(tmp_path):
-    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
-    code = (
-        "from tests.backends.cpu.fused.test_products import *; assert vectors.LANES == 8; "
-        "[check(tiled.product, 263, 280, 48, *turns) for turns in TURNS]; check(tiled.product, 128, 7, 16, True, False)"
-    )
-    root = kit.ROOT
-    subprocess.run([sys.executable, "-c", code], env={**os.environ, **narrow}, cwd=root, check=True)
+def test_spare_cores_share_the_products(options, monkeypatch):
+    expected, helped, submit = raw_gradients(options(**exact(), dropout=0.1)), [], products._POOL.submit
+    monkeypatch.setattr(implementations, "this_machine", lambda: Machine(cores=3, memory=2**40))
+    monkeypatch.setattr(products, "_SMALLEST_PART", 1)
+    monkeypatch.setattr(products, "TILE_COLUMNS", 1)
+    monkeypatch.setattr(products._POOL, "submit", lambda *job: helped.append(job) or submit(*job))
+    assert_close(raw_gradients(options(**exact(), dropout=0.1)), expected)
+    assert len(helped) == 2 * 3 * 6 * 3  # helpers, blocks, dense layers, and products for each

@@ -1,0 +1,47 @@
+"""What a run asks of a back end before an engine is started."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Mapping, Protocol, Sequence
+
+from pipetune.backends.cluster import Cluster
+from pipetune.backends.engine import Engine, Job
+from pipetune.backends.plan import Plan, Workload
+from pipetune.model.blocks import Block
+from pipetune.options.training import Options
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a back end can do, where back ends differ."""
+
+    precisions: Sequence[str] = ("float32", "float16", "mixed_float16", "mixed_bfloat16")
+    compiles_without_data: bool = True  # or else --compile-only must read all of it
+    varies_depth: bool = True  # or else each update is padded with filler to the same number of micro-batches
+
+
+class Backend(Protocol):
+    """Plans a layout and starts an engine for it. Only `start` may need the hardware."""
+
+    name: str  # the value of the option `backend`
+    capabilities: Capabilities = Capabilities()
+
+    def is_available(self, options: Options) -> bool:
+        """Whether `backend: auto` may pick it."""
+
+    def prepare(self, options: Options) -> Mapping[str, Any]:
+        """Called first, before anything loads a framework. Returns the options that the environment sets."""
+        return {}
+
+    def plan(self, options: Options, workload: Workload, cluster: Cluster) -> Plan:
+        """Checks the layout as it is written, and returns the one to run."""
+
+    def restore_plan(self, record: Mapping[str, Any], blocks: Sequence[Block]) -> Plan | None:
+        """The plan whose `record` a checkpoint holds, if a resumed run can go back to it."""
+        return None
+
+    def estimates(self, plan: Plan, options: Options, workload: Workload) -> tuple[dict[str, list[str]], str]:
+        """For the log: more columns for the table of stages, and the text to put below it."""
+
+    def start(self, plan: Plan, job: Job, cluster: Cluster) -> Engine: ...

@@ -1,0 +1,23 @@
+"""The one table of back ends."""
+
+from __future__ import annotations
+
+from pipetune.backends.backend import Backend
+from pipetune.backends.cpu.backend import CpuBackend, GpuBackend
+from pipetune.backends.ipu.backend import IpuBackend
+from pipetune.options.training import Options
+from pipetune.utilities.errors import UserError
+
+# `backend: auto` takes the first that is available.
+BACKENDS: dict[str, Backend] = {"ipu": IpuBackend(), "gpu": GpuBackend(), "cpu": CpuBackend()}
+
+
+def select_backend(options: Options) -> Backend:
+    """A back end that was asked for is never swapped for another."""
+    available = (backend for backend in BACKENDS.values() if backend.is_available(options))
+    backend = next(available) if options.backend == "auto" else BACKENDS[options.backend]
+    precisions = backend.capabilities.precisions
+    if options.precision not in ("auto", *precisions):
+        lacking = options.precision.replace("mixed_", "")
+        raise UserError(f"The {backend.name} back end has no {lacking}. Use --precision {' or '.join(precisions)}.")
+    return backend

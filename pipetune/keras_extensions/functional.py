@@ -1,0 +1,59 @@
+"""A list of blocks as a Keras functional model, with one thin layer for each. It works under Keras 2.6 and Keras 3."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Mapping, Sequence
+
+import keras
+import tensorflow as tf
+
+from pipetune.model.blocks import Block, run_blocks
+from pipetune.model.ops import Ops
+
+# precision -> (weights, arithmetic). Blocks cast by hand, since the two versions of Keras differ in how they cast.
+DTYPES = {
+    "float32": ("float32", "float32"),
+    "float16": ("float16", "float16"),
+    "mixed_float16": ("float32", "float16"),
+    "mixed_bfloat16": ("float32", "bfloat16"),
+}
+
+
+class BlockLayer(keras.layers.Layer):
+    """Holds a block's weights, and calls its function. It takes a list of what the block reads."""
+
+    def __init__(self, block: Block, ops: Ops, precision: str, variables: dict[str, Any]) -> None:
+        """Adds its weights to `variables`, by Hugging Face's names, unless an earlier block shares them."""
+        weight_dtype, self.arithmetic_dtype = DTYPES[precision]
+        super().__init__(name=block.name, dtype=weight_dtype, autocast=False)
+        self.block, self.ops = block, ops
+        for role, parameter in block.parameters.items():
+            if parameter.name not in variables:
+                settings = {"shape": parameter.shape, "initializer": "zeros", "trainable": parameter.trainable}
+                variables[parameter.name] = self.add_weight(name=f"{block.name}_{role}", **settings)
+            setattr(self, f"_{role}", variables[parameter.name])  # which makes Keras track it
+        self.built = True
+
+    def call(self, inputs: Sequence[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
+        used = [role for role, parameter in self.block.parameters.items() if parameter.has_effect]
+        weights = {role: tf.convert_to_tensor(getattr(self, f"_{role}")) for role in used}
+        return self.block.apply(self.ops, weights, inputs, self.arithmetic_dtype, bool(training))
+
+
+def build_model(
+    blocks: Sequence[Block], ops: Ops, precision: str, shapes: Mapping[str, Any], devices: Mapping[str, str]
+) -> tuple[keras.Model, dict[str, Any]]:
+    """The model for inputs of `shapes`, and its variables by Hugging Face's names. `devices` places blocks by name."""
+    variables: dict[str, Any] = {}
+
+    def call_layer(block: Block, arrays: list[Any]) -> Sequence[Any]:
+        with tf.device(devices[block.name]) if devices else contextlib.nullcontext():
+            layer = BlockLayer(block, ops, precision, variables)
+        return layer(arrays)
+
+    shapes = {**shapes, "seed": (None, 2)}  # Keras 2 refuses inputs whose fixed first dimensions differ
+    inputs = {name: keras.Input(batch_shape=shape, dtype="int32", name=name) for name, shape in shapes.items()}
+    arrays = run_blocks(blocks, inputs, call_layer)
+    outputs = [arrays[name] for name in blocks[-1].outputs]
+    return keras.Model(inputs, outputs if len(outputs) > 1 else outputs[0], name="pipetune"), variables

@@ -1,0 +1,68 @@
+"""T5 one token at a time, with a cache of keys and values. These functions are run by an engine's `Runner`."""
+
+from __future__ import annotations
+
+from typing import Mapping, NamedTuple, Sequence
+
+from pipetune.model import t5
+from pipetune.model.ops import Array, Ops
+from pipetune.model.scope import Scope, mask_bias
+from pipetune.model.t5 import KeysAndValues, T5Config
+from pipetune.model.t5_blocks import t5_blocks
+
+Weights = Mapping[str, Array]  # by Hugging Face's names
+
+
+class Cache(NamedTuple):
+    """What decoding keeps between steps. Every array has one entry per row along its first axis."""
+
+    source_mask: Array
+    sources: Sequence[KeysAndValues]  # per decoder layer
+    past: Sequence[KeysAndValues]
+
+
+def _scopes(ops: Ops, weights: Weights, config: T5Config) -> dict[str, Scope[T5Config]]:
+    """By the block's name."""
+    return {
+        block.name: Scope(ops, config, {role: weights[p.name] for role, p in block.parameters.items()})
+        for block in t5_blocks(config)
+    }
+
+
+def encode(ops: Ops, weights: Weights, config: T5Config, ids: Array, is_real: Array) -> Cache:
+    """The cache before the first step, for padded sources [rows, length]."""
+    scopes, positions = _scopes(ops, weights, config), ops.arange(ops.shape(ids)[1])
+    mask = mask_bias(ops, is_real[:, None])
+    bias = mask + t5.position_bias(scopes["emb"], "encoder", positions, positions)
+    x = t5.embed(scopes["emb"], ids)
+    for index in range(config.encoder_layers):
+        x, _ = t5.self_attention(scopes[f"enc_{index}"], x, bias)
+        x = t5.feed_forward(scopes[f"enc_{index}"], x)
+    memory = t5.final_norm(scopes["memory"], x)
+    sources = [t5.keys_and_values(scopes[f"dec_{index}"], "cross", memory) for index in range(config.decoder_layers)]
+    return Cache(mask, sources, [(keys[:, :, :0], values[:, :, :0]) for keys, values in sources])
+
+
+def decode_step(
+    ops: Ops, weights: Weights, config: T5Config, cache: Cache, tokens: Array, count: Array
+) -> tuple[Array, Array, list[KeysAndValues]]:
+    """Each row's `count` likeliest tokens after `tokens` [rows], their log-probabilities, and the cache's new past."""
+    scopes, (past_keys, _) = _scopes(ops, weights, config), cache.past[0]
+    positions = ops.arange(ops.shape(past_keys)[2] + 1)
+    bias = t5.position_bias(scopes["emb"], "decoder", positions[-1:], positions)
+    x, past = t5.embed(scopes["emb"], tokens[:, None]), []
+    for index in range(config.decoder_layers):
+        scope = scopes[f"dec_{index}"]
+        x, keys_and_values = t5.self_attention(scope, x, bias, cache.past[index])
+        x = t5.feed_forward(scope, t5.cross_attention(scope, x, cache.sources[index], cache.source_mask))
+        past.append(keys_and_values)
+    log_probabilities = ops.log_softmax(t5.lm_head(scopes["head"], x)[:, 0])
+    scores, best = ops.top_k(log_probabilities, ops.minimum(count, config.vocabulary))
+    return best, scores, past
+
+
+def take_rows(
+    ops: Ops, weights: Weights, config: T5Config, groups: Sequence[Sequence[Array]], rows: Array
+) -> list[tuple[Array, ...]]:
+    """Those rows of some parts of a cache."""
+    return [tuple(ops.take(array, rows) for array in group) for group in groups]

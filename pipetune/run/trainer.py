@@ -1,0 +1,194 @@
+"""The one training loop, and the callbacks that it reports to."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from typing import Any, Iterator, Sequence
+
+from pipetune.backends.engine import Engine
+from pipetune.keras_extensions.callbacks.base import CallbackList, MetricsFile
+from pipetune.keras_extensions.callbacks.progress_bar import ProgressBar
+from pipetune.keras_extensions.outfeed import UpdateReport
+from pipetune.run.checkpoints import CheckpointManager
+from pipetune.run.folder import RunFolder
+from pipetune.run.setup import Setup
+from pipetune.run.state import TrainerState
+from pipetune.tasks.task import Evaluation
+from pipetune.utilities.arithmetic import ceil_div
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Lets an engine make the updates. Between its executions, it logs, validates, saves and decides when to stop."""
+
+    def __init__(self, setup: Setup, engine: Engine, folder: RunFolder, state: TrainerState) -> None:
+        self._setup, self._engine, self._folder, self._state = setup, engine, folder, state
+        self._options, self._order = setup.options, setup.order
+        self._checkpoints = CheckpointManager(folder, setup)
+        self._stop = min(len(self._order), self._options.stop_after_updates or len(self._order))
+        self._reports: list[tuple[UpdateReport, int]] = []  # not yet logged, each with its number of examples
+        self._window_seconds = 0.0
+        self._compile_seconds: float | None = None  # until it is logged
+        self._is_warm = False
+        self._epochs_done = sum(self._order.position(update).ends_epoch for update in range(state.update))
+        self._epoch_logs: dict[str, Any] = {}
+        self._clock = self._saved_at = time.perf_counter()
+        self.validations: dict[int, Evaluation] = {}  # by update: the latest and the best
+
+    @contextlib.contextmanager
+    def callbacks(self, users_callbacks: Sequence[Any]) -> Iterator[CallbackList]:
+        """Opens the run's own callbacks, puts the user's after them, and closes them however the run ends."""
+        options, folder, phases = self._options, self._folder, self._order.phases
+        built_in: list[Any] = []
+        if self._setup.cluster.is_chief:
+            built_in.append(MetricsFile(folder.metrics, self._state.metrics_bytes))
+            built_in.append(ProgressBar(self._state.update, self._stop, self._setup.leading_metric))
+            if options.enable_wandb:
+                from pipetune.keras_extensions.callbacks.wandb_logger import WandbLogger
+
+                built_in.append(WandbLogger(options, folder.path, self._setup.config))
+            if options.enable_tensorboard:
+                from pipetune.keras_extensions.callbacks.tensorboard_logger import TensorBoardLogger
+
+                built_in.append(TensorBoardLogger(folder.path / "tensorboard"))
+        self._engine.model.stop_training = False
+        epochs = sum(ceil_div(phase.examples, phase.sampler.epoch_size) for phase in phases)
+        for callback in users_callbacks:
+            callback.set_model(self._engine.model)
+            callback.set_params({"verbose": 0, "epochs": epochs, "steps": phases[0].updates_per_epoch if phases else 0})
+        self._callbacks, succeeded = CallbackList([*built_in, *users_callbacks]), False
+        try:
+            yield self._callbacks
+            succeeded = True
+        finally:
+            self._callbacks.call("on_close", succeeded)
+
+    def train(self, stop_requested: threading.Event) -> None:
+        """Call it while `callbacks` are open."""
+        self._stop_requested = stop_requested
+        if self._state.update < self._stop and not self._state.stopped_early:
+            self._callbacks.call("on_epoch_begin", self._epochs_done, {})
+            self._clock = time.perf_counter()
+            self._engine.fit(self._setup.feed, self._state.update, self._stop, self._after_execution)
+
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._clock += time.perf_counter() - started
+
+    def _count(self, reports: Sequence[UpdateReport]) -> None:
+        state, now = self._state, time.perf_counter()
+        seconds, self._clock = now - self._clock, now
+        examples_before = state.examples
+        for report in reports:
+            self._reports.append((report, self._order.size(state.update)))
+            state.record_update(report, self._reports[-1][1])
+        self._window_seconds += seconds
+        if self._is_warm:
+            state.timed_seconds += seconds
+            state.timed_examples += state.examples - examples_before
+        else:  # the first execution also compiles
+            self._is_warm, self._compile_seconds = True, seconds
+
+    def _after_execution(self, reports: Sequence[UpdateReport]) -> bool:
+        options, state = self._options, self._state
+        updates = range(state.update, state.update + len(reports))
+        self._count(reports)
+        self._callbacks.call("on_update", state.update)
+
+        def passed_multiple(period: Any) -> bool:
+            return isinstance(period, int) and updates.stop // period > updates.start // period
+
+        positions = [self._order.position(update) for update in updates]
+        ends_epoch = any(position.ends_epoch for position in positions)
+        is_last = state.update == len(self._order)
+        ends_phase = is_last or self._order.position(state.update).phase != positions[0].phase
+        every = options.validation.every
+        validates = ends_phase or passed_multiple(every) or (every == "epoch" and ends_epoch)
+        if passed_multiple(options.global_batches_per_log) or validates or ends_epoch or state.update == self._stop:
+            self._log()
+        state.check_finite(self._setup.plan.precision, at_end=is_last)
+
+        is_best = validates and "validation" in self._setup.task.splits and self._validate(ends_phase)
+        if ends_epoch:
+            self._callbacks.call("on_epoch_end", self._epochs_done, self._epoch_logs)
+            self._epochs_done, self._epoch_logs = self._epochs_done + 1, {}
+        if self._engine.model.stop_training and not is_last:
+            state.stopped_early = True
+
+        minutes = options.checkpoint.every_minutes
+        is_overdue = minutes is not None and time.perf_counter() - self._saved_at >= 60 * minutes
+        flags = self._stop_requested.is_set(), state.stopped_early, is_overdue
+        interrupted, state.stopped_early, is_overdue = self._engine.any_worker(*flags)
+        if interrupted:
+            self._stop_requested.set()
+        stops = interrupted or state.stopped_early or state.update == self._stop
+        if stops or is_best or is_overdue or passed_multiple(options.checkpoint.every_updates):
+            self._save()
+        if ends_epoch and not stops:
+            self._callbacks.call("on_epoch_begin", self._epochs_done, {})
+        return stops
+
+    def _log(self) -> None:
+        if not self._reports:
+            return
+        state, last = self._state, self._reports[-1][0]
+        examples = sum(size for _, size in self._reports)
+        counted = sum(report.counted for report, _ in self._reports)
+        accuracy = {"accuracy": sum(report.correct for report, _ in self._reports) / counted} if counted else {}
+        record: dict[str, Any] = {
+            "update": state.update,
+            "epoch": round(self._order.position(state.update - 1).epochs_done, 4),
+            "loss": sum(report.loss * size for report, size in self._reports) / examples,
+            **accuracy,
+            "learning_rate": last.learning_rate,
+            "grad_norm": last.grad_norm,
+            "throughput": examples / self._window_seconds,
+            "num_samples": state.examples,
+        }
+        if self._setup.plan.precision in ("float16", "mixed_float16") or state.skipped_updates:
+            record.update(loss_scale=last.loss_scale, skipped_updates=state.skipped_updates)
+        if self._compile_seconds is not None:
+            record["compile_seconds"], self._compile_seconds = self._compile_seconds, None
+        self._reports, self._window_seconds = [], 0.0
+        self._epoch_logs.update(record)
+        self._callbacks.call("on_train_batch_end", state.update, record)
+
+    def _validate(self, ends_phase: bool) -> bool:
+        """Whether the model is the best so far."""
+        setup, state = self._setup, self._state
+        with self._off_the_clock():
+            evaluation = setup.task.evaluate("validation", self._engine)
+        score = evaluation.metrics.get(setup.leading_metric, math.nan)
+        is_best = self._options.validation.every != "end" and state.record_validation(setup.leading_metric, score)
+        self.validations = {update: kept for update, kept in self.validations.items() if update == state.best_update}
+        self.validations[state.update] = evaluation
+        position = self._order.position(state.update - 1)
+        record = {"update": state.update, "epoch": round(position.epochs_done, 4)}
+        record.update({f"val_{name}": value for name, value in evaluation.metrics.items()})
+        self._epoch_logs.update(record)
+        self._callbacks.call("on_test_end", record)
+        if ends_phase:
+            state.phase_scores.append({"update": state.update, "validation": evaluation.metrics})
+
+        patience = self._options.validation.patience
+        if position.phase < len(self._order.phases) - 1:
+            state.validations_since_best = 0  # a plateau must not cost the later phases
+        elif patience and state.validations_since_best >= patience and state.update < len(self._order):
+            log.info("Stopping early: %s has not improved since update %s", setup.leading_metric, state.best_update)
+            state.stopped_early = True
+        return is_best
+
+    def _save(self) -> None:
+        self._log()  # so that the log ends where a resume begins
+        if self._setup.cluster.is_chief:
+            with self._off_the_clock():
+                self._state.metrics_bytes = self._folder.metrics.stat().st_size
+                self._checkpoints.save(self._engine, self._state)
+        self._saved_at = time.perf_counter()

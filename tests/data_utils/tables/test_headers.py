@@ -1,0 +1,40 @@
+"""Whether the first row holds names or an example."""
+
+import pytest
+
+from tests.data_utils.file_samples import (
+    TICKETS,
+    as_csv,
+    load,
+    refusal,
+    rows_of,
+    save,
+    warnings_in,
+)
+
+
+def test_without_a_header_the_first_row_is_an_example(tmp_path):
+    rows = [[text, "question" if label == "delivery" else label] for _, text, label in TICKETS]
+    dataset = load(save(tmp_path, as_csv(rows)))
+    assert rows_of(dataset) == [[str(index), *row] for index, row in enumerate(rows)]
+    assert dataset.text_columns == []
+
+
+def test_a_headerless_first_row_without_a_label_is_reported(tmp_path, caplog):
+    path = save(tmp_path, as_csv([["this one has no label", ""], *[row[1:] for row in TICKETS]]))
+    assert len(load(path).phases[0]) == len(TICKETS)
+    assert "1 row without a label" in warnings_in(caplog)
+
+
+@pytest.mark.parametrize("top", ["", "Bericht,,\n", "Angaben,,Werte\n"])
+def test_a_header_of_unusual_names_is_known_by_its_contrast(tmp_path, top):
+    rows = [[number, text, label] for number, (_, text, label) in enumerate(TICKETS)]
+    dataset = load(save(tmp_path, top + as_csv([["Nr", "Anliegen", "Abteilung"], *rows])))
+    assert (dataset.text_columns, len(dataset.phases[0])) == (["Anliegen"], len(TICKETS))
+
+
+def test_an_unclear_first_row_is_asked_about(tmp_path):
+    path = save(tmp_path, as_csv([["What did you think of it?", "verdict"], *[row[1:] for row in TICKETS]]))
+    assert "--data.header true" in refusal(path)
+    assert len(load(path, header=True).phases[0]) == len(TICKETS)
+    assert len(load(path, header=False).phases[0]) == len(TICKETS) + 1

@@ -1,0 +1,85 @@
+"""JSON Lines, arrays and data frames."""
+
+import gzip
+import json
+
+import pytest
+
+from tests.data_utils.file_samples import (
+    COLUMNS,
+    HEADER,
+    TICKETS,
+    labels_of,
+    load,
+    refusal,
+    rows_of,
+    save,
+    streamed_texts,
+    warnings_in,
+)
+
+RECORDS = [dict(zip(HEADER, row)) for row in TICKETS]
+JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+SAME_RECORDS = {
+    "lines": JSON_LINES,
+    "lines in utf-16": JSON_LINES.encode("utf-16"),
+    "packed lines": gzip.compress(JSON_LINES.encode()),
+    "comment and fence": f"// exported\n```jsonl\n{JSON_LINES}```",
+    "keys in another case": JSON_LINES.replace('"text"', '"Text"', 2),
+    "array": json.dumps(RECORDS),
+    "indented array with a trailing comma": json.dumps(RECORDS, indent=2)[:-2] + ",\n]",
+    "wrapped array": json.dumps({"version": 1, "data": RECORDS}),
+    "nested": json.dumps([{"id": i, "data": {"text": text, "label": label}} for i, text, label in TICKETS]),
+    "lists by column": json.dumps(COLUMNS),
+    "data frame by column": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
+    "data frame split": json.dumps({"columns": HEADER, "data": TICKETS}),
+    "keyed by id": json.dumps({i: {"text": text, "label": label} for i, text, label in TICKETS}),
+}
+
+
+@pytest.mark.parametrize("shape", SAME_RECORDS)
+def test_each_shape_of_json_gives_the_same_rows(tmp_path, shape):
+    assert rows_of(load(save(tmp_path, SAME_RECORDS[shape], "tickets.json"))) == TICKETS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (JSON_LINES + '{"text": "cut off\n' + JSON_LINES, "line 7: not valid JSON"),
+        (JSON_LINES + '{"text": "cut off', "line 7: not valid JSON"),
+        (JSON_LINES + "42\n", "line 7: '42' is not a record"),
+        (json.dumps(RECORDS)[:-1], "never closed"),
+        (json.dumps({"train": RECORDS, "test": RECORDS}), "several lists of records"),
+        ('{"text": ' + "[" * 40 + "]" * 40 + ', "label": 1}', "nested more than 32"),
+        ('{"text": ' + "[" * 100_000, "nested more than 32"),
+    ],
+    ids=range(7),
+)
+def test_broken_json_is_refused_with_its_cause(tmp_path, content, message):
+    assert message in refusal(save(tmp_path, content, "tickets.jsonl"))
+
+
+def test_null_and_absent_values_are_reported_by_line(tmp_path, caplog):
+    more = '{"text": null, "label": "fault"}\n{"text": "no label at all"}\n{"text": "not a number", "label": NaN}\n'
+    assert rows_of(load(save(tmp_path, JSON_LINES + more, "tickets.jsonl"))) == TICKETS
+    assert "1 row without a text" in warnings_in(caplog)
+    assert "2 rows without a label" in warnings_in(caplog)
+    assert "tickets.jsonl, line 9" in warnings_in(caplog)
+
+
+def test_half_an_emoji_is_replaced(tmp_path):
+    assert streamed_texts(save(tmp_path, '{"text": "cut \\ud83d"}', "tweets.jsonl")) == ["cut \ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [
+        ([1, 1.0, "1", True, 0, False], list("111100")),
+        ([True, False, True], ["true", "false", "true"]),
+        ([["a", "b"], [], ["b"]], [["a", "b"], [], ["b"]]),
+        ([[2, 10], [2.0]], [["2", "10"], ["2"]]),
+    ],
+)
+def test_typed_labels_mean_what_they_show(tmp_path, values, names):
+    records = [{"text": f"text number {number}", "label": value} for number, value in enumerate(values)]
+    assert labels_of(load(save(tmp_path, json.dumps(records), "typed.json"))) == names

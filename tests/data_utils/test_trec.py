@@ -1,0 +1,39 @@
+"""The files of ranking."""
+
+from pathlib import Path
+
+import pytest
+
+import pipetune
+from pipetune.run.setup import set_up
+from tests import kit
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "message"),
+    [
+        ("valid_run", "q6 Q0 d99 1 1 x", "valid_run, line 25: no data file has the doc 'd99'"),
+        ("train_pairs", "q99 d1", "train_pairs, line 49: no data file has the query 'q99'"),
+        ("valid_run", "q6 Q0 d1 1 1 x", "line 25: .*'d1' is a candidate for the query 'q6' already, in line 2"),
+        ("valid_run", "q6 d1", "line 25 has 2 fields"),
+        ("valid_run", "q1 Q0 d1 1 high x", "line 25: the score is 'high'"),
+        ("qrels", "q1 0 d1", "qrels, line 25 has 3 fields"),
+        ("qrels", "q1 0 d2 0", "line 25: .*another grade"),
+        ("qrels", "q1 0 d1 0.5", "line 25: the grade is 0.5"),
+        ("datafiles", "d9\tsome text", "datafiles, line 18 begins with"),
+    ],
+)
+def test_a_bad_line_is_named(options, tmp_path, file, line, message):
+    changes = kit.ranking(tmp_path)
+    (tmp_path / file).write_text((tmp_path / file).read_text() + line)
+    with pytest.raises(pipetune.UserError, match=message):
+        set_up(options(**changes))
+
+
+def test_files_saved_on_windows_read_the_same(options, tmp_path):
+    changes = kit.ranking(tmp_path)
+    expected = set_up(options(**changes)).task.fingerprint()
+    for name, encoding in [("datafiles", "utf-16"), ("qrels", "utf-8-sig"), ("valid_run", "utf-8-sig")]:
+        lines = [line.rstrip() for line in Path(changes[name]).read_text().splitlines()]  # drops the empty text's tab
+        Path(changes[name]).write_bytes("\r\n".join(["", *lines, "", ""]).encode(encoding))
+    assert set_up(options(**changes)).task.fingerprint() == expected

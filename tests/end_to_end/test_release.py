@@ -1,0 +1,59 @@
+"""Today's training against the recordings of the release 5a1ba6f. The fixtures' README says what they hold."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+import pipetune
+from tests import kit
+
+RELEASE = kit.ROOT / "tests" / "fixtures" / "release_5a1ba6f"
+RECIPES = json.loads((RELEASE / "recipes.json").read_text())
+STOPPED = sorted(path.name for path in (RELEASE / "stopped").iterdir())
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+
+
+def assert_recorded_weights(run_dir, folder, name):
+    ours, recorded = kit.exported(run_dir), load_file(f"{folder}/{name}.safetensors")
+    assert sorted(ours) == sorted(recorded)
+    if "ranker" in RECIPES[name]:
+        # A ranker's last bias cancels in a pair, so all that moves it is rounding noise.
+        (cancelled,) = (tensor for tensor in recorded if tensor.endswith(("score.bias", "classifier.bias")))
+        del ours[cancelled], recorded[cancelled]
+    if "knrm" in name:
+        # A kernel 0.001 wide magnifies rounding. In the release itself, these differ by 1e-4 between matrix libraries.
+        kit.assert_close(*({"widths": each.pop("cedr_knrm.widths")} for each in (ours, recorded)), relative=1e-3)
+    kit.assert_close(ours, recorded, relative=1e-4)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_twenty_updates_give_the_releases_weights(name, capsys):
+    results = pipetune.train(RECIPES[name])
+    assert results["train"]["updates"] == 20
+    assert ("fused kernels" in capsys.readouterr().out) == name.endswith("fused")
+    assert_recorded_weights(results["run_dir"], "after_20_updates", name)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_finishes_with_the_recorded_weights(name):
+    """These have dropout, so the masks must be the release's too."""
+    run = Path("stopped", name)
+    assert pipetune.train({"resume": run})["finished"]
+    assert_recorded_weights(run, "finished", name)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_runs_export_scores_as_it_did(name):
+    run, recipe = Path("stopped", name), RECIPES[name]
+    files = {key: recipe[key] for key in ("datafiles", "qrels") if key in recipe}
+    scores = pipetune.evaluate(run, recipe.get("valid_run") or recipe["data.validation_file"], **files)
+    recorded = json.loads((run / "results.json").read_text())["validation"]
+    numbers = {metric: value for metric, value in recorded.items() if not isinstance(value, dict)}
+    assert {metric: scores[metric] for metric in numbers} == pytest.approx(numbers, rel=1e-4)

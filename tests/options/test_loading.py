@@ -1,0 +1,41 @@
+"""The layers of config and flags, and what is said about mistakes in them."""
+
+import pytest
+
+import pipetune
+from tests.options.loaders import from_flags, from_text
+
+
+def test_a_flag_beats_the_file_which_beats_its_parent_and_the_default(tmp_path):
+    (tmp_path / "mine.yml").write_text("extends: glue_base.yml\nseed: 5\noptimizer_opts: {beta1: 0.5, beta2: 0.6}")
+    options = from_flags("--optimizer-opts.beta2", "0.7", config=tmp_path / "mine.yml")
+    optimizer = options.optimizer_opts
+    assert (options.seed, optimizer.beta1, optimizer.beta2) == (5, 0.5, 0.7)
+    assert (optimizer.learning_rate.max_learning_rate, optimizer.max_grad_norm) == (2e-5, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("num_epoch: 3", "unknown option 'num_epoch'. Did you mean 'num_epochs'"),
+        ("max_learning_rate: 1e-4", "Did you mean 'optimizer_opts.learning_rate.max_learning_rate'"),
+        ("global_batch: {sise: 3}", "Did you mean 'global_batch.size'"),
+        ("global_batch: 32", "is a section, not a value"),
+        ("seed: 1\nseed: 2", "line 2: 'seed' is set twice"),
+        ("dropout: 1.5", r"dropout \(--dropout\) cannot be '1.5'"),
+        ("dropout: nan", "cannot be 'nan'"),
+        ("data:\n\ttrain_file: a", "line 2.*spaces, not tabs"),
+        ("seed: !!python/object/apply:os.getpid []", "tag .* is not supported"),
+        ("extends: config.yml", "circle"),
+        ("extends: glue_bse.yml", "Did you mean 'glue_base.yml'"),
+        ("- a\n- b", "name: value"),
+        (
+            "a: &a [x, x]\n" + "".join(f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefghi", "bcdefghij")),
+            "alias",
+        ),
+        ("a: &a [*a]", "20 levels"),
+    ],
+)
+def test_mistakes_in_a_config_are_named(tmp_path, text, message):
+    with pytest.raises(pipetune.UserError, match=message):
+        from_text(tmp_path, text)
