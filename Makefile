@@ -18,8 +18,9 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
-# The IPU tests compare with the host back end, which runs in the other environment.
+# The IPU tests compare with the cpu back end, which runs in the other environment.
 test-ipu: $(IPU_VENV)/installed install
 	HOST_PYTHON=$(abspath $(BIN)/python) PYTHONPATH=$(abspath tests/backends/ipu/standin) \
 		$(IPU_VENV)/bin/pytest --numprocesses 2 --dist worksteal tests/backends/ipu
