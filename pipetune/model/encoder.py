@@ -24,7 +24,7 @@ def embeddings(scope: Scope[EncoderConfig], token_ids: Array, type_ids: Array, p
         x = x + scope.embed("token_type", ops.minimum(type_ids, config.token_types - 1))
     x = x + scope.embed("position", positions + config.first_position)
     x = scope.dropout(scope.layer_norm("norm", x, config.epsilon), config.hidden_dropout)
-    return unflatten(ops, x, token_ids)
+    return unflatten(ops, scope.dense("project", x) if "project_weight" in scope.weights else x, token_ids)
 
 
 def encoder_layer(scope: Scope[EncoderConfig], hidden: Array, segments: Array, slots: Array | None = None) -> Array:
@@ -74,16 +74,20 @@ def mean_over_groups(ops: Ops, x: Array, groups: Array) -> Array:
 
 
 def _embedding_block(config: EncoderConfig) -> Block:
-    prefix, width = config.family.prefix + "embeddings.", config.width
+    prefix, width = config.family.prefix + "embeddings", config.width
+    table_width, flops = config.embedding_width or width, 50 * width
     rows = {"word": config.vocabulary, "position": config.positions, "token_type": config.token_types}
     parameters = {
-        role: Parameter(f"{prefix}{role}_embeddings.weight", (count, width), "table")
+        role: Parameter(f"{prefix}.{role}_embeddings.weight", (count, table_width), "table")
         for role, count in rows.items()
         if count
     }
-    parameters.update(norm_parameters("norm", prefix + "LayerNorm", width))
+    parameters.update(norm_parameters("norm", f"{prefix}.LayerNorm", table_width))
+    if table_width != width:
+        parameters.update(dense_parameters("project", f"{prefix}_project", table_width, width))
+        flops += 2 * table_width * width
     inputs = "token_ids", "type_ids", "positions"
-    return Block("emb", "emb", embeddings, config, inputs, HIDDEN, parameters, 50 * width, 2 * width, width=width)
+    return Block("emb", "emb", embeddings, config, inputs, HIDDEN, parameters, flops, 2 * width, width=width)
 
 
 def _layer_block(config: EncoderConfig, index: int) -> Block:

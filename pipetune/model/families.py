@@ -113,12 +113,23 @@ _DISTILBERT = Family(
     dropout_after_attention=False,
 )
 
+_ELECTRA = replace(
+    _ROBERTA,
+    architecture="ElectraForSequenceClassification",
+    prefix="electra.",
+    config_keys={**_BERT.config_keys, "embedding_width": "embedding_size"},
+    defaults={**_BERT.defaults, "embedding_width": 128},
+    pooler_activation="gelu",
+    positions_follow_padding_id=False,
+)
+
 # By the `model_type` of config.json.
 FAMILIES = {
     "bert": _BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": replace(_ROBERTA, architecture="XLMRobertaForSequenceClassification"),
     "distilbert": _DISTILBERT,
+    "electra": _ELECTRA,
 }
 
 # Hugging Face's names for activations, and ours.
@@ -152,6 +163,7 @@ class EncoderConfig:
     token_types: int  # 0: the family has no such table
     epsilon: float
     padding_id: int
+    embedding_width: int | None = None  # of the tables, if a family lets it differ from `width`
     zeroed_biases: tuple[str, ...] = ()  # roles
 
     @classmethod

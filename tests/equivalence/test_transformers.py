@@ -16,6 +16,9 @@ FAMILIES = {
     "roberta": ("FacebookAI/roberta-base", {"intermediate_size": 24, "max_position_embeddings": 66}),
     "xlm-roberta": ("FacebookAI/xlm-roberta-base", {"intermediate_size": 24, "max_position_embeddings": 66}),
     "distilbert": ("distilbert/distilbert-base-uncased", {"hidden_dim": 24}),
+    # ELECTRA has BERT's tokenizer. Its small models project narrow embeddings, and its base ones do not.
+    "electra": ("bert-base-uncased", {"model_type": "electra", "intermediate_size": 24, "embedding_size": 16}),
+    "electra-small": ("bert-base-uncased", {"model_type": "electra", "intermediate_size": 24, "embedding_size": 8}),
 }
 PAIRS = [
     ("The café opened at 7.", "It's OPEN — naïvely early, some say."),
@@ -44,9 +47,13 @@ def our_logits(options):
 
 
 def small_classifier(folder, family, **changes):
-    """A real config and tokenizer of the family, with small random weights, saved by transformers."""
+    """A real or default config and a real tokenizer of the family, with small random weights, saved by transformers."""
     name, sizes = FAMILIES[family]
-    config = transformers.AutoConfig.from_pretrained(name, id2label={0: "no", 1: "yes"}, label2id={"no": 0, "yes": 1})
+    labels = {"id2label": {0: "no", 1: "yes"}, "label2id": {"no": 0, "yes": 1}}
+    if "model_type" in sizes:
+        config = transformers.AutoConfig.for_model(sizes["model_type"], **labels)
+    else:
+        config = transformers.AutoConfig.from_pretrained(name, **labels)
     config.update({"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, **sizes, **changes})
     torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_config(config)
@@ -141,6 +148,21 @@ def test_a_trained_export_of_a_real_model_loads_with_the_same_predictions(option
     rows = kit.read_rows(f"{run}/predictions/validation.csv")
     assert model.config.id2label == {0: "no", 1: "yes"}
     np.testing.assert_allclose([float(row["prob_yes"]) for row in rows], logits.softmax(1)[:, 1].detach(), atol=1e-5)
+
+
+def test_a_pretrained_electra_discriminator_gets_a_new_head(options, pairs, tmp_path):
+    folder = small_classifier(tmp_path / "start", "electra-small")
+    discriminator = transformers.ElectraForPreTraining.from_pretrained(folder)
+    discriminator.save_pretrained(folder)
+    start = set_up(options(model=folder, **pairs)).task.initial_weights()
+    assert {name.rpartition(".")[0] for name in start.new} == {"classifier.dense", "classifier.out_proj"}
+    encoder = {f"electra.{name}": p.detach().numpy() for name, p in discriminator.electra.named_parameters()}
+    kit.assert_identical({name: value for name, value in start if name not in start.new}, encoder)
+
+    run = pipetune.train(options(model=folder, **pairs, **kit.exact(2)))["run_dir"]
+    probabilities = reference_logits(f"{run}/model", *COLUMNS, max_length=64)[1].softmax(1)[:, 1].detach()
+    rows = pipetune.predict(run, text=COLUMNS[0], text_pair=COLUMNS[1])
+    np.testing.assert_allclose([row["prob_yes"] for row in rows], probabilities, atol=1e-5)
 
 
 @pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu"])
