@@ -44,4 +44,5 @@ class Backend(Protocol):
     def estimates(self, plan: Plan, options: Options, workload: Workload) -> tuple[dict[str, list[str]], str]:
         """For the log: more columns for the table of stages, and the text to put below it."""
 
-    def start(self, plan: Plan, job: Job, cluster: Cluster) -> Engine: ...
+    def start(self, plan: Plan, job: Job, cluster: Cluster) -> Engine:
+        """Loads the framework, and builds the model on the plan's devices."""

@@ -101,4 +101,5 @@ class Engine(Protocol):
     def any_worker(self, *flags: bool) -> list[bool]:
         """For each flag, whether any process of the run has set it. All of them must call this at the same point."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Lets go of threads and devices, where the back end can."""

@@ -18,6 +18,6 @@ def select_backend(options: Options) -> Backend:
     backend = next(available) if options.backend == "auto" else BACKENDS[options.backend]
     precisions = backend.capabilities.precisions
     if options.precision not in ("auto", *precisions):
-        lacking = options.precision.replace("mixed_", "")
-        raise UserError(f"The {backend.name} back end has no {lacking}. Use --precision {' or '.join(precisions)}.")
+        lacking, choices = options.precision.replace("mixed_", ""), f"{', '.join(precisions[:-1])} or {precisions[-1]}"
+        raise UserError(f"The {backend.name} back end has no {lacking}. Use --precision {choices}.")
     return backend

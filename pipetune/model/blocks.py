@@ -37,8 +37,8 @@ class Parameter:
 class Block:
     """One step of a model: `function(scope, *inputs)` gives its output, or a tuple of several.
 
-    An input is named after an array of the micro-batch, or after the latest output of that name. The last block's
-    outputs are the model's: float32, with rows as their first axis.
+    An input is named after an int32 array of the micro-batch, or after the latest output of that name. A later block
+    must read each output. Those of the last block are the model's: float32, with rows as their first axis.
     """
 
     name: str  # unique, such as hid_3

@@ -35,15 +35,19 @@ PathLike = Union[str, "os.PathLike[str]"]
 class _OpenModel:
     """A model with its input, checked and ready to run on a back end."""
 
-    def __init__(self, options: EvaluateOptions) -> None:
+    def __init__(self, options: EvaluateOptions, output: Path | None = None) -> None:
         if isinstance(options, PredictOptions) and bool(options.input) == bool(options.text):
             raise UserError("Give either --input FILE or --text TEXT.")
         self._options = options.as_run_options()
         pretrained = Pretrained(self._options, options.model)
-        task = next(name for name, kind in TASKS.items() if kind.inference.recognises(options, pretrained))
+        recognising = (name for name, kind in TASKS.items() if kind.inference.recognises(options, pretrained))
+        task = next(recognising, "classification")
         foreign = ", ".join(flags_foreign_to(task, options))
         if foreign:
             raise UserError(f"{foreign} cannot be used here, where {options.model} does {task}. Leave it out.")
+        suffixes = TASKS[task].inference.output_suffixes
+        if output and suffixes and output.suffix.lower() not in suffixes:
+            raise UserError(f"--output {output} must be a file that ends in {', '.join(suffixes)}.")
         self.inference: Inference = TASKS[task].inference(options, pretrained)
 
     @contextlib.contextmanager
@@ -73,10 +77,7 @@ def _write_predictions(options: PredictOptions) -> int:
     inputs = map(os.path.expanduser, (*options.input, *options.datafiles))
     if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in inputs):
         raise UserError(f"--output {path} is the input, which would be lost. Name another file.")
-    model = _OpenModel(options)
-    suffixes = model.inference.output_suffixes
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise UserError(f"--output {path} must be a file that ends in {', '.join(suffixes)}.")
+    model = _OpenModel(options, path)
     try:
         with whole_file(path) as stream:
             count = model.inference.write(stream, model.predictions(), path.suffix.lower())

@@ -23,7 +23,7 @@ class TaskKind(NamedTuple):
     takes_evaluator: bool = False
 
 
-# By the option `task`. `predict` and `evaluate` use the first that recognises the model.
+# By the option `task`.
 TASKS = {
     "text_to_text": TaskKind(TextToTextTask, TextToTextInference, DEFAULT_T5, takes_evaluator=True),
     "ranking": TaskKind(RankingTask, RankingInference, DEFAULT_MODEL),

@@ -65,11 +65,14 @@ class Task(Protocol):
         """Compiles the graphs that validation and test share, without their data."""
         list(engine.predict([self.collator.collate([], {}, engine.batching.shape)] * engine.batching.replicas))
 
-    def evaluate(self, split: str, engine: Engine) -> Evaluation: ...
+    def evaluate(self, split: str, engine: Engine) -> Evaluation:
+        """Predicts one of the `splits` with the engine's present weights, and scores it if it has labels."""
 
-    def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis: ...
+    def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
+        """What the report shows of that split beside its scores."""
 
-    def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None: ...
+    def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
+        """Writes them under `predictions/`, in the order of the input."""
 
     def export(self, folder: Path, tensors: Tensors) -> None:
         """Writes a folder that transformers loads, with the settings that the task's `Inference` needs."""
@@ -88,11 +91,14 @@ class Inference(Protocol):
 
     @staticmethod
     def recognises(options: EvaluateOptions, pretrained: Pretrained) -> bool:
-        """Whether this is the task to apply that model for."""
+        """Whether this is the task to apply that model for. A model that none recognises is taken for a classifier."""
+        return False
 
-    def predictions(self, engine: Engine, on_progress: OnProgress) -> Iterator[dict[str, Any]]: ...
+    def predictions(self, engine: Engine, on_progress: OnProgress) -> Iterator[dict[str, Any]]:
+        """The rows that `predict` returns, all with the same keys."""
 
-    def scores(self, engine: Engine, on_progress: OnProgress) -> dict[str, Any]: ...
+    def scores(self, engine: Engine, on_progress: OnProgress) -> dict[str, Any]:
+        """`rows` and the metrics, as `evaluate` returns them."""
 
     def write(self, stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
         """Writes predictions, and counts them."""

@@ -42,5 +42,5 @@ def test_a_gpu_that_tensorflow_cannot_use_is_passed_over_or_refused(options, mon
 
 
 def test_a_precision_that_the_back_end_lacks_is_refused(options):
-    with pytest.raises(pipetune.UserError, match="ipu back end has no bfloat16"):
+    with pytest.raises(pipetune.UserError, match=r"no bfloat16\. Use --precision float16, mixed_float16 or float32"):
         select_backend(options(backend="ipu", precision="mixed_bfloat16"))

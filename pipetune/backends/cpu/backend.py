@@ -64,8 +64,7 @@ class CpuBackend(Backend):
         return plan
 
     def restore_plan(self, record: Mapping[str, Any], blocks: Sequence[Block]) -> Plan | None:
-        """Not a plan for GPUs, which may no longer be there."""
-        return CpuPlan.from_record(record, blocks) if record["backend"] == self.name == CpuBackend.name else None
+        return CpuPlan.from_record(record, blocks) if record["backend"] == self.name else None
 
     def estimates(self, plan: Plan, options: Options, workload: Workload) -> tuple[dict[str, list[str]], str]:
         assert isinstance(plan, CpuPlan)
@@ -110,3 +109,6 @@ class GpuBackend(CpuBackend):
         else:
             problem = "nvidia-smi lists no GPU here. Use --backend cpu; with --xla it runs the GPU's programs."
         raise UserError(f"--backend gpu: {problem}")
+
+    def restore_plan(self, record: Mapping[str, Any], blocks: Sequence[Block]) -> Plan | None:
+        return None  # the devices may no longer be there

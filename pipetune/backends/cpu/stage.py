@@ -69,6 +69,7 @@ def cut_model(model: Any, plan: Plan, passes_of: Callable[[BlockLayer], BlockPas
     for index, stage in reversed(list(enumerate(plan.stages))):
         handed_on = needed
         for block in reversed(stage):
+            assert needed >= set(block.outputs), f"Nothing reads some of the outputs of the block {block.name}"
             needed = (needed - set(block.writes)) | set(block.reads)
         written_earlier = {name for earlier in plan.stages[:index] for block in earlier for name in block.writes}
         graphs.insert(0, StageGraph([node_of(block) for block in stage], needed - written_earlier, handed_on))

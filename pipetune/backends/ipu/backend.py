@@ -18,6 +18,7 @@ from pipetune.options.training import Options
 from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError
 
+_PRECISIONS = "float16", "mixed_float16", "float32"
 _FLAGS = "TF_POPLAR_FLAGS"
 _CACHE_FLAG, _EMULATOR_FLAG = "--executable_cache_path", "--use_ipu_model"
 
@@ -68,9 +69,7 @@ class IpuBackend(Backend):
     """A Keras functional model under the SDK's `IPUStrategy`, with the depth and the learning rates compiled in."""
 
     name = "ipu"
-    capabilities = Capabilities(
-        ("float16", "mixed_float16", "float32"), compiles_without_data=False, varies_depth=False
-    )
+    capabilities = Capabilities(_PRECISIONS, compiles_without_data=False, varies_depth=False)
 
     def is_available(self, options: Options) -> bool:
         return sdk_is_installed()

@@ -39,26 +39,17 @@ class ClassificationInference(Inference):
         self.workload = self._classifier.workload()
         self.collator = self._classifier.collator(Examples.concatenate([]))
 
-        predicts = isinstance(options, PredictOptions)
+        wanted, text_count = None if isinstance(options, PredictOptions) else labels, settings.get("text_count")
         if isinstance(options, PredictOptions) and options.text:
-            chunks: Iterator[Split] = iter([texts_from_flags(options, settings.get("text_count"))])
+            chunks: Iterator[Split] = iter([texts_from_flags(options, text_count)])
         else:
-            chunks = stream_split(
-                options.input,
-                options,
-                trained_columns=settings.get("text_columns", ()),
-                text_count=settings.get("text_count"),
-                labels=None if predicts else labels,
-            )
+            columns = settings.get("text_columns", ())
+            chunks = stream_split(options.input, options, trained_columns=columns, text_count=text_count, labels=wanted)
         self._chunks = chain([next(chunks)], chunks)  # a mistake in the file shows before the model loads
         self.expected_rows = estimate_rows(options.input) if options.input else None
         self.weights = self._classifier.initial_weights()
         if self.weights.new:
             raise UserError(f"{pretrained.name} lacks {', '.join(self.weights.new)}. Give --model a fine-tuned model.")
-
-    @staticmethod
-    def recognises(options: EvaluateOptions, pretrained: Pretrained) -> bool:
-        return True  # whatever no other task takes
 
     def _logits(self, engine: Engine, on_progress: OnProgress) -> Iterator[tuple[Split, np.ndarray]]:
         cut = 0

@@ -62,13 +62,9 @@ class Ranker:
     def workload(self, *, paired: bool, candidates: Sequence[tuple[np.ndarray, np.ndarray]] = ()) -> Workload:
         members = 2 if paired else 1
         tokens = [len(query) + len(document) for query, document in candidates]
-        return Workload(
-            self.blocks,
-            self.chunking.max_length,
-            most_segments=members * self.chunking.most_chunks,
-            most_slots=_MOST_SLOTS,
-            tokens_per_example=members * (self.chunking.special_tokens + float(np.mean(tokens))) if tokens else None,
-        )
+        mean = members * (self.chunking.special_tokens + float(np.mean(tokens))) if tokens else None
+        segments = members * self.chunking.most_chunks
+        return Workload(self.blocks, self.chunking.max_length, segments, _MOST_SLOTS, tokens_per_example=mean)
 
     def initial_weights(self) -> InitialWeights:
         return self.pretrained.initial_weights(self.blocks)

@@ -21,9 +21,8 @@ def analyse(
     sources, *references = split.texts
 
     def table(title: str, rows: Sequence[int], most: int, columns: dict[str, Sequence[str]]) -> Table:
-        return Table(
-            title, list(columns), [[shortened(cells[row], most) for cells in columns.values()] for row in rows]
-        )
+        lines = [[shortened(cells[row], most) for cells in columns.values()] for row in rows]
+        return Table(title, list(columns), lines)
 
     def spread(count: int) -> list[int]:
         return np.unique(np.linspace(0, len(split) - 1, count).astype(int)).tolist()

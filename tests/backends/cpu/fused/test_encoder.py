@@ -1,4 +1,4 @@
-"""The fused block, against the Keras layers that it stands in for."""
+"""The fused block, against the traced blocks that it stands in for."""
 
 from unittest import mock
 
@@ -47,7 +47,7 @@ def test_a_model_as_wide_as_a_tile_trains_on_the_tiled_product(options, monkeypa
     assert tiled.product.call_count == 3 * 6 * 4  # blocks, dense layers, and three products to train and one to predict
 
 
-def test_dropout_acts_where_the_keras_layers_have_it(options, monkeypatch):
+def test_dropout_acts_where_the_traced_blocks_have_it(options, monkeypatch):
     """A lone segment's masks have the same order in both, so the layers can be given the kernels' masks."""
 
     graphs = []  # a Python operation dies with the graph that it was traced in
