@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 import keras
 import tensorflow as tf
 
+from pipetune.keras_extensions.graphs import cached_graph
 from pipetune.model.blocks import Block, run_blocks
 from pipetune.model.ops import Ops
 
@@ -34,6 +35,15 @@ class BlockLayer(keras.layers.Layer):
                 variables[parameter.name] = self.add_weight(name=f"{block.name}_{role}", **settings)
             setattr(self, f"_{role}", variables[parameter.name])  # which makes Keras track it
         self.built = True
+
+    def compute_output_spec(self, inputs: Sequence[Any], training: bool | None = None) -> list[Any]:
+        """Keras 3 would trace every layer to learn the shapes of its outputs. Equal blocks share one trace."""
+        weights = tuple((role, parameter.shape) for role, parameter in self.block.parameters.items())
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
+        key = self.block.function, self.block.config, weights, shapes, self.arithmetic_dtype
+        trace = super().compute_output_spec
+        outputs = cached_graph(key, lambda: [(tensor.shape, tensor.dtype) for tensor in trace(inputs)])
+        return [keras.KerasTensor(shape, dtype) for shape, dtype in outputs]
 
     def call(self, inputs: Sequence[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
         used = [role for role, parameter in self.block.parameters.items() if parameter.has_effect]
