@@ -49,12 +49,12 @@ def idle_fractions(schedule: str, costs: Sequence[float], micro_batches: int) ->
     clocks = [0.0] * count
     finished: dict[tuple[int, Step], float] = {}
     while any(waiting):
-        for stage, todo in enumerate(waiting):
-            while todo:
-                source = stage - 1 if todo[-1].kind == FORWARD else stage + 1
-                ready = finished.get((source, todo[-1])) if 0 <= source < count else 0
+        for stage, left in enumerate(waiting):
+            while left:
+                source = stage - 1 if left[-1].kind == FORWARD else stage + 1
+                ready = finished.get((source, left[-1])) if 0 <= source < count else 0
                 if ready is None:
                     break
-                clocks[stage] = max(clocks[stage], ready) + costs[stage] * (1 if todo[-1].kind == FORWARD else 2)
-                finished[stage, todo.pop()] = clocks[stage]
+                clocks[stage] = max(clocks[stage], ready) + costs[stage] * (1 if left[-1].kind == FORWARD else 2)
+                finished[stage, left.pop()] = clocks[stage]
     return [max(0.0, 1 - 3 * micro_batches * cost / max(clocks)) for cost in costs]

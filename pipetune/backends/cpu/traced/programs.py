@@ -42,12 +42,12 @@ def spec_of(tensor: Any) -> tf.TensorSpec:
 def _ancestors(tensors: Iterable[tf.Tensor], is_given: Callable[[tf.Tensor], bool]) -> set[tf.Operation]:
     """The operations that compute `tensors` from the given ones."""
     found: set[tf.Operation] = set()
-    todo = list(tensors)
-    while todo:
-        tensor = todo.pop()
+    pending = list(tensors)
+    while pending:
+        tensor = pending.pop()
         if tensor.op not in found and not is_given(tensor):
             found.add(tensor.op)
-            todo += tensor.op.inputs
+            pending += tensor.op.inputs
     return found
 
 
