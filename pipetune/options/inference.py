@@ -101,6 +101,7 @@ class PredictOptions(EvaluateOptions):
     output: Optional[str] = Output(
         None, "The .csv, .tsv or .jsonl file, or the TREC run, to write. Unset: standard output.", group="Predict"
     )
+    overwrite: bool = Output(False, "Let --output replace a file that does not hold earlier predictions.")
     keep_columns: OneOrMore = Output(
         list, "Input columns to copy into the predictions.", tasks=["classification", "text_to_text"]
     )

@@ -168,6 +168,9 @@ class DataOptions(FileFormatOptions):
     scale_targets: bool = Recipe(
         True, "Learn a regression on standardised targets. Predictions keep their units.", tasks=CLASSIFICATION
     )
+    group_column: Optional[str] = Recipe(
+        None, "Rows that share its value, such as a customer or a document, stay on one side of every split."
+    )
     validation_fraction: float = Recipe(0.1, "The share of rows held out when none are given.", ge=0, lt=1)
     split_seed: Optional[int] = Recipe(None, "Fixes which rows are held out. Unset: seed.", ge=0, lt=2**32)
     train_on_held_out: Optional[bool] = Training(
@@ -496,6 +499,7 @@ class Options(Section):
     wandb_entity_name: Optional[str] = Wandb(None, "The wandb team. Unset: your default.")
     wandb_project_name: Optional[str] = Wandb(None, "The wandb project. Unset: WANDB_PROJECT, or pipetune.")
     wandb_tags: OneOrMore = Wandb(list, "Tags for the wandb run.")
+    wandb_log_texts: bool = Wandb(False, "Also send example texts, row ids, class names and paths to wandb.")
 
     ipu_config: IpuOptions = Ipu(IpuOptions, "", group="IPU")
     replace_layers: bool = Ipu(True, "Use the IPU's dropout, layer norm, GELU and lookups.")

@@ -18,6 +18,7 @@ from pipetune.options.inference import LoadOptions
 from pipetune.options.loading import validate
 from pipetune.serving.model import Model
 from pipetune.tasks.checks import warn_of_cut_rows
+from pipetune.tasks.truncation import drop_if_unused
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, shortened
@@ -101,7 +102,7 @@ class Predictor:
         if cut and self._warns:
             self._warns = False  # once, or a service's log would be full of it
             warn_of_cut_rows(cut, self._inference.workload.max_length, self._inference.remedy_for_cut_rows)
-        return rows
+        return drop_if_unused(rows)
 
     def close(self) -> None:
         """Waits for the calls that have begun, and lets go of the weights and the threads.
