@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, TextIO
 
-FORMAT_VERSION = 1  # of run folders, checkpoints and exports
+FORMAT_VERSION = 2  # of run folders, checkpoints and exports
 PARTIAL_SUFFIX = ".partial"
 
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
