@@ -63,7 +63,7 @@ def _predict(arguments: Sequence[str]) -> None:
     usage = "%(prog)s --model DIR (--input FILE [--output FILE] | --text TEXT ...)"
     description = "Apply a fine-tuned model. Rows keep their ids and their order."
     parser = Parser("pipetune predict", usage, description, short_help.PREDICT)
-    parser.add_options(PredictOptions, APPLY_ALIASES, also_under="data.")
+    parser.add_options(PredictOptions, APPLY_ALIASES)
     options = validate(PredictOptions, parser.parse(arguments))
 
     from pipetune.serving.predict import predict_command
@@ -75,7 +75,7 @@ def _predict(arguments: Sequence[str]) -> None:
 def _evaluate(arguments: Sequence[str]) -> None:
     usage = "%(prog)s --model DIR --input FILE"
     parser = Parser("pipetune evaluate", usage, "Score a model, and print JSON.", short_help.EVALUATE)
-    parser.add_options(EvaluateOptions, APPLY_ALIASES, also_under="data.")
+    parser.add_options(EvaluateOptions, APPLY_ALIASES)
     options = validate(EvaluateOptions, parser.parse(arguments))
 
     from pipetune.serving.predict import evaluate_model
@@ -101,7 +101,7 @@ def _export(arguments: Sequence[str]) -> None:
     usage = "%(prog)s --model DIR --output DIR [--int8] [--input LABELLED_FILE]"
     description = "Write model.onnx, the config and the tokenizer, and check them."
     parser = Parser("pipetune export", usage, description, short_help.EXPORT)
-    parser.add_options(ExportOptions, APPLY_ALIASES, also_under="data.")
+    parser.add_options(ExportOptions, APPLY_ALIASES)
     options = validate(ExportOptions, parser.parse(arguments))
 
     from pipetune.serving.export import export

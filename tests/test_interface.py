@@ -1,4 +1,4 @@
-"""Every name that docs/options.md and docs/interface.md gave in the release 5a1ba6f keeps working."""
+"""Every name that the docs gave in the releases 5a1ba6f and 48aa4b8 keeps working."""
 
 import csv
 import inspect
@@ -6,10 +6,11 @@ import inspect
 import pytest
 
 import pipetune
-from pipetune.options.aliases import APPLY_ALIASES
-from pipetune.options.fields import flag, given_names, leaves
+from pipetune import cli
+from pipetune.options.aliases import APPLY_ALIASES, OPTION_ALIASES, translate_keys
+from pipetune.options.fields import given_names, leaves
 from pipetune.options.flags import Parser, default_text
-from pipetune.options.inference import EvaluateOptions, PredictOptions
+from pipetune.options.inference import EvaluateOptions, ExportOptions, PredictOptions
 from pipetune.options.loading import validate
 from pipetune.utilities import nested
 from tests import kit
@@ -17,7 +18,8 @@ from tests import kit
 with open(kit.ROOT / "tests/fixtures/released_options.tsv", newline="") as stream:
     RELEASED = list(csv.DictReader(stream, delimiter="\t"))  # an alias that is only a flag has no name
 
-MODELS = {"train": pipetune.Options, "predict": PredictOptions, "evaluate": EvaluateOptions}
+MODELS = {"train": pipetune.Options, "predict": PredictOptions, "evaluate": EvaluateOptions, "export": ExportOptions}
+REQUIRED = {"train": {}, "predict": {"model": "m"}, "evaluate": {"model": "m"}, "export": {"model": "m", "output": "o"}}
 WORD_OF_TYPE = {"BOOL": "true", "N": "2", "X": "0.5", "TEXT": "a", "LIST": "1", "MAPPING": "{a: 2}"}
 WORD_OF_LIST = {"later_phases": "[{train_file: a}]", "pipeline.stages": "[[emb], [head]]"}
 
@@ -41,39 +43,40 @@ def test_defaults_are_as_released(command):
 
 @pytest.mark.parametrize("command", MODELS)
 def test_released_flags_and_names_set_their_options(command):
-    parser, required = Parser(command, "", ""), {}
-    if command == "train":
-        parser.add_options(MODELS[command])
-    else:
-        parser.add_options(MODELS[command], APPLY_ALIASES)
-        required = {"model": "m"}
+    parser = Parser(command, "", "")
+    parser.add_options(MODELS[command], OPTION_ALIASES if command == "train" else APPLY_ALIASES)
+    required = REQUIRED[command]
     for row in released(command):
         for word in words_for(row):
             values = parser.parse([row["flag"], word])
             options = validate(MODELS[command], {**required, **values})
             assert row["same_as"] in given_names(options), row
             if row["name"]:
-                by_name = nested.with_value(required, row["name"], nested.get(values, row["same_as"]))
+                own_names = translate_keys(values) if command == "train" else values
+                by_name = nested.with_value(required, row["name"], nested.get(own_names, row["same_as"]))
                 assert validate(MODELS[command], by_name) == options, row
 
 
 @pytest.mark.parametrize("command", MODELS)
-def test_released_abbreviations_keep_their_meaning(command):
-    """If a new flag breaks this, enter it in LATER_FLAGS."""
-    parser, words = Parser(command, "", ""), {row["flag"]: words_for(row)[0] for row in released(command)}
-    if command == "train":
-        parser.add_options(MODELS[command])
-    else:
-        parser.add_options(MODELS[command], APPLY_ALIASES, also_under="data.")
-        own_flags = [flag(row["same_as"]) for row in released(command)] + ["--source-column", "--target-column"]
-        words.update({f"--data.{name[2:]}": words[name] for name in own_flags})
-    for name, word in words.items():
-        meaning = parser.parse([name, word])
-        for start in (name[:length] for length in range(3, len(name))):
-            if sum(other.startswith(start) for other in (*words, "--help", "--config")) == 1:
-                assert parser.parse([start, word]) == meaning, start
+def test_the_whole_help_shows_every_released_flag(capsys, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "1000")  # or lines would break inside flags
     with pytest.raises(SystemExit):
-        parser.parse(["--hel"])
+        cli.main([command, "--help-all"])
+    shown = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()}
+    assert {row["flag"] for row in released(command)} <= shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["predict", "--data.model", "m"], "Unknown flag --data.model. Did you mean --model?"),
+        (["evaluate", "--data.input", "a.csv"], "Unknown flag --data.input. Did you mean --input?"),
+        (["train", "--ba", "cpu"], "--ba could match --batch-size, --backend"),
+    ],
+)
+def test_a_name_that_no_page_gave_is_refused_with_the_real_one(capsys, arguments, message):
+    assert cli.main(arguments) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -83,6 +86,7 @@ def test_released_abbreviations_keep_their_meaning(command):
         ("train", "(options=None, callbacks=(), *, evaluator=None)"),
         ("predict", "(model, input=(), output=None, **options)"),
         ("evaluate", "(model, input, **options)"),
+        ("load", "(model, **options)"),
     ],
 )
 def test_functions_keep_their_signatures(name, signature):
@@ -92,5 +96,6 @@ def test_functions_keep_their_signatures(name, signature):
 
 def test_classes_keep_their_names():
     assert isinstance(pipetune.load_options(), pipetune.Options)
+    assert {"predict", "close"} <= set(dir(pipetune.Predictor))
     assert issubclass(pipetune.UserError, ValueError)
     assert issubclass(pipetune.TrainingError, RuntimeError)

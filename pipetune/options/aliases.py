@@ -26,7 +26,25 @@ OPTION_ALIASES = {
     "data.keep_columns": "keep_columns",
 }
 
-# Flags of `predict` and `evaluate`.
+# The options that `train` has under `data`. `predict`, `evaluate` and `export` take them with or without that prefix.
+_UNDER_DATA = (
+    "text_columns",
+    "label_column",
+    "id_column",
+    "header",
+    "delimiter",
+    "encoding",
+    "quoting",
+    "sheet",
+    "label_separator",
+    "no_label",
+    "tag_names",
+    "problem",
+    "keep_columns",
+)
+TRAINING_NAMES = {f"data.{name}": name for name in _UNDER_DATA}
+
+# Flags of `predict`, `evaluate` and `export`.
 APPLY_ALIASES = {
     "model_weights": "model",
     "run": "input",
@@ -35,25 +53,7 @@ APPLY_ALIASES = {
     "target_column": "label_column",
     "data.source_column": "text_columns",
     "data.target_column": "label_column",
-}
-
-# Flags that begin like one of an earlier release, and leave it the abbreviations that they share: --ba is --backend.
-LATER_FLAGS = {
-    "--help-all",
-    "--batch-size",
-    "--no-label",
-    "--data.no-label",
-    "--data.positive-class",
-    "--data.calibrate",
-    "--data.train-on-held-out",
-    "--doc-stride",
-    "--max-answer-length",
-    "--no-answer-threshold",
-    "--tag-names",
-    "--data.tag-names",
-    "--data.doc-stride",
-    "--data.max-answer-length",
-    "--data.no-answer-threshold",
+    **TRAINING_NAMES,
 }
 
 # None marks a layer of Graphcore's other applications: their GLUE configs may list it, and it matches nothing.

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import re
 from functools import partial
 from typing import Any, Literal, Mapping, NoReturn, Sequence, Union, get_args, get_origin
 
 from typing_extensions import Annotated
 
-from pipetune.options.aliases import LATER_FLAGS, OPTION_ALIASES, SHORT_NAMES
+from pipetune.options.aliases import OPTION_ALIASES, SHORT_NAMES
 from pipetune.options.config_files import parse_yaml
 from pipetune.options.fields import Leaf, Section, flag, leaves
 from pipetune.options.loading import nearest_option
 from pipetune.utilities import nested
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.version import __version__
+
+log = logging.getLogger(__name__)
 
 VERSION = f"pipetune {__version__}"
 
@@ -30,6 +33,19 @@ class _ShortHelp(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *arguments: Any, **keywords: Any) -> NoReturn:
         print(self.const)
         parser.exit()
+
+
+class _LastWins(argparse.Action):
+    """Stores a flag's words in place of any that it got before."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, option: str | None = None
+    ) -> None:
+        given = vars(namespace)
+        replaced = given.pop(self.dest, None)  # so that `given` stays in the order in which the flags count
+        if isinstance(replaced, list) and replaced != values:
+            log.warning("%s is repeated, and only the last counts. Several values go after one flag.", option)
+        given[self.dest] = values
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,44 +65,31 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help-all`.")
 
-    def add_options(
-        self, model: type[Section], aliases: Mapping[str, str] = OPTION_ALIASES, *, also_under: str = ""
-    ) -> None:
-        """A flag per option and short name. Hidden ones stand for aliases, and for a name behind `also_under`."""
+    def add_options(self, model: type[Section], aliases: Mapping[str, str] = OPTION_ALIASES) -> None:
+        """Adds a flag for each option of `model`, and for each of the `aliases` that stands for one."""
         groups: dict[str, Any] = {"": self}
         for leaf in leaves(model):
             if leaf.group not in groups:
                 groups[leaf.group] = self.add_argument_group(leaf.group)
+            group = groups[leaf.group]
             default = default_text(leaf)
             text = f"{leaf.field.description} [{default}]" if default else str(leaf.field.description)
             text = text.replace("%", "%%")
-            groups[leaf.group].add_argument(flag(leaf.name), dest=leaf.name, help=text, **_arity(leaf))
-            other_names = [other for other, name in aliases.items() if name == leaf.name]
-            for name in filter(SHORT_NAMES.__contains__, other_names):
-                # It keeps its own name, because `load_options` lets it overrule more of a config.
-                groups[leaf.group].add_argument(flag(name), help=f"Short for {flag(leaf.name)}.", **_arity(leaf))
-                self._options[name] = leaf
-            hidden = [name for name in other_names if name not in SHORT_NAMES]
-            if also_under:
-                hidden.append(also_under + leaf.name)
-            for name in hidden:
-                self.add_argument(flag(name), dest=leaf.name, help=argparse.SUPPRESS, **_arity(leaf))
+            group.add_argument(flag(leaf.name), dest=leaf.name, help=text, **_arity(leaf))
+            for alias in [other for other, name in aliases.items() if name == leaf.name]:
+                # A short name is kept as it is, because `load_options` lets it overrule more of a config.
+                stored_as = alias if alias in SHORT_NAMES else leaf.name
+                group.add_argument(flag(alias), dest=stored_as, help=f"Sets {flag(leaf.name)}.", **_arity(leaf))
+                self._options[stored_as] = leaf
             self._options[leaf.name] = leaf
         # A sweep's agent passes a nested parameter as one mapping.
         self._sections = {name[:at] for name in self._options for at, letter in enumerate(name) if letter == "."}
         for section in sorted(self._sections):
-            self.add_argument(flag(section), dest=section, help=argparse.SUPPRESS)
-
-    def _spelt_out(self, given: str) -> str:
-        """The flag with hyphens, and in full if it is an abbreviation that only `LATER_FLAGS` put in doubt."""
-        given = given.replace("_", "-")
-        matches = {name for action in self._actions for name in action.option_strings if name.startswith(given)}
-        earlier = matches - LATER_FLAGS
-        return earlier.pop() if len(earlier) == 1 and len(matches) > 1 and given not in matches else given
+            self.add_argument(flag(section), dest=section, action=_LastWins, help=argparse.SUPPRESS)
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The flags that were given, nested as in a config file."""
-        spelt = [re.sub(r"^--[^=\s]+(?==|$)", lambda match: self._spelt_out(match[0]), word) for word in arguments]
+        spelt = [re.sub(r"^--[^=\s]+(?==|$)", lambda match: match[0].replace("_", "-"), word) for word in arguments]
         namespace, unknown = self.parse_known_args(spelt)
         if unknown and unknown[0].startswith("-"):
             name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
@@ -115,6 +118,12 @@ def _members(annotation: Any) -> list[Any]:
     return [annotation]
 
 
+def choices_of(leaf: Leaf) -> list[Any]:
+    """Returns the fixed values that the option's type lists."""
+    literals = [member for member in _members(leaf.field.annotation) if get_origin(member) is Literal]
+    return [choice for literal in literals for choice in get_args(literal)]
+
+
 def value_hint(leaf: Leaf) -> str:
     hints: list[str] = []
     for member in _members(leaf.field.annotation):
@@ -135,10 +144,15 @@ def default_text(leaf: Leaf) -> str:
 
 
 def _arity(leaf: Leaf) -> dict[str, Any]:
+    """Returns argparse's keywords for how many words the option's flag takes, and what repeating it does."""
     hint = value_hint(leaf)
     if hint == "BOOL":
-        return {"nargs": "?", "const": "true", "metavar": hint}
-    return {"nargs": "+", "action": "extend", "metavar": "V"} if "LIST" in hint else {"metavar": hint}
+        return {"action": _LastWins, "nargs": "?", "const": "true", "metavar": hint}
+    if leaf.role.verbatim:  # texts to predict are no setting, and each needs its answer
+        return {"action": "extend", "nargs": "+", "metavar": "V"}
+    if "LIST" in hint:
+        return {"action": _LastWins, "nargs": "+", "metavar": "V"}
+    return {"action": _LastWins, "metavar": hint}
 
 
 def _parse(text: str, name: str) -> Any:
