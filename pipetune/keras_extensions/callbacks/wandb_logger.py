@@ -1,4 +1,7 @@
-"""wandb, by its own conventions. Whatever goes wrong with it, training goes on."""
+"""wandb, by its own conventions. Whatever goes wrong with it, training goes on.
+
+It gets numbers only, unless `wandb_log_texts` is on.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +13,15 @@ import os
 import shlex
 import uuid
 from pathlib import Path
-from typing import Any, Iterator, Literal, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Literal, Mapping, Sequence
 
 import numpy as np
 import wandb
 
 from pipetune.keras_extensions.callbacks.base import RunCallback
 from pipetune.options.aliases import METRIC_ALIASES
+from pipetune.options.publishing import publishable_options
 from pipetune.options.training import Options
-from pipetune.utilities import nested
 from pipetune.utilities.analysis import ErrorAnalysis, Highlighted
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,24 @@ log = logging.getLogger(__name__)
 START_SECONDS, FINISH_SECONDS = 15, 30
 _MOST_CHARTED_CLASSES = 100  # the chart has a row for each pair of them
 _MOST_TABLE_ROWS = 1000
+# The groups of scores in a split's results whose keys are our own. Those of any other may be the user's classes.
+_SCORE_GROUPS = "first_stage", "has_answer", "no_answer"
+# These turn off what wandb collects by itself about the user. Its measurements of the hardware are numbers, and stay.
+_PRIVATE_SETTINGS: dict[str, Any] = {
+    "x_disable_meta": True,  # the command line, the working folder, the login and the scheduler's variables
+    "x_save_requirements": False,
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "label_disable": True,  # a label that it looks for in the user's script
+    "sagemaker_disable": True,  # the job's parameters, which it would add to the config
+    "host": "",
+    "docker": "",
+    "program": "pipetune",
+    "program_abspath": "pipetune",
+    "program_relpath": "pipetune",
+}
 
 
 def _has_login() -> bool:
@@ -34,11 +55,57 @@ def _has_login() -> bool:
     return bool(wandb.api.api_key)  # the last client for Python 3.8
 
 
+def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries that are numbers, or scores that are undefined."""
+    return {name: value for name, value in values.items() if value is None or isinstance(value, (int, float))}
+
+
+def _summary(results: Mapping[str, Any], splits: Iterable[str]) -> dict[str, Any]:
+    """Returns the numbers of results.json that are named by pipetune, and not after anything in the data."""
+    groups = {"train/": results["train"]}
+    for number, phase in enumerate(results["train"].get("phases", ()), 1):
+        groups[f"train/phases.{number}."] = phase["validation"]
+    for split in splits:
+        groups[f"{split}/"] = results[split]
+        for name in _SCORE_GROUPS:
+            groups[f"{split}/{name}."] = results[split].get(name, {})
+    for kind in ("mean", "std"):
+        groups[f"cross_validation/{kind}."] = results.get("cross_validation", {}).get(kind, {})
+    summary = {"failed": bool(results.get("failed"))}
+    for prefix, group in groups.items():
+        summary.update({prefix + name: value for name, value in _numbers(group).items()})
+    return summary
+
+
+def _confusion_chart(names: Sequence[str], counts: np.ndarray) -> Any:
+    truths, predictions = (indices.repeat(counts[counts > 0]).tolist() for indices in counts.nonzero())
+    return wandb.plot.confusion_matrix(y_true=truths, preds=predictions, class_names=list(names))
+
+
+def _tables(analyses: Mapping[str, ErrorAnalysis]) -> dict[str, Any]:
+    """Returns the report's tables and confusion matrices, which quote texts, ids and class names."""
+    tables = {}
+    for split, analysis in analyses.items():
+        for table in analysis.tables:
+            key = table.title.lower().replace(",", "").replace(" ", "_")
+            rows = [
+                [str(cell) if isinstance(cell, Highlighted) else cell for cell in row]
+                for row in table.rows[:_MOST_TABLE_ROWS]
+            ]
+            tables[f"{split}/{key}"] = wandb.Table(list(table.columns), data=rows)
+        # With more classes, the table of the commonest confusions stands in for it.
+        if analysis.confusion and len(analysis.confusion[0]) <= _MOST_CHARTED_CLASSES:
+            tables[f"{split}/confusion_matrix"] = _confusion_chart(*analysis.confusion)
+    return tables
+
+
 class WandbLogger(RunCallback):
     """Sends each record once, to the run that the user has open or else to one of its own."""
 
     def __init__(self, options: Options, run_folder: Path, config: Mapping[str, Any]) -> None:
-        self._options, self._folder, self._config = options, run_folder, config
+        self._options = options
+        self._folder = run_folder
+        self._config = dict(config) if options.wandb_log_texts else publishable_options(config)
         # The run's id, its next step, and the last (update, is a validation) that it was sent: a resume makes some
         # records again.
         self._state_file = run_folder / "wandb.json"
@@ -61,23 +128,28 @@ class WandbLogger(RunCallback):
         """Arguments of `wandb.init` would override the environment, and it reads that only once in a process."""
         options, environment = self._options, os.environ
         limits = {"finish_timeout": FINISH_SECONDS} if "finish_timeout" in wandb.Settings.model_fields else {}
+        private = {} if options.wandb_log_texts else _PRIVATE_SETTINGS
+        # The folder is named after the data. Without a name, wandb makes one up.
+        name = self._folder.resolve().name if options.wandb_log_texts else self._config.get("name")
         tags = [*filter(None, environment.get("WANDB_TAGS", "").split(",")), *options.wandb_tags]
         fresh = environment.get("WANDB_RESUME") or ("allow" if mode == "online" else None)
         self._run = self._own_run = wandb.init(
             id=run_id,
             resume="allow" if self._state["id"] else fresh,
             mode=mode,
-            name=environment.get("WANDB_NAME") or self._folder.resolve().name,
+            name=environment.get("WANDB_NAME") or name,
             entity=options.wandb_entity_name,
             project=options.wandb_project_name or environment.get("WANDB_PROJECT") or defaults.project or "pipetune",
             tags=list(dict.fromkeys(tags)),
             config=dict(self._config),
             dir=environment.get("WANDB_DIR") or str(self._folder),
             reinit="create_new",
-            settings=wandb.Settings(silent=True, console="off", init_timeout=START_SECONDS, **limits),
+            settings=wandb.Settings(silent=True, console="off", init_timeout=START_SECONDS, **limits, **private),
         )
 
     def _start_own_run(self) -> None:
+        if not self._options.wandb_log_texts:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # a traceback has paths, and the host's name
         settings = wandb.setup().settings
         run_id = self._state["id"] or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         if settings.mode in ("online", "shared"):
@@ -143,24 +215,8 @@ class WandbLogger(RunCallback):
         if self._run is None:
             return
         with self._errors_logged("log the results"):
-            for part in ("train", *analyses):
-                flat = nested.flatten({name: value for name, value in results[part].items() if name != "per_class"})
-                self._run.summary.update({f"{part}/{name}": value for name, value in flat})
-            for kind in ("mean", "std") if "cross_validation" in results else ():
-                scores = results["cross_validation"][kind]
-                self._run.summary.update({f"cross_validation/{kind}.{name}": scores[name] for name in scores})
-            tables = {}
-            for split, analysis in analyses.items():
-                for table in analysis.tables:
-                    key = table.title.lower().replace(",", "").replace(" ", "_")
-                    rows = [
-                        [str(cell) if isinstance(cell, Highlighted) else cell for cell in row]
-                        for row in table.rows[:_MOST_TABLE_ROWS]
-                    ]
-                    tables[f"{split}/{key}"] = wandb.Table(list(table.columns), data=rows)
-                # With more classes, the table of the commonest confusions stands in for it.
-                if analysis.confusion and len(analysis.confusion[0]) <= _MOST_CHARTED_CLASSES:
-                    tables[f"{split}/confusion_matrix"] = _confusion_chart(*analysis.confusion)
+            self._run.summary.update(_summary(results, analyses))
+            tables = _tables(analyses) if self._options.wandb_log_texts else {}
             if tables:
                 self._log(tables)
                 self._save_state()
@@ -169,8 +225,3 @@ class WandbLogger(RunCallback):
         if self._own_run is not None:
             with self._errors_logged("finish"):
                 self._own_run.finish(exit_code=0 if succeeded else 1)
-
-
-def _confusion_chart(names: Sequence[str], counts: np.ndarray) -> Any:
-    truths, predictions = (indices.repeat(counts[counts > 0]).tolist() for indices in counts.nonzero())
-    return wandb.plot.confusion_matrix(y_true=truths, preds=predictions, class_names=list(names))

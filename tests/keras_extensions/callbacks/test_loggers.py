@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import socket
 import struct
 import subprocess
 import sys
@@ -57,6 +59,7 @@ def run(module_options):
 
     folder = module_options.folder / "run"
     tracking = {"enable_wandb": True, "wandb_tags": ["a"], "wandb_project_name": "mine", "enable_tensorboard": True}
+    tracking["wandb_log_texts"] = True
     options = module_options(**tracking, num_epochs=2, run_dir=folder, **{"validation.every": 3})
     with pytest.raises(ZeroDivisionError):
         pipetune.train(options, [keras.callbacks.LambdaCallback(on_train_batch_end=crash)])
@@ -104,6 +107,47 @@ def test_a_run_that_the_user_opened_gets_the_metrics_and_stays_open(options, tmp
     assert ({start.run_id for start in starts}, (run / "wandb").exists()) == ({own.id}, False)
     assert [row["update"] for row in history if "loss" in row] == [1, 2, 3, 4, 5, 6]
     assert history[-1]["afterwards"] == 1
+    assert "train_file" not in own.config["data"]
+    assert not any(key.startswith("validation/") for row in history for key in row)  # no tables
+
+
+def test_wandb_gets_nothing_of_the_users_data_or_machine(tmp_path):
+    """Everything that is the user's has `canary` in it. The run is a process of its own, started by their script."""
+    home = tmp_path / "canary_home"
+    home.mkdir()
+    rows = [
+        {"canary_key": f"canary{row['id']}", "canary_text": f"{row['text']} canary", "canary_class": row["label"]}
+        for row in kit.made_up_rows(30, 1, ["canary_a", "canary_b"])
+    ]
+    data = {"train_file": kit.write_rows(home / "train.csv", rows), "class_weights": {"canary_a": 2}}
+    data.update(text_columns="canary_text", label_column="canary_class", id_column="canary_key")
+    data["positive_class"] = "canary_b"
+    config = {"model": kit.write_small_bert(home / "canary_model"), "data": data, "keep_columns": "canary_class"}
+    config.update(later_phases=[{"train_file": data["train_file"]}], num_epochs=1, enable_wandb=True, backend="cpu")
+    (home / "canary_config.yml").write_text(yaml.safe_dump(config))
+    script = shutil.copy(kit.ROOT / "run_seq_classification.py", home / "canary_script.py")
+    git = ["git", "-C", str(home), "-c", "user.name=canary", "-c", "user.email=canary@example.com"]
+    for command in ("init", "remote add origin file:///canary.git", "commit --allow-empty -m canary"):
+        subprocess.run([*git, *command.split()], check=True, capture_output=True)
+
+    flags = ["--config", str(home / "canary_config.yml"), "--output-dir", str(home / "canary_runs")]
+    kit.finished(kit.start_script(*flags, script=script, USER="canary", LOGNAME="canary", WANDB_SAVE_CODE="true"))
+
+    [run] = (home / "canary_runs").iterdir()
+    records, [start], history = logged(run)
+    [offline] = run.glob("wandb/offline-*")
+    files = [path for path in offline.glob("files/**/*") if path.is_file()]  # all that `wandb sync` adds to the records
+    sent = b"".join([*(record.SerializeToString() for record in records), *map(Path.read_bytes, files)])
+    for private in ("canary", str(tmp_path), sys.prefix):
+        assert private.encode() not in sent
+    assert start.host != socket.gethostname()
+
+    sent_config = values(start.config.update)
+    assert sent_config["optimizer_opts"]["name"] == "AdamW"
+    assert sent_config["later_phases"][0]["num_epochs"] == 1
+    assert any("loss" in row for row in history)
+    summary = {key: value for record in records for key, value in values(record.summary.update).items()}
+    assert summary["validation/accuracy"] == json.loads((run / "results.json").read_text())["validation"]["accuracy"]
 
 
 def test_the_command_line_and_the_environment_of_a_sweeps_agent(tmp_path, model):
@@ -148,6 +192,7 @@ def test_the_command_line_and_the_environment_of_a_sweeps_agent(tmp_path, model)
 def test_with_many_classes_wandb_gets_tables_of_a_bounded_size(options, tmp_path):
     rows = kit.write_rows(tmp_path / "rows.csv", kit.made_up_rows(1200, 1, [f"c{index}" for index in range(1200)]))
     files = {"data.train_file": rows, "data.validation_file": rows, "data.problem": "single_label"}
+    files["wandb_log_texts"] = True
     run = Path(pipetune.train(options(**files, enable_wandb=True, total_num_train_samples=8))["run_dir"])
     tables = {key: count for key, count in logged(run)[2][-1].items() if key.endswith(".nrows")}
     assert "validation/commonest_confusions.nrows" in tables
