@@ -1,17 +1,15 @@
-"""The export's README.md: data, recipe and scores. It names no path and quotes no row, so it can be published."""
+"""The saved model's README.md: data, recipe and scores. It names no path and quotes no row, so it can be published."""
 
 from __future__ import annotations
 
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
+from pipetune.options.publishing import hub_name, without_file_names
 from pipetune.options.training import ENCODER_TASKS, Options
 from pipetune.report.page import RunSummary, number
-from pipetune.utilities import hub
 from pipetune.utilities.wording import counted
 
 _CALIBRATED = [
@@ -34,12 +32,30 @@ def _trained_part(options: Options) -> dict[str, str]:
     return rows
 
 
+def _title(run: RunSummary, base: str | None) -> str:
+    """Names the starting model and the data only where they are a benchmark or come from the Hub."""
+    options = run.options
+    model = f"{_plain(base)}, fine-tuned" if base else "A model fine-tuned"
+    is_benchmark = not options.uses_own_data and options.task != "ranking"
+    if is_benchmark or options.data.hub_dataset:
+        return f"# {model} on {_plain(run.data)}\n"
+    return f"# {model} for {options.task.replace('_', ' ')}\n"
+
+
+def _failure(run: RunSummary) -> list[str]:
+    """Returns the paragraph that opens the card of a run that failed, or nothing."""
+    if not run.results.get("failed"):
+        return []
+    reasons = without_file_names(run.results.get("warnings", []), run.options)
+    return [" ".join(["> **Training failed. Do not use this model.**", *map(_plain, reasons)]) + "\n"]
+
+
 def model_card(run: RunSummary) -> str:
+    """Returns the card as Markdown, with the Hub's front matter."""
     options, results, train = run.options, run.results, run.results["train"]
     optimizer, rates = options.optimizer_opts, options.optimizer_opts.learning_rate
-    base, is_local = run.model, Path(os.path.expanduser(run.model)).exists()
-    from_hub = {"base_model": hub.split_name(base)[0]} if options.model and not is_local else {}
-    base = Path(base).resolve().name if is_local else base
+    base = hub_name(options.model)
+    from_hub = {"base_model": base} if base else {}
     recipe = {
         "Training rows": " + ".join(f"{size:,}" for size in run.epoch_sizes) + " an epoch",
         "Updates": f"{train['updates']:,} of {options.global_batch.examples_per_update} examples",
@@ -54,7 +70,7 @@ def model_card(run: RunSummary) -> str:
     }
     splits = [split for split in run.analyses if run.metric_names[0] in results[split]]
     names = [name for name in ("rows", *run.metric_names) if all(name in results[split] for split in splits)]
-    notes = results.get("notes", {}).get("validation", [])
+    notes = without_file_names(results.get("notes", {}).get("validation", []), options)
     scores = [
         "## Scores\n",
         f"| | {' | '.join(splits)} |",
@@ -64,7 +80,8 @@ def model_card(run: RunSummary) -> str:
     ]
     lines = [
         f"---\n{yaml.safe_dump({'library_name': 'transformers', **from_hub, 'tags': ['pipetune']})}---\n",
-        f"# {_plain(base)}, fine-tuned on {_plain(run.data)}\n",
+        *_failure(run),
+        _title(run, base),
         "Trained with pipetune. Load it with `transformers`, or run `pipetune predict --model FOLDER --text TEXT`.\n",
         *(_CALIBRATED if results.get("calibration") else []),
         *(scores if splits else []),
