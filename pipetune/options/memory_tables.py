@@ -33,6 +33,10 @@ class MemoryTable(str):
         table.content = content
         return table
 
+    def with_content(self, content: Any) -> MemoryTable:
+        """Returns a table of the same name that holds `content`."""
+        return self.of(content, self.strip("<>"))
+
 
 yaml.SafeDumper.add_representer(MemoryTable, yaml.SafeDumper.represent_str)  # wherever options are shown
 

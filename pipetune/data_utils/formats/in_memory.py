@@ -8,7 +8,7 @@ import math
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -125,22 +125,29 @@ def numbered_records(table: MemoryTable) -> Iterator[tuple[int, Any]]:
         raise UserError(f"{table} has no rows. Check the step that made it.")
 
 
+def map_tables(config: Any, change: Callable[[MemoryTable], Any]) -> Any:
+    """Returns nested options with each table replaced by what `change` makes of it."""
+    if isinstance(config, Mapping):
+        return {name: map_tables(value, change) for name, value in config.items()}
+    if isinstance(config, list):
+        return [map_tables(value, change) for value in config]
+    return change(config) if isinstance(config, MemoryTable) else config
+
+
 def with_tables_saved(config: Any, run_folder: Path) -> Any:
     """Writes each table in `config` into the run folder, and puts its path from there in its place."""
-    if isinstance(config, Mapping):
-        return {name: with_tables_saved(value, run_folder) for name, value in config.items()}
-    if isinstance(config, list):
-        return [with_tables_saved(value, run_folder) for value in config]
-    if not isinstance(config, MemoryTable):
-        return config
-    stem = "-".join(re.findall(r"\w+", config))
-    path = f"{_COPIES}/{stem}.json"
-    with whole_file(run_folder / path) as stream:
-        for number, record in numbered_records(config):
-            # In ASCII, which reads the same under any data.encoding that the run's files need.
-            stream.write((",\n" if number else "[") + json.dumps(record))
-        stream.write("]\n")
-    return path
+
+    def saved(table: MemoryTable) -> str:
+        stem = "-".join(re.findall(r"\w+", table))
+        path = f"{_COPIES}/{stem}.json"
+        with whole_file(run_folder / path) as stream:
+            for number, record in numbered_records(table):
+                # In ASCII, which reads the same under any data.encoding that the run's files need.
+                stream.write((",\n" if number else "[") + json.dumps(record))
+            stream.write("]\n")
+        return path
+
+    return map_tables(config, saved)
 
 
 def with_copies_named(config: Any, run_folder: Path) -> Any:
