@@ -1,6 +1,7 @@
 # Sorts support messages into four classes, with a pretrained MiniLM cut into two pipeline stages.
 model: sentence-transformers/all-MiniLM-L6-v2
 max_seq_length: 64
+long_texts: windows
 num_epochs: 5
 
 data:

@@ -223,7 +223,8 @@ class OptionsMaker:
     folder: Path
 
     def values(self, **changes):
-        return {
+        """The head has the encoder's learning rate, as in the trainers that the tests compare with."""
+        values = {
             "model": self.model,
             **{f"data.{name}": path for name, path in self.files.items()},
             "backend": "cpu",
@@ -236,6 +237,8 @@ class OptionsMaker:
             "output_dir": str(self.folder),
             **changes,
         }
+        rates = "optimizer_opts.learning_rate"
+        return {f"{rates}.head_learning_rate": values[f"{rates}.max_learning_rate"], **values}
 
     def __call__(self, **changes):
         return pipetune.load_options(**self.values(**changes))

@@ -64,8 +64,8 @@ def frozen(block, roles):
 
 
 class TaggingTask(ClassificationTask):
-    def __init__(self, options, pretrained, access):
-        super().__init__(options, pretrained, access)
+    def __init__(self, options, pretrained, access, history):
+        super().__init__(options, pretrained, access, history)
         config = pretrained.encoder_config()
         embeddings, first, second, *rest = encoder_blocks(config)
         parameters = {

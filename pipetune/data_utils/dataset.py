@@ -11,7 +11,9 @@ from typing import Dict, List, Sequence, Tuple
 import numpy as np
 
 from pipetune.data_utils.examples import Examples
+from pipetune.data_utils.history import History, SplitRecord
 from pipetune.data_utils.reading import Reading
+from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.data_utils.tables.table import Origin
 from pipetune.options.training import Problem
 
@@ -27,6 +29,13 @@ def concatenate_kept(parts: Sequence[Rows] | Sequence[Split]) -> KeptCells:
     return {title: [cell for part in parts for cell in part.kept.get(title, [""] * len(part))] for title in titles}
 
 
+def concatenate_groups(parts: Sequence[Rows] | Sequence[Split]) -> list[str]:
+    """A part that lacks the group column has empty cells there."""
+    if not any(part.groups for part in parts):
+        return []
+    return [cell for part in parts for cell in part.groups or [""] * len(part)]
+
+
 @dataclass(frozen=True)
 class LabelSpace:
     """The outputs of a head: one per class or label, or the single output of a regression."""
@@ -34,6 +43,7 @@ class LabelSpace:
     problem: Problem
     names: tuple[str, ...]
     positive: str | None = field(default=None, compare=False)  # of two classes, if the user has named one
+    rare: str | None = field(default=None, compare=False)  # of two classes, if F1 is that of the rarer one
     thresholds: tuple[float, ...] | None = field(default=None, compare=False)  # for multi_label; None means 0.5
     temperature: float = field(default=1.0, compare=False)  # probabilities are those of the logits divided by it
 
@@ -51,6 +61,7 @@ class Rows:
     origin_starts: list[int] = field(default_factory=lambda: [0])  # the first row of each origin
     tokens: Examples | None = None
     kept: KeptCells = field(default_factory=dict)
+    groups: list[str] = field(default_factory=list)  # the cells of `data.group_column`, if the file has it
 
     @classmethod
     def concatenate(cls, chunks: Sequence[Rows]) -> Rows:
@@ -66,6 +77,7 @@ class Rows:
             [0, *accumulate(map(len, chunks[:-1]))],
             Examples.concatenate(tokens) if tokens else None,
             concatenate_kept(chunks),
+            concatenate_groups(chunks),
         )
 
     def __len__(self) -> int:
@@ -89,7 +101,7 @@ class Rows:
         return np.array([np.fromiter(map(len, column), np.int64, len(self)) == 0 for column in self.texts])
 
     def as_split(self, targets: np.ndarray | None) -> Split:
-        return Split(self.source, self.ids, self.texts, targets, self.tokens, kept=self.kept)
+        return Split(self.source, self.ids, self.texts, targets, self.tokens, kept=self.kept, groups=self.groups)
 
 
 @dataclass
@@ -97,7 +109,7 @@ class Split:
     """The rows of one split, in input order.
 
     `targets` is None for unlabelled rows. Otherwise it is int32 [rows] (indices into the label names) for
-    single_label, float32 [rows, labels] of 0 and 1 for multi_label, and float32 [rows] for regression.
+    single_label, float32 [rows, labels] of 0 and 1 for multi_label, and float64 [rows] for regression.
     """
 
     source: str  # the files, for messages
@@ -107,18 +119,48 @@ class Split:
     tokens: Examples | None = None  # set, with `texts` empty, by files that are already tokenised
     soft_targets: np.ndarray | None = None  # float32 [rows, labels] to learn; `targets` are then their verdicts
     kept: KeptCells = field(default_factory=dict)
+    groups: list[str] = field(default_factory=list)  # as in `Rows`
+    has_label: np.ndarray | None = None  # bool [rows], in a test split whose other rows' targets mean nothing
+    input_columns: int | None = None  # how many of the text columns the model reads, if a later one holds targets
+    _keys: RowKeys | None = field(default=None, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def keys(self) -> RowKeys:
+        """The hashes of the rows' inputs and groups."""
+        if self._keys is None:
+            inputs = text_keys(*self.texts[: self.input_columns]) if self.tokens is None else self.tokens.token_keys()
+            self._keys = RowKeys.of(inputs, self.groups)
+        return self._keys
+
+    @property
+    def labelled_rows(self) -> np.ndarray:
+        """The numbers of the rows that can be scored, if the split has labels at all."""
+        return np.arange(len(self)) if self.has_label is None else np.flatnonzero(self.has_label)
+
+    def labelled(self) -> Split:
+        return self if self.has_label is None else self.take(self.labelled_rows)
+
     def take(self, rows: Sequence[int] | np.ndarray) -> Split:
         rows = np.asarray(rows, dtype=np.int64)
-        texts = [[column[row] for row in rows] for column in self.texts]
-        targets = None if self.targets is None else self.targets[rows]
-        tokens = None if self.tokens is None else self.tokens.take(rows)
-        soft = None if self.soft_targets is None else self.soft_targets[rows]
-        kept = {title: [cells[row] for row in rows] for title, cells in self.kept.items()}
-        return Split(self.source, [self.ids[row] for row in rows], texts, targets, tokens, soft, kept)
+        numbers = rows.tolist()
+        taken = Split(
+            source=self.source,
+            ids=[self.ids[row] for row in numbers],
+            texts=[[column[row] for row in numbers] for column in self.texts],
+            targets=None if self.targets is None else self.targets[rows],
+            tokens=None if self.tokens is None else self.tokens.take(rows),
+            soft_targets=None if self.soft_targets is None else self.soft_targets[rows],
+            kept={title: [cells[row] for row in numbers] for title, cells in self.kept.items()},
+            groups=[self.groups[row] for row in numbers] if self.groups else [],
+            has_label=None if self.has_label is None else self.has_label[rows],
+            input_columns=self.input_columns,
+        )
+        if self._keys is not None:
+            taken._keys = self._keys.take(rows)
+        return taken
 
 
 @dataclass
@@ -131,9 +173,15 @@ class Dataset:
     held_out: dict[str, Split]  # validation, validation_mismatched, test, test_mismatched
     metrics: tuple[str, ...] = ()  # a benchmark's official metrics, which lead the others
     reading: Reading = field(default_factory=Reading)
-    split_off: bool = False  # whether the validation rows were taken from the training file
+    split_off: np.ndarray | None = None  # the numbers of the training file's rows that were taken for validation
     hub_name: str | None = None  # `data.hub_dataset`, with the commit that was read
     folds: np.ndarray | None = None  # int [rows of the training files]: the fold of each, from 1
+
+    def split_record(self, history: History, *, trains_on_validation: bool = False) -> SplitRecord:
+        phases = [phase.keys for phase in self.phases]
+        validated = [split.keys for name, split in self.held_out.items() if name.startswith("validation")]
+        trained = [*phases, *validated] if trains_on_validation else phases
+        return SplitRecord.of(history, trained, validated, self.split_off, self.reading.label_names)
 
     @property
     def text_columns(self) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Hashable, Sequence
 import numpy as np
 
 from pipetune.data_utils.dataset import LabelSpace, Split
-from pipetune.data_utils.holdout import row_keys, split_seed, strata_of
+from pipetune.data_utils.holdout import split_seed, strata_of
+from pipetune.data_utils.row_keys import all_keys
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed
@@ -17,16 +18,8 @@ from pipetune.utilities.wording import counted, listed
 log = logging.getLogger(__name__)
 
 
-def _inputs(split: Split, last_text_is_target: bool) -> list[Hashable]:
-    """What the model reads of each row. Most tokenizers see no difference in case or spacing, so neither counts."""
-    if split.tokens is not None:
-        return row_keys(split)
-    columns = split.texts[:-1] if last_text_is_target else split.texts
-    return [tuple(" ".join(text.casefold().split()) for text in texts) for texts in zip(*columns)]
-
-
 def assign_folds(inputs: Sequence[Hashable], strata: Sequence[Hashable], count: int, seed: int) -> np.ndarray:
-    """int [rows], from 1. Rows with equal inputs go together, to the fold that has least of their stratum.
+    """int [rows], from 1. Rows with equal `inputs` go together, to the fold that has least of their stratum.
 
     scikit-learn's StratifiedGroupKFold does the like, but its folds change between its versions, and a run must repeat.
     """
@@ -51,6 +44,7 @@ def assign_folds(inputs: Sequence[Hashable], strata: Sequence[Hashable], count: 
 
 
 def _check_numbers(options: Options, source: str, different_texts: int) -> None:
+    unit = "different group" if options.data.group_column else "different text"
     folds, fold = options.folds or 0, options.fold or 0
     if not folds:
         raise UserError(f"fold is {fold}, but folds is not set. Add --folds with their number, or leave --fold out.")
@@ -59,7 +53,7 @@ def _check_numbers(options: Options, source: str, different_texts: int) -> None:
     if folds > different_texts:
         fix = f"Lower --folds to {different_texts} or less" if different_texts > 1 else "Add rows"
         raise UserError(
-            f"folds is {folds}, but {source} has only {counted(different_texts, 'different text')}, and each fold "
+            f"folds is {folds}, but {source} has only {counted(different_texts, unit)}, and each fold "
             f"needs one of its own. {fix}."
         )
 
@@ -74,48 +68,46 @@ def _warn_of_rare_labels(labels: LabelSpace, targets: np.ndarray, count: int) ->
         log.warning(message, count, listed(rare))
 
 
-def _check_later_phases(phases: Sequence[Split], fold_of: dict[Hashable, int], last_text_is_target: bool) -> None:
-    for phase in phases:
-        folds = {fold_of.get(text) for text in _inputs(phase, last_text_is_target)}
-        if len(folds) == 1 and None not in folds:
-            raise UserError(
-                f"{phase.source}: all its texts are held out in fold {folds.pop()}. Add rows to this phase."
-            )
+def _check_later_phases(phases: Sequence[Split], folds: np.ndarray) -> None:
+    train, *later_phases = phases
+    for number in np.unique(folds).tolist() if later_phases else ():
+        held_keys = all_keys([train.keys.take(np.flatnonzero(folds == number))])
+        for phase in later_phases:
+            if phase.keys.is_among(held_keys).all():
+                raise UserError(f"{phase.source}: all its texts are held out in fold {number}. Add rows to this phase.")
 
 
 def hold_out_fold(
-    options: Options,
-    labels: LabelSpace,
-    phases: list[Split],
-    held_out: dict[str, Split],
-    *,
-    last_text_is_target: bool = False,
+    options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split]
 ) -> np.ndarray | None:
     """The fold of each row of the first phase, or None in a run without folds.
 
-    The rows of `options.fold` become the only test split, and their texts leave all phases and validation splits.
+    The rows of `options.fold` become the only test split, and their texts and groups leave all the other splits.
     """
     if not (options.do_training and (options.folds or options.fold)):
         return None
-    train, count = phases[0], options.folds or 0
+    train = phases[0]
+    count = options.folds or 0
     assert train.targets is not None
-    inputs = _inputs(train, last_text_is_target)
-    _check_numbers(options, train.source, len(set(inputs)))
-    strata = train.texts[-1] if last_text_is_target else strata_of(train.targets, labels, len(train) // count).tolist()
-    folds = assign_folds(inputs, strata, count, split_seed(options))
-    fold_of = dict(zip(inputs, folds.tolist()))
-    _check_later_phases(phases[1:], fold_of, last_text_is_target)
+    groups = train.keys.group_numbers()
+    _check_numbers(options, train.source, int(groups.max()) + 1)
+    has_target_texts = train.input_columns is not None
+    strata = train.texts[-1] if has_target_texts else strata_of(train.targets, labels, len(train) // count).tolist()
+    folds = assign_folds(groups.tolist(), strata, count, split_seed(options))
+    _check_later_phases(phases, folds)
     if not options.fold:
         _warn_of_rare_labels(labels, train.targets, count)
         return folds
 
+    test = train.take(np.flatnonzero(folds == options.fold))
+    held_keys = all_keys([test.keys])
+
     def outside_the_fold(split: Split) -> Split:
-        texts = _inputs(split, last_text_is_target)
-        return split.take([row for row, text in enumerate(texts) if fold_of.get(text) != options.fold])
+        return split.take(np.flatnonzero(~split.keys.is_among(held_keys)))
 
     phases[:] = map(outside_the_fold, phases)
     validation = {name: outside_the_fold(split) for name, split in held_out.items() if not name.startswith("test")}
     held_out.clear()
     held_out.update({name: split for name, split in validation.items() if len(split)})
-    held_out["test"] = train.take(np.flatnonzero(folds == options.fold))
+    held_out["test"] = test
     return folds

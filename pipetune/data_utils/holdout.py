@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
-from typing import Hashable, Sequence
+from typing import Callable
 
 import numpy as np
 
 from pipetune.data_utils.dataset import LabelSpace, Split
+from pipetune.data_utils.history import NO_HISTORY, History
+from pipetune.data_utils.row_keys import RowKeys, all_keys, hashed
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted
@@ -16,107 +18,194 @@ log = logging.getLogger(__name__)
 
 _REGRESSION_STRATA = 10
 
+# (whether each row may be held out, about how many to hold out) -> whether each row is held out
+DrawRows = Callable[[np.ndarray, float], np.ndarray]
+
 
 def split_seed(options: Options) -> int:
     return options.seed if options.data.split_seed is None else options.data.split_seed
 
 
 def strata_of(targets: np.ndarray, labels: LabelSpace, held_count: int) -> np.ndarray:
-    """int [rows]: the class, the rarest of a row's labels, or the range that its amount lies in."""
+    """int [rows]: the class, the rarest of a row's labels, or the range that its regression target lies in."""
     if labels.problem == "single_label":
         return targets
     if labels.problem == "regression":
-        ranks = np.argsort(np.argsort(targets, kind="stable"), kind="stable")
+        ranks = np.argsort(np.argsort(targets.astype(np.float32), kind="stable"), kind="stable")
         return ranks * min(_REGRESSION_STRATA, held_count) // len(targets)
     rarest_first = np.argsort(targets.sum(axis=0), kind="stable")
     applies = (targets > 0)[:, rarest_first]
     return np.where(applies.any(axis=1), applies.argmax(axis=1), len(rarest_first))
 
 
-def _stratified_rows(split: Split, labels: LabelSpace, fraction: float, seed: int) -> np.ndarray:
-    """bool [rows], true for about `fraction` of each class, and never for all the rows of one."""
+def _rarest_stratum_of_groups(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Returns the rarest stratum among each group's rows."""
+    rarest_first = np.argsort(np.bincount(strata)[strata], kind="stable")
+    _, positions = np.unique(groups[rarest_first], return_index=True)
+    return strata[rarest_first[positions]]
+
+
+def _must_stay(targets: np.ndarray, labels: LabelSpace, strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """bool [groups]: the last group that has each stratum or label, so that training loses none of them."""
+    last_groups = np.zeros(strata.max() + 1, np.int64)
+    np.maximum.at(last_groups, strata, groups)
+    must_stay = np.zeros(groups.max() + 1, bool)
+    must_stay[last_groups[np.unique(strata)]] = True
+    if labels.problem == "multi_label":
+        for applies in (targets > 0).T:
+            if applies.any():
+                must_stay[groups[applies].max()] = True
+    return must_stay
+
+
+def _stratified_rows(
+    split: Split, labels: LabelSpace, groups: np.ndarray, seed: int, is_eligible: np.ndarray, wanted: float
+) -> np.ndarray:
+    """bool [rows], true for about `wanted` rows in whole groups, with each class in proportion."""
     assert split.targets is not None
-    held = np.zeros(len(split), bool)
-    if not fraction:
-        return held
-    count = max(round(fraction * len(split)), 1)
-    shuffled = np.random.RandomState(seed).permutation(len(split))
+    count = max(round(wanted), 1)
+    # From here on the groups are numbered in a random order, and the rows are sorted by group.
+    random_numbers = np.argsort(np.random.RandomState(seed).permutation(groups.max() + 1))
+    shuffled = np.argsort(random_numbers[groups], kind="stable")
+    groups = random_numbers[groups[shuffled]]
     targets = split.targets[shuffled]
-    strata = strata_of(targets, labels, count)
+    row_strata = strata_of(targets, labels, count)
+    is_barred = _must_stay(targets, labels, row_strata, groups)
+    is_barred[groups[~is_eligible[shuffled]]] = True
+
+    strata = _rarest_stratum_of_groups(row_strata, groups)
     sizes = np.bincount(strata)
     ranks = np.empty(len(strata), np.int64)
     ranks[np.argsort(strata, kind="stable")] = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    # Taking rows in this order keeps every stratum as near to its share as whole rows allow.
-    priority = (ranks + 0.5) / sizes[strata]
-    must_stay = ranks == sizes[strata] - 1
-    if labels.problem == "multi_label":
-        must_stay[len(targets) - 1 - targets[::-1].argmax(axis=0)] = True  # the last row of each label
-    order = np.argsort(priority, kind="stable")
-    held[shuffled[order[~must_stay[order]][:count]]] = True
+    # Taking groups in this order keeps every stratum as near to its share as whole groups allow.
+    order = np.argsort((ranks + 0.5) / sizes[strata], kind="stable")
+    held = np.zeros(len(split), bool)
+    held[shuffled] = whole_groups(order[~is_barred[order]], groups, count)
     return held
 
 
-def _split_off_validation(train: Split, labels: LabelSpace, fraction: float, seed: int) -> tuple[Split, Split | None]:
-    held = _stratified_rows(train, labels, fraction, seed)
-    if not held.any():
-        if fraction:
-            log.warning("%s has too few rows to hold any out, so there is no validation.", train.source)
-        return train, None
-    rows = f"{held.sum():,} of the {counted(len(train), 'row')} of {train.source}"
-    log.info("Validating on %s (--data.validation-fraction, --data.validation-file).", rows)
-    return train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))
+def whole_groups(order: np.ndarray, groups: np.ndarray, wanted: float) -> np.ndarray:
+    """bool [rows]: takes groups in this order, passing over any that would lead further from `wanted` rows."""
+    sizes = np.bincount(groups).tolist()
+    taken = []
+    rows = 0
+    for group in order.tolist():
+        if rows + sizes[group] / 2 <= wanted:
+            taken.append(group)
+            rows += sizes[group]
+        elif rows >= wanted:
+            break
+    if not taken and len(order):
+        taken.append(min(order.tolist(), key=sizes.__getitem__))
+    return np.isin(groups, taken)
 
 
-def row_keys(split: Split) -> list[Hashable]:
-    if split.tokens is None:
-        return list(zip(*split.texts))
-    borders = split.tokens.segment_starts[split.tokens.example_starts]
-    return [split.tokens.token_ids[start:end].tobytes() for start, end in zip(borders, borders[1:])]
+def validation_rows(keys: RowKeys, source: str, fraction: float, history: History, draw: DrawRows) -> np.ndarray:
+    """Returns the numbers of the training rows to validate on, and logs the choice."""
+    count = len(keys.texts)
+    is_new = ~keys.is_among(history.learnt)
+    if history.validation_rows is not None:
+        held = np.isin(np.arange(count), history.validation_rows)
+    elif not fraction:
+        held = np.zeros(count, bool)
+    else:
+        held = draw(np.ones(count, bool), fraction * count)
+        if not is_new[held].all():
+            held = draw(is_new, min(fraction * count, is_new.sum() / 2))  # half of the new rows are still learnt
+    if not is_new.all():
+        log.info("The starting model has learnt %s of %s, so none of those is validated on.", *_of(~is_new, source))
+    if held.any():
+        log.info("Validating on %s of %s (--data.validation-fraction, --data.validation-file).", *_of(held, source))
+    elif fraction:
+        lack = "different texts or groups" if is_new.all() else "rows that are new to the starting model"
+        log.warning("%s has too few %s to hold any out, so there is no validation.", source, lack)
+    return np.flatnonzero(held)
 
 
-def _is_among(split: Split, others: Sequence[Split]) -> np.ndarray:
-    keys = {key for other in others for key in row_keys(other)}
-    return np.array([key in keys for key in row_keys(split)], bool)
+def _of(chosen: np.ndarray, source: str) -> tuple[str, str]:
+    return f"{chosen.sum():,}", f"the {counted(len(chosen), 'row')} of {source}"
 
 
-def _separate_from_phases(
-    validation: Split, later_phases: list[Split], labels: LabelSpace, fraction: float, seed: int
-) -> tuple[Split | None, list[Split]]:
-    """The validation rows and the later phases, without a text in common."""
-    trained = _is_among(validation, later_phases)
-    if not trained.any():
-        return validation, later_phases
-    overlap = f"A later phase trains on {trained.sum():,} of the {len(validation):,} rows of {validation.source}"
-    held = ~trained
-    if held.any() and held.sum() >= fraction * len(validation):
-        log.info("%s, so only the other %s are validated on.", overlap, f"{held.sum():,}")
-        return validation.take(np.flatnonzero(held)), later_phases
-    held = _stratified_rows(validation, labels, fraction, seed)
-    if not held.any():
-        log.warning("%s, so there is no validation; --data.validation-fraction holds some out.", overlap)
-        return None, later_phases
-    validation = validation.take(np.flatnonzero(held))
-    phases = [phase.take(np.flatnonzero(~_is_among(phase, [validation]))) for phase in later_phases]
-    for phase in phases:
-        if not len(phase):
-            raise UserError(f"{phase.source}: all its texts are held out for validation. Add rows to this phase.")
-    log.info("%s, so %s are held out of it and validated on alone.", overlap, f"{len(validation):,}")
-    return validation, phases
+def new_rows(keys: RowKeys, source: str, history: History) -> np.ndarray:
+    """Returns the numbers of a validation file's rows that the starting model has not learnt, or all if none is new."""
+    is_learnt = keys.is_among(history.learnt)
+    if is_learnt.all() or not is_learnt.any():
+        return np.arange(len(is_learnt))
+    log.info("The starting model has learnt %s of %s, so only the others are validated on.", *_of(is_learnt, source))
+    return np.flatnonzero(~is_learnt)
 
 
-def hold_out(options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split]) -> bool:
+class _HoldOut:
+    """Divides the rows of one run."""
+
+    def __init__(self, options: Options, labels: LabelSpace, history: History) -> None:
+        self._labels = labels
+        self._history = history
+        self._fraction = options.data.validation_fraction
+        self._seed = split_seed(options)
+
+    def _draw(self, split: Split) -> DrawRows:
+        groups = np.arange(len(split)) if self._history.is_format_1 else split.keys.group_numbers()
+        return lambda is_eligible, wanted: _stratified_rows(
+            split, self._labels, groups, self._seed, is_eligible, wanted
+        )
+
+    def _is_among(self, split: Split, others: list[Split]) -> np.ndarray:
+        if self._history.is_format_1 and split.tokens is None:
+            return np.isin(_exact_keys(split), np.concatenate(list(map(_exact_keys, others))))
+        return split.keys.is_among(all_keys(other.keys for other in others))
+
+    def validation_rows(self, train: Split) -> np.ndarray:
+        return validation_rows(train.keys, train.source, self._fraction, self._history, self._draw(train))
+
+    def separate_from_phases(self, validation: Split, later_phases: list[Split]) -> tuple[Split | None, list[Split]]:
+        """Returns the validation rows and the later phases, without a text or a group in common."""
+        trained = self._is_among(validation, later_phases)
+        if not trained.any():
+            return validation, later_phases
+        overlap = f"A later phase trains on {trained.sum():,} of the {len(validation):,} rows of {validation.source}"
+        held = ~trained
+        if held.any() and held.sum() >= self._fraction * len(validation):
+            log.info("%s, so only the other %s are validated on.", overlap, f"{held.sum():,}")
+            return validation.take(np.flatnonzero(held)), later_phases
+        if self._fraction:
+            held = self._draw(validation)(np.ones(len(validation), bool), self._fraction * len(validation))
+        if not held.any():
+            log.warning("%s, so there is no validation; --data.validation-fraction holds some out.", overlap)
+            return None, later_phases
+        validation = validation.take(np.flatnonzero(held))
+        phases = [phase.take(np.flatnonzero(~self._is_among(phase, [validation]))) for phase in later_phases]
+        for phase in phases:
+            if not len(phase):
+                raise UserError(f"{phase.source}: all its texts are held out for validation. Add rows to this phase.")
+        log.info("%s, so %s are held out of it and validated on alone.", overlap, f"{len(validation):,}")
+        return validation, phases
+
+
+def _exact_keys(split: Split) -> np.ndarray:
+    return hashed(ascii(texts).encode() for texts in zip(*split.texts))
+
+
+def hold_out(
+    options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split], history: History = NO_HISTORY
+) -> np.ndarray | None:
     """Moves rows between `phases` and `held_out` until no later phase trains on a validation row.
 
-    Returns whether the validation rows are from the first phase.
+    Returns the numbers of the first phase's rows that were split off for validation, unless a file was given for that.
     """
-    was_given = "validation" in held_out
-    fraction, seed = options.data.validation_fraction, split_seed(options)
-    if phases and options.do_validation and not was_given:
-        phases[0], validation = _split_off_validation(phases[0], labels, fraction, seed)
-        if validation:
-            held_out["validation"] = validation
+    holder = _HoldOut(options, labels, history)
+    split_off = None
+    given = [name for name in held_out if name.startswith("validation")]
+    for name in given if options.do_training else ():
+        held_out[name] = held_out[name].take(new_rows(held_out[name].keys, held_out[name].source, history))
+    if phases and options.do_validation and "validation" not in held_out:
+        train = phases[0]
+        split_off = holder.validation_rows(train)
+        if len(split_off):
+            held_out["validation"] = train.take(split_off)
+            phases[0] = train.take(np.delete(np.arange(len(train)), split_off))
     for name in [name for name in held_out if name.startswith("validation") and len(phases) > 1]:
-        validation, phases[1:] = _separate_from_phases(held_out.pop(name), phases[1:], labels, fraction, seed)
+        validation, phases[1:] = holder.separate_from_phases(held_out.pop(name), phases[1:])
         if validation:
             held_out[name] = validation
-    return "validation" in held_out and not was_given
+    return split_off

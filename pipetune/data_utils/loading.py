@@ -10,9 +10,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Iterable, TypeVar
 
+import numpy as np
+
 from pipetune.data_utils.dataset import Dataset, LabelSpace, Rows, Split
 from pipetune.data_utils.folds import hold_out_fold
 from pipetune.data_utils.formats.opening import splits_in
+from pipetune.data_utils.history import NO_HISTORY, History
 from pipetune.data_utils.holdout import hold_out
 from pipetune.data_utils.hub_datasets import download_splits
 from pipetune.data_utils.labels.columns import ColumnSpec
@@ -21,7 +24,9 @@ from pipetune.data_utils.labels.odd_rows import warn_of_odd_rows
 from pipetune.data_utils.labels.spaces import (
     choose_labels,
     columns_named_after,
+    has_number_for_each_label,
     model_label_format,
+    names_in,
     warn_of_unseen_classes,
 )
 from pipetune.data_utils.labels.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
@@ -89,8 +94,9 @@ def _label_cells(labelled: Iterable[Rows]) -> Counter[str]:
 
 def _column_spec(options: Options, split: str, earlier: Iterable[Rows] = ()) -> ColumnSpec:
     data, kind = options.data, split.partition("_")[0]
-    class_names = _label_cells(earlier).keys()
+    class_names = set().union(*map(names_in, earlier))
     spec = ColumnSpec("required", data.text_columns, data.label_column, split=kind, class_names=class_names)
+    spec = replace(spec, given_group=data.group_column)
     if kind != "test":
         return spec
     spec = replace(spec, labels="optional", text_flag="--data.test-text-columns")
@@ -120,6 +126,14 @@ def _has_only(labels: LabelSpace, test: Rows, options: Options) -> bool:
     return True
 
 
+def _naming_their_labels(labelled: list[Rows]) -> list[Rows]:
+    """Returns the files that name each row's labels, if the first has a number for each label instead."""
+    first, *others = labelled
+    if not has_number_for_each_label(first):
+        return []
+    return [rows for rows in others if not has_number_for_each_label(rows)]
+
+
 def _labelled_split(rows: Rows, encoder: TargetEncoder) -> Split:
     warnings = RowWarnings()
     split = keep_complete_rows(rows, encoder, warnings)
@@ -132,18 +146,30 @@ def _labelled_split(rows: Rows, encoder: TargetEncoder) -> Split:
 
 
 def _test_split(rows: Rows, encoder: TargetEncoder | None) -> Split:
+    """Every row is predicted, and those that have a label are scored."""
     warnings = RowWarnings()
-    targets = None
+    split = keep_all_rows(rows, None, warnings)
     if encoder:
         targets, unlabelled, _ = encoder.encode(rows)
-        warnings.add(rows, unlabelled, "without a label, so the test rows are predicted but not scored")
-        targets = None if unlabelled.any() else targets
-    split = keep_all_rows(rows, targets, warnings)
+        warnings.add(rows, unlabelled, "without a label, predicted but not scored")
+        if not unlabelled.all():
+            split = replace(split, targets=targets, has_label=~unlabelled if unlabelled.any() else None)
     warnings.report()
     return split
 
 
-def load_dataset(options: Options, known: LabelSpace | None = None, resumed: Reading | None = None) -> Dataset:
+def _check_targets_vary(phases: list[Split]) -> None:
+    targets = np.concatenate([phase.targets for phase in phases])
+    if targets.min() == targets.max():
+        raise UserError(
+            f"{phases[0].source}: every row has the target {targets[0]:g}, so there is nothing to learn. Add rows with "
+            "other targets, or set --data.label-column."
+        )
+
+
+def load_dataset(
+    options: Options, known: LabelSpace | None = None, resumed: Reading | None = None, history: History = NO_HISTORY
+) -> Dataset:
     """The user's own data. `known` is the label space of a fine-tuned model, which is kept if the labels fit it.
 
     A `resumed` run reads the columns that it began with, and `known` has its labels.
@@ -175,9 +201,12 @@ def load_dataset(options: Options, known: LabelSpace | None = None, resumed: Rea
         scored_tests = [split for split in scored_tests if _has_only(begun_labels, tests[split], options)]
     labelled += [tests[split] for split in scored_tests]
     first_path = next(iter(files.values()))[0]
+    named_apart: list[Rows] = []
     if labelled:
         meta = read_meta_data(first_path) if labelled[0].tokens is not None else None
-        encoder = choose_labels(labelled, options, known, meta)
+        named_apart = _naming_their_labels(labelled)
+        alike = [each for each in labelled if not any(each is other for other in named_apart)]
+        encoder = choose_labels(alike, options, known, meta)
         if encoder.label_format.marks:
             reader.reading.options["no_label"] = list(encoder.label_format.marks)
     elif known:
@@ -188,14 +217,23 @@ def load_dataset(options: Options, known: LabelSpace | None = None, resumed: Rea
             "Pass --data.train-file, or a fine-tuned --model."
         )
 
-    phases = [_labelled_split(phase, encoder) for phase in phase_rows]
-    held_out = {split: _labelled_split(validation, encoder) for split, validation in rows.items()}
+    def encoder_for(split_rows: Rows) -> TargetEncoder:
+        if not any(split_rows is other for other in named_apart):
+            return encoder
+        data = options.data
+        label_format = model_label_format(encoder.labels, split_rows, data.label_separator, data.no_label)
+        return TargetEncoder(encoder.labels, label_format)
+
+    phases = [_labelled_split(phase, encoder_for(phase)) for phase in phase_rows]
+    if phases and options.do_training and encoder.labels.problem == "regression":
+        _check_targets_vary(phases)
+    held_out = {split: _labelled_split(validation, encoder_for(validation)) for split, validation in rows.items()}
     for split_rows in (*phase_rows, *rows.values()):
         warn_of_odd_rows(split_rows, encoder.labels.problem, reader.reading.column_names)
     for split, test in tests.items():
-        held_out[split] = _test_split(test, encoder if split in scored_tests else None)
+        held_out[split] = _test_split(test, encoder_for(test) if split in scored_tests else None)
     folds = hold_out_fold(options, encoder.labels, phases, held_out)
-    split_off = hold_out(options, encoder.labels, phases, held_out)
+    split_off = hold_out(options, encoder.labels, phases, held_out, history)
     held_out = tests_last(held_out)
     if not options.fold:
         reader.kept.check([*held_out.values(), *(phases[:1] if folds is not None else [])])

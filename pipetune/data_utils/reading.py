@@ -64,10 +64,7 @@ class Reading:
     @classmethod
     def of_export(cls, settings: Mapping[str, Any]) -> Reading:
         stored = settings.get("reading")
-        if stored:
-            return cls([ColumnChoice(**table) for table in stored["tables"]], stored["options"])
-        texts = settings.get("text_columns")  # all that the first release kept
-        return cls([ColumnChoice(0, texts, [])] if texts else [])
+        return cls([ColumnChoice(**table) for table in stored["tables"]], stored["options"]) if stored else cls()
 
     def as_settings(self) -> dict[str, Any]:
         return {"reading": asdict(self)}

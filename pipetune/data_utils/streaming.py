@@ -6,9 +6,9 @@ import logging
 from array import array
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Callable, Iterator, Mapping, Sequence
 
+from pipetune.data_utils.chunking import bounded_chunks
 from pipetune.data_utils.dataset import LabelCells, LabelSpace, Rows, Split
 from pipetune.data_utils.formats.labelling_tools import accepted_rows, one_row_a_task
 from pipetune.data_utils.formats.opening import open_table, source_format
@@ -50,7 +50,7 @@ def _row_chunks(
     table: Table, columns: Columns, kept: Mapping[str, int], rows: Iterator[Row], first_index: int, chunk_rows: int
 ) -> Iterator[Rows]:
     """`first_index` is the id of the first row, if no column holds ids."""
-    while chunk := list(islice(rows, chunk_rows)):
+    for chunk in bounded_chunks(rows, chunk_rows, lambda row: sum(map(len, row[1]))):
         numbers = array("q", [number for number, _ in chunk])
         cells = {i: normalize_column([row[i] for _, row in chunk]) for i in (*columns.texts, *columns.labels)}
         # Ids keep their very characters, so that predictions can be joined to the file again.
@@ -66,7 +66,9 @@ def _row_chunks(
         labels = list(map(shared.setdefault, labels, labels))
         texts, titles = [cells[column] for column in columns.texts], [table.title(column) for column in columns.labels]
         kept_cells = {title: [row[column] for _, row in chunk] for title, column in kept.items()}
-        yield Rows(ids, texts, labels or [()] * len(chunk), titles, numbers, [table.origin], kept=kept_cells)
+        groups = [] if columns.group is None else [row[columns.group] for _, row in chunk]
+        labels = labels or [()] * len(chunk)
+        yield Rows(ids, texts, labels, titles, numbers, [table.origin], kept=kept_cells, groups=groups)
         first_index += len(chunk)
 
 
@@ -162,6 +164,8 @@ class SplitReader:
             raise UserError(f"{listed(paths)} mix TFRecords with tables. Give one split files of one kind.")
         count = 0
         for path, is_tokenised in zip(paths, are_tokenised):
+            if is_tokenised and spec.given_group:
+                raise UserError(f"{path} is a TFRecord file, which has no columns. Leave --data.group-column out.")
             if is_tokenised:
                 chunks = tfrecord_chunks(path, count, chunk_rows)
             else:

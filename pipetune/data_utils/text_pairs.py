@@ -13,9 +13,19 @@ from typing import Callable, Iterator, Literal, Optional, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.dataset import Dataset, LabelCells, LabelSpace, Rows, Split, concatenate_kept
+from pipetune.data_utils.chunking import bounded_chunks
+from pipetune.data_utils.dataset import (
+    Dataset,
+    LabelCells,
+    LabelSpace,
+    Rows,
+    Split,
+    concatenate_groups,
+    concatenate_kept,
+)
 from pipetune.data_utils.folds import hold_out_fold
 from pipetune.data_utils.formats.opening import source_format
+from pipetune.data_utils.history import NO_HISTORY, History
 from pipetune.data_utils.holdout import hold_out
 from pipetune.data_utils.labels.columns import ColumnSpec
 from pipetune.data_utils.labels.lists import as_list
@@ -64,7 +74,7 @@ def _line_chunks(paths: Sequence[str], targets: Sequence[str], encoding: _Encodi
     for source, target in zip_longest(paths, targets):
         lines = _aligned_lines(source, target, encoding)
         label_columns = ["target"] if target else []
-        while chunk := list(islice(lines, _CHUNK_ROWS)):
+        for chunk in bounded_chunks(lines, _CHUNK_ROWS, lambda line: len(line[1]) + len(line[2])):
             numbers, sources, target_texts = map(list, zip(*chunk))
             labels: list[LabelCells] = [(text,) if target else () for text in target_texts]
             yield Rows(list(islice(ids, len(chunk))), [sources], labels, label_columns, numbers, [Origin(source)])
@@ -74,7 +84,11 @@ class PairReader:
     """Streams sources with their targets, from tables that share the first one's columns or from aligned files."""
 
     def __init__(
-        self, options: FileFormatOptions, trained: Reading | None = None, keep_columns: Sequence[str] = ()
+        self,
+        options: FileFormatOptions,
+        trained: Reading | None = None,
+        keep_columns: Sequence[str] = (),
+        group_column: str | None = None,
     ) -> None:
         self._options = options
         self.tables = SplitReader(options, _USUAL_NAMES, trained, keep_columns)
@@ -82,6 +96,7 @@ class PairReader:
             "required",
             options.text_columns,
             options.label_column,
+            given_group=group_column,
             text_count=1,
             label_tiers=TARGET_TIERS + LABEL_TIERS,
         )
@@ -99,6 +114,8 @@ class PairReader:
                     f"{paths[0]} is read as one source a line. Name the file of its targets with {flag}; or, if it is "
                     "a table, name its columns with --data.source-column and --data.target-column."
                 )
+            if spec.given_group and spec.split == "train":
+                raise UserError(f"{paths[0]} has one source a line, and no columns. Leave --data.group-column out.")
             return _line_chunks(
                 paths, target_files, partial(self.tables.trained.encoding_for, given=self._options.encoding)
             )
@@ -141,12 +158,22 @@ class PairReader:
 
 
 def _concatenate(chunks: Iterator[Split]) -> Split:
-    """With targets only if every row has one."""
+    """The split has a column of targets if any row has one."""
     parts = list(chunks)
-    columns = [list(chain.from_iterable(column)) for column in zip(*(part.texts for part in parts))]
-    ids, source = [name for part in parts for name in part.ids], ", ".join(dict.fromkeys(p.source for p in parts))
-    texts = columns if all(columns[-1]) else columns[:1]
-    return Split(source, ids, texts, np.zeros(len(ids), np.int32), kept=concatenate_kept(parts))
+    ids = [name for part in parts for name in part.ids]
+    sources = [text for part in parts for text in part.texts[0]]
+    targets = [text for part in parts for text in (part.texts[1] if len(part.texts) > 1 else [""] * len(part))]
+    has_target = np.array(list(map(bool, targets)))
+    return Split(
+        source=", ".join(dict.fromkeys(part.source for part in parts)),
+        ids=ids,
+        texts=[sources, targets] if has_target.any() else [sources],
+        targets=np.zeros(len(ids), np.int32),
+        kept=concatenate_kept(parts),
+        groups=concatenate_groups(parts),
+        has_label=has_target if has_target.any() and not has_target.all() else None,
+        input_columns=1,
+    )
 
 
 def _warn_of_listed_targets(train: Split) -> None:
@@ -157,9 +184,9 @@ def _warn_of_listed_targets(train: Split) -> None:
         log.warning("%s. If each item is a target, give each a row.", reading)
 
 
-def load_text_pairs(options: Options) -> Dataset:
+def load_text_pairs(options: Options, history: History = NO_HISTORY) -> Dataset:
     files, hub_name = files_by_split(options)
-    reader = PairReader(options.data, keep_columns=options.keep_columns)
+    reader = PairReader(options.data, keep_columns=options.keep_columns, group_column=options.data.group_column)
     splits = {}
     for split, paths in files.items():
         kind = split.partition("_")[0]
@@ -174,11 +201,12 @@ def load_text_pairs(options: Options) -> Dataset:
         _warn_of_listed_targets(phases[0])
     for phase in options.later_phases if phases else ():
         phases.append(_concatenate(reader.stream(phase.train_file, (), "required", "a table for the phase")))
-    folds = hold_out_fold(options, _ONE_CLASS, phases, splits, last_text_is_target=True)
-    hold_out(options, _ONE_CLASS, phases, splits)
+    folds = hold_out_fold(options, _ONE_CLASS, phases, splits)
+    split_off = hold_out(options, _ONE_CLASS, phases, splits, history)
     held_out = tests_last(splits)
     if not options.fold:
         reader.tables.kept.check([*held_out.values(), *(phases[:1] if folds is not None else [])])
     name = dataset_name(options, next(iter(files.values()))[0])
     phases = phases if options.do_training else []
-    return Dataset(name, _ONE_CLASS, phases, held_out, reading=reader.tables.reading, hub_name=hub_name, folds=folds)
+    reading = reader.tables.reading
+    return Dataset(name, _ONE_CLASS, phases, held_out, (), reading, split_off, hub_name, folds)

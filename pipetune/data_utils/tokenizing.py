@@ -7,12 +7,12 @@ from typing import Sequence, TypeVar
 
 import numpy as np
 
+from pipetune.data_utils.chunking import bounded_chunks
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.tokenizer import Tokenizer
 from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import UserError
 
-MAX_WINDOWS = 32  # an example's windows share a micro-batch, so they must fit in memory together
 _ROWS_PER_CHUNK = 4096
 _Token = TypeVar("_Token")  # an id or its offsets: both are cut by the lengths alone, and so stay aligned
 
@@ -33,26 +33,48 @@ def equal_chunks(tokens: list[_Token], most: int) -> list[list[_Token]]:
     return [tokens[start : start + size] for start in range(0, max(1, len(tokens)), size)]
 
 
-def _truncate(texts: Sequence[list[_Token]], budget: int, long_texts: str) -> list[Sequence[list[_Token]]]:
-    """[segment][text] of tokens"""
+def _windows_of_both(texts: Sequence[list[_Token]], budget: int) -> list[Sequence[list[_Token]]]:
+    """Cuts both texts of a pair into the same number of parts, and pairs those in order."""
+    count = ceil_div(sum(map(len, texts)), budget)
+    while sum(ceil_div(len(text), count) for text in texts) > budget:
+        count += 1
+    return [
+        [text[len(text) * part // count : len(text) * (part + 1) // count] for text in texts] for part in range(count)
+    ]
+
+
+def _truncate(
+    texts: Sequence[list[_Token]], budget: int, long_texts: str, max_windows: int | None
+) -> tuple[list[Sequence[list[_Token]]], bool]:
+    """Returns the tokens of each text in each segment, and whether any are lost."""
     if sum(map(len, texts)) <= budget:
-        return [texts]
+        return [texts], False
     kept = _truncated_lengths([len(text) for text in texts], budget)
     if long_texts == "head_tail":
         # A quarter from the start and the rest from the end did best in Sun et al. 2019, "How to Fine-Tune BERT".
-        return [[text[: size // 4] + text[len(text) - (size - size // 4) :] for text, size in zip(texts, kept)]]
+        return [[text[: size // 4] + text[len(text) - (size - size // 4) :] for text, size in zip(texts, kept)]], True
     if long_texts == "tail":
-        return [[text[len(text) - size :] for text, size in zip(texts, kept)]]
+        return [[text[len(text) - size :] for text, size in zip(texts, kept)]], True
     cut = [text[:size] for text, size in zip(texts, kept)]
     if long_texts == "head":
-        return [cut]
+        return [cut], True
+    are_both_long = sum(size < len(text) for text, size in zip(texts, kept)) > 1
+    if are_both_long and max_windows is None:
+        return _windows_of_both(texts, budget), False
     longest = max(range(len(texts)), key=lambda index: (len(texts[index]), index))
-    windows = equal_chunks(texts[longest][: MAX_WINDOWS * kept[longest]], kept[longest])
-    return [[*cut[:longest], window, *cut[longest + 1 :]] for window in windows]
+    read = texts[longest] if max_windows is None else texts[longest][: max_windows * kept[longest]]
+    windows = equal_chunks(read, kept[longest])
+    is_cut = are_both_long or len(read) < len(texts[longest])
+    return [[*cut[:longest], window, *cut[longest + 1 :]] for window in windows], is_cut
 
 
 def encode_texts(
-    tokenizer: Tokenizer, columns: Sequence[Sequence[str]], max_length: int, long_texts: str, keep_offsets: bool = False
+    tokenizer: Tokenizer,
+    columns: Sequence[Sequence[str]],
+    max_length: int,
+    long_texts: str,
+    keep_offsets: bool = False,
+    max_windows: int | None = None,
 ) -> Examples:
     """`columns` holds one list of texts, or two for pairs. `keep_offsets` sets `Examples.offsets`."""
     template = tokenizer.template(len(columns))
@@ -65,16 +87,22 @@ def encode_texts(
     if long_texts == "head" and tokenizer.keeps_ends:
         long_texts = "tail"
     parts = []
-    for start in range(0, max(1, len(columns[0])), _ROWS_PER_CHUNK):
-        chunk = [column[start : start + _ROWS_PER_CHUNK] for column in columns]
-        examples, full_lengths = [], []
+    for rows in bounded_chunks(zip(*columns), _ROWS_PER_CHUNK, lambda row: sum(map(len, row))):
+        chunk = list(zip(*rows))
+        examples = []
+        full_lengths = []
+        are_cut = []
         for texts in zip(*map(tokenizer.encode, chunk)):
-            examples.append([template.fill(segment) for segment in _truncate(texts, budget, long_texts)])
+            segments, is_cut = _truncate(texts, budget, long_texts, max_windows)
+            examples.append([template.fill(segment) for segment in segments])
             full_lengths.append(sum(map(len, texts)) + template.special_tokens)
-        part = Examples.from_segments(examples, full_lengths)
+            are_cut.append(is_cut)
+        part = Examples.from_segments(examples, full_lengths, are_cut)
         if keep_offsets:
-            rows = (_truncate(spans, budget, long_texts) for spans in zip(*map(tokenizer.offsets, chunk)))
-            offsets = [token for segments in rows for segment in segments for token in template.fill_offsets(segment)]
+            offsets = []
+            for spans in zip(*map(tokenizer.offsets, chunk)):
+                span_segments, _ = _truncate(spans, budget, long_texts, max_windows)
+                offsets += [token for segment in span_segments for token in template.fill_offsets(segment)]
             part = replace(part, offsets=np.array(offsets, np.int32).reshape(-1, 3))
         parts.append(part)
     return Examples.concatenate(parts)

@@ -17,6 +17,7 @@ from pipetune.model import mean_pooling, partial
 from pipetune.model.blocks import Block, parameters_of
 from pipetune.model.families import EncoderConfig
 from pipetune.model.weights import InitialWeights, SafetensorsStore, Tensors, TensorStore, comparable_name, save_tensors
+from pipetune.options.migrations import migrated_model_config
 from pipetune.options.training import ENCODER_TASKS, Options, Pooling
 from pipetune.utilities import hub
 from pipetune.utilities.arithmetic import round_up
@@ -104,9 +105,7 @@ class Pretrained:
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         if self._source:
-            config = self._source.config()
-            if (config.get(SETTINGS_KEY) or {}).get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-                raise UserError(f"{self.name} was saved by a newer pipetune. Upgrade pipetune to open it.")
+            config = migrated_model_config(self._source.config(), self.name)
             if self._added_tensors(self._source):
                 config.update(mean_pooling.layer_count(EncoderConfig.from_config(config, self.name), -1))
             return config
@@ -172,7 +171,7 @@ class Pretrained:
     def head_config(self) -> Mapping[str, Any]:
         """The config that was saved with the weights, and so describes their head."""
         if isinstance(self._saved, ModelSource) and self._saved.find("config.json"):
-            return self._saved.config()
+            return migrated_model_config(self._saved.config(), self._saved.name)
         return {} if self._saved else self.config
 
     def has_head_for(self, purpose: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Iterable, Mapping, Sequence
 import yaml
 
 from pipetune.options.aliases import translate_keys
-from pipetune.options.migrations import with_earlier_defaults
+from pipetune.options.migrations import migrated_config
 from pipetune.options.roles import INPUT_PATHS, names_where
 from pipetune.options.training import Phase
 from pipetune.utilities import nested
@@ -165,11 +165,8 @@ def _expand_dotted_keys(values: Mapping[str, Any], source: Path) -> dict[str, An
     return result
 
 
-def read_config(path: Path, extended_by: Iterable[Path] = ()) -> dict[str, Any]:
-    """The options that `path` sets, on top of those of the config that it `extends`."""
-    chain = [*extended_by, path.resolve()]
-    if chain[-1] in chain[:-1]:
-        raise UserError(f"Configs extend each other in a circle: {' -> '.join(map(str, chain))}. Remove one `extends`.")
+def parse_config(path: Path) -> dict[str, Any]:
+    """Returns the values of one file, as they are written."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over {MAX_BYTES // 2**20} MB, too large for a config. Is it a data file?")
@@ -180,7 +177,15 @@ def read_config(path: Path, extended_by: Iterable[Path] = ()) -> dict[str, Any]:
     values = parse(text, str(path))
     if not isinstance(values, (dict, type(None))):
         raise UserError(f"{path} must hold options as `name: value` lines. For a data file, use --data.train-file.")
-    values = with_earlier_defaults(_expand_dotted_keys(values or {}, path))
+    return _expand_dotted_keys(values or {}, path)
+
+
+def read_config(path: Path, extended_by: Iterable[Path] = ()) -> dict[str, Any]:
+    """The options that `path` sets, on top of those of the config that it `extends`."""
+    chain = [*extended_by, path.resolve()]
+    if chain[-1] in chain[:-1]:
+        raise UserError(f"Configs extend each other in a circle: {' -> '.join(map(str, chain))}. Remove one `extends`.")
+    values = migrated_config(parse_config(path), str(path))
     parent = values.pop("extends", None)
     values = anchor_paths(translate_keys(values), path.parent)
     if parent is None:

@@ -53,6 +53,7 @@ class LoadOptions(_Model):
 
     max_seq_length: Optional[PositiveInt] = Recipe(None, "Tokens per example. Unset: as in training.")
     long_texts: Optional[LongTexts] = Table(None, "Unset: as in training.")
+    max_windows: Optional[PositiveInt] = Recipe(None, "Unset: as in training.", tasks=["classification"])
     ranker: Optional[RankerName] = Ranking(None, "Checked against the model, which knows its own head.")
     backend: Literal["auto", BackendName] = Layout("auto", "Where to run.")
     precision: Literal["auto", Precision] = Layout("auto", "As for train.")

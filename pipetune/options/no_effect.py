@@ -51,6 +51,8 @@ def _overruled(options: Options, precision: str) -> Iterator[tuple[str, Iterable
         yield f"the data is {data}", names_where(lambda role: role.source == "files")
     if not options.lora.rank:
         yield "lora.rank is unset", ["lora.alpha"]
+    if options.long_texts not in (None, "windows"):
+        yield f"long_texts is {options.long_texts}", ["max_windows"]
     if options.generated_dataset:
         yield "generated_dataset is on", ["dataset_dir"]
     if options.total_num_train_samples:
@@ -65,7 +67,7 @@ def _overruled(options: Options, precision: str) -> Iterator[tuple[str, Iterable
     if precision != "float16":
         yield f"the precision is {precision}", ["enable_stochastic_rounding"]
     if options.validation.every == "end":
-        yield "validation.every is end", ["validation.patience", "validation.metric"]
+        yield "validation.every is end", ["validation.patience", "validation.metric", "validation.export"]
 
 
 def _reasons(options: Options, backend: str, precision: str) -> Iterator[tuple[str, Iterable[str]]]:

@@ -161,7 +161,7 @@ class DataOptions(FileFormatOptions):
     problem: Optional[Problem] = Recipe(None, "The kind of labels. Unset: inferred and printed.", tasks=CLASSIFICATION)
     positive_class: Optional[str] = Recipe(
         None,
-        "Of two classes, the one that F1 and a submission mean. Unset: by the names, and printed.",
+        "Of two classes, the one that F1 and a submission mean. Unset: by their names and counts, and printed.",
         tasks=CLASSIFICATION,
         source="any",
     )
@@ -219,7 +219,9 @@ class GlobalBatchOptions(Section):
     """How many examples make an update, which is recipe, and how they are divided up, which is layout."""
 
     size: Optional[PositiveInt] = Recipe(
-        None, "Examples per update. Unset: micro batch x replicas x accumulation, or 32 if neither of those is set."
+        None,
+        "Examples per update. Unset: micro batch x replicas x accumulation, or 32 if neither of those is set; fewer "
+        "for a small set of tags or answers.",
     )
     micro_batch_size: Optional[PositiveInt] = Layout(None, "Rows per micro-batch; a packed row holds several examples.")
     replicas: Optional[PositiveInt] = Layout(None, "Copies of the pipeline that share an update.")
@@ -241,12 +243,14 @@ class LearningRateOptions(Section):
         Recipe("up_down", "The shape of the schedule.")
     )
     max_learning_rate: Optional[PositiveFloat] = Recipe(
-        None, "The peak rate. Unset: chosen from the model's width, and higher with LoRA; 3e-4 for T5."
+        None,
+        "The peak rate. Unset: chosen from the model's width, and higher with LoRA or for a small set of tags or "
+        "answers; 3e-4 for T5.",
     )
     head_learning_rate: Optional[PositiveFloat] = Recipe(
         None,
-        "The peak rate of the pooler and head. Unset: max_learning_rate, times 10 if that is an encoder's default; "
-        "0.01 from priors with mean pooling.",
+        "The peak rate of the pooler and head. Unset: on your own data, up to 10 times an encoder's "
+        "max_learning_rate; 0.01 from priors with mean pooling.",
     )
     warmup_frac: float = Recipe(0.1, "The share of updates over which the rate rises.", ge=0, le=1)
     warmup_updates: Optional[NonNegativeInt] = Recipe(None, "Their number, in place of warmup_frac.")
@@ -306,6 +310,9 @@ class ValidationOptions(Section):
         "epoch", "Validate each epoch, each N updates, or once."
     )
     metric: Optional[str] = Recipe(None, "The score that picks the model to export. Unset: the task's first.")
+    export: Optional[Literal["best", "last"]] = Recipe(
+        None, "The weights to export. Unset: the best, unless the validation rows cannot tell which those are."
+    )
     patience: Optional[PositiveInt] = Recipe(None, "Stop after this many validations without a better score.")
 
 
@@ -361,9 +368,13 @@ class Options(Section):
     max_seq_length: Optional[PositiveInt] = Recipe(
         None, "Tokens per example. Unset: the model's limit; 512 for T5, at most 512 for tags and 384 for answers."
     )
-    long_texts: LongTexts = Table(
-        "head",
-        "What to keep of a longer text: its start, both ends, or all of it in windows whose logits are averaged.",
+    long_texts: Optional[LongTexts] = Table(
+        None,
+        "What to keep of a longer text: its start, both ends, or all of it in windows whose logits are averaged. "
+        "Unset: windows for a classifier of your own texts, unless you lower max_seq_length; otherwise head.",
+    )
+    max_windows: Optional[PositiveInt] = Recipe(
+        None, "Read at most so many windows, and of a pair only of the longer text. Unset: all.", tasks=CLASSIFICATION
     )
     pooling: Optional[Pooling] = Recipe(
         None,
@@ -374,7 +385,7 @@ class Options(Section):
         None,
         "A new head starts at random, from how common each answer is, or as a linear probe of the encoder. Unset: "
         "by the model and the labels.",
-        tasks=CLASSIFICATION,
+        tasks=[*CLASSIFICATION, "token_classification"],
     )
     freeze_layers: Optional[NonNegativeInt] = Training(
         None, "Freeze the embeddings and this many blocks above them.", tasks=ENCODER_TASKS
@@ -539,11 +550,3 @@ class Options(Section):
     def uses_own_data(self) -> bool:
         data = self.data
         return bool(data.train_file or data.validation_file or data.test_file or data.hub_dataset)
-
-    @property
-    def exports_best(self) -> bool:
-        """Or else the last weights: the few rows that are held out of a small set could only choose by luck."""
-        validation = self.validation
-        is_asked_for = bool(validation.metric or validation.patience)
-        refits = self.data.train_on_held_out and self.task == "classification" and self.uses_own_data
-        return validation.every != "end" and (is_asked_for or not refits)

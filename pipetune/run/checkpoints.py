@@ -30,6 +30,7 @@ from pipetune.utilities.writing import FORMAT_VERSION, PARTIAL_SUFFIX, remove_fo
 log = logging.getLogger(__name__)
 
 _STATE = "state.json"
+_OUTCOMES = "validation_outcomes.npz"
 _AS_TRAINED = "as_trained"  # the weights that model.safetensors holds in another form
 
 
@@ -87,7 +88,18 @@ class Checkpoint:
 
     @property
     def trainer_state(self) -> TrainerState:
-        return TrainerState(**self.state["progress"])
+        state = TrainerState(**self.state["progress"])
+        if self.state["format_version"] == 1:
+            state.lacks_outcomes = state.best_update is not None
+        return state
+
+    @property
+    def validation_outcomes(self) -> dict[int, np.ndarray]:
+        """Returns the outcomes that cross-fitting had kept, by update."""
+        if _OUTCOMES not in self.state["files"]:
+            return {}
+        with np.load(self.folder / _OUTCOMES) as stored:
+            return {int(update): outcomes for update, outcomes in stored.items()}
 
     @property
     def is_partial(self) -> bool:
@@ -146,7 +158,8 @@ class CheckpointManager:
             _tensor_file(folder, TRAINED_PART), (each for each in engine.tensors(WEIGHTS) if each[0] in trained)
         )
 
-    def save(self, engine: Engine, trainer_state: TrainerState) -> None:
+    def save(self, engine: Engine, trainer_state: TrainerState, outcomes: Mapping[int, np.ndarray]) -> None:
+        """`outcomes` are those of the validations that cross-fitting needs, by update."""
         task, moments = self._setup.task, self._setup.options.optimizer_opts.moment_names
         with whole_folder(self.path(trainer_state.update)) as folder, ThreadPoolExecutor(1 + len(moments)) as threads:
             # Side by side, since filling the page cache and checksums each keep a core busy.
@@ -160,7 +173,9 @@ class CheckpointManager:
                 save_tensors(_tensor_file(folder, _AS_TRAINED), as_trained)
             for future in saving:
                 future.result()
-            files = sorted(folder.glob("*.safetensors"))
+            if outcomes:
+                np.savez(folder / _OUTCOMES, **{str(update): each for update, each in outcomes.items()})  # type: ignore[arg-type]
+            files = sorted([*folder.glob("*.safetensors"), *folder.glob(_OUTCOMES)])
             state = {
                 "format_version": FORMAT_VERSION,
                 "progress": asdict(trainer_state),

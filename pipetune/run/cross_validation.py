@@ -47,6 +47,12 @@ def check(setup: Setup) -> None:
         )
 
 
+def check_same_data(setup: Setup, folder: RunFolder) -> None:
+    """Checks a resumed cross-validation, whose folds come before its first checkpoint."""
+    if is_wanted(setup) and folder.folds_data.exists():
+        resuming.check_same_data(setup, read_json(folder.folds_data))
+
+
 def describe(setup: Setup) -> None:
     if setup.task.folds is None or not is_wanted(setup):
         return
@@ -65,8 +71,15 @@ def _fold_options(options: Options, folder: RunFolder, number: int) -> Options:
         "save_ckpt_path": str(folder.checkpoints(options)) if options.save_ckpt_path else None,
         "enable_wandb": False,  # a sweep, WANDB_RUN_ID and a run that the user has open each expect one run
         **dict.fromkeys(names_where(lambda role: "enable_wandb" in role.needs)),
+        "wandb_log_texts": False,
     }
     return replaced(options, changes)
+
+
+def _held_out_scores(results: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a fold's scores, without the rows that the starting model had learnt."""
+    unseen = results.get("unseen", {}).get("test", {})
+    return unseen if unseen.get("rows") else results["test"]
 
 
 def _summary(tests: Sequence[Mapping[str, Any]], metric_names: Sequence[str]) -> dict[str, Any]:
@@ -109,8 +122,6 @@ def run_folds(setup: Setup, folder: RunFolder, train: Callable[[Options], Mappin
     """Trains the folds that have not finished, and returns what they add to the run's results.json."""
     if setup.task.folds is None or not is_wanted(setup):
         return {}
-    if folder.folds_data.exists():
-        resuming.check_same_data(setup, read_json(folder.folds_data))
     write_json(folder.folds_data, setup.task.fingerprint())
     describe(setup)
     count, results = int(setup.task.folds.max()), []
@@ -122,7 +133,7 @@ def run_folds(setup: Setup, folder: RunFolder, train: Callable[[Options], Mappin
         if results[-1]["finished"]:
             remove_folder(fold.checkpoints(options))  # several times the model's size, and only a resume needs them
     _write_out_of_fold(folder, setup.task.folds)
-    summary = _summary([fold_results["test"] for fold_results in results], setup.task.metric_names)
+    summary = _summary(list(map(_held_out_scores, results)), setup.task.metric_names)
     log.info("\nThe folds are done. Training on all rows")
     if all(fold_results["finished"] for fold_results in results):
         return {"cross_validation": summary}

@@ -17,7 +17,9 @@ from pipetune.report.model_card import model_card
 from pipetune.report.page import RunSummary, write_report
 from pipetune.run import verdict
 from pipetune.run.checkpoints import Checkpoint, CheckpointManager, DamagedCheckpoint
+from pipetune.run.cross_fitting import CrossFitter
 from pipetune.run.folder import RunFolder
+from pipetune.run.score_sheet import ScoreSheet
 from pipetune.run.setup import Setup, host_engine
 from pipetune.run.state import TrainerState
 from pipetune.tasks.task import Evaluation
@@ -27,21 +29,29 @@ from pipetune.utilities.writing import FORMAT_VERSION, to_json, whole_file, whol
 log = logging.getLogger(__name__)
 
 _SAMPLED_UPDATES = 30
-_CHOSE_THE_WEIGHTS = "These rows chose the best of several weights, so their scores are a little optimistic."
+_CHOSE_THE_WEIGHTS = "These rows chose the best of several weights, so their scores are optimistic."
 
 
 def _load_best(
-    setup: Setup, engine: Engine, folder: RunFolder, state: TrainerState, validations: dict[int, Evaluation]
+    setup: Setup,
+    engine: Engine,
+    folder: RunFolder,
+    state: TrainerState,
+    validations: dict[int, Evaluation],
+    cross_fitter: CrossFitter | None,
 ) -> int:
     """Puts the weights to export into the engine, and returns their update."""
-    best = state.best_update
-    if best is None or best == state.update:
+    if not setup.exports_best or state.best_update in (None, state.update):
         return state.update
     if state.update not in validations:  # stopped between two validations
-        validations[state.update] = setup.task.evaluate("validation", engine)
-    if state.improves(setup.leading_metric, validations[state.update].metrics[setup.leading_metric]):
-        return state.update
-    if not setup.cluster.is_chief:  # it may not see the run folder, and what it scores is not kept
+        last = setup.task.evaluate("validation", engine)
+        validations[state.update] = last
+        state.record_validation(setup.leading_metric, last.metrics)
+        if cross_fitter and last.outcomes is not None:
+            cross_fitter.add(state.update, last.outcomes)
+    best = state.best_update
+    assert best is not None
+    if best == state.update or not setup.cluster.is_chief:  # other workers may not see the run folder
         return best
     try:
         checkpoint = Checkpoint.open(CheckpointManager(folder, setup).path(best))
@@ -101,6 +111,7 @@ def finish(
     state: TrainerState,
     validations: dict[int, Evaluation],
     restored_update: int | None,
+    cross_fitter: CrossFitter | None,
     fold_results: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, Any], dict[str, ErrorAnalysis], Findings]:
     """The content of results.json, each split's analysis, and what else the task has found.
@@ -109,28 +120,39 @@ def finish(
     """
     task, plan = setup.task, setup.plan
     if restored_update is None:
-        update = _load_best(setup, engine, folder, state, validations)
+        update = _load_best(setup, engine, folder, state, validations, cross_fitter)
     else:
         update = restored_update
         log.info("A callback set the weights when training ended; those are scored and exported")
-    validation = None
+    as_trained = None
     if "validation" in task.splits:
-        validation = validations.get(update) or task.evaluate("validation", engine)
-    validation, findings = task.after_training(engine, validation, host_engine)
-    records = _records(folder) if setup.cluster.is_chief else []
-    if setup.options.exports_best and sum(f"val_{setup.leading_metric}" in record for record in records) > 1:
-        findings.notes.setdefault("validation", []).insert(0, _CHOSE_THE_WEIGHTS)
+        as_trained = validations.get(update) or task.evaluate("validation", engine)
+    validation, findings = task.after_training(engine, as_trained, host_engine)
     evaluations = {
         split: validation if validation and split == "validation" else task.evaluate(split, engine)
         for split in task.splits
     }
     analyses = {split: task.analyse(split, evaluation) for split, evaluation in evaluations.items()}
+
+    sheet = ScoreSheet(task, setup.leading_metric, findings.notes)
+    for split, evaluation in evaluations.items():
+        outcomes = None
+        if split == "validation" and cross_fitter and as_trained and as_trained.outcomes is not None:
+            has_chosen = setup.exports_best and state.candidates + state.lacks_outcomes > 1
+            can_undo = restored_update is None and cross_fitter.is_possible and not state.lacks_outcomes
+            chose_weights = has_chosen and can_undo and update == state.best_update
+            outcomes = cross_fitter.cross_fitted(as_trained.outcomes, chose_weights=chose_weights)
+            if restored_update is not None or (has_chosen and not can_undo):
+                sheet.note(split, _CHOSE_THE_WEIGHTS)
+        sheet.add(split, evaluation, analyses[split], outcomes)
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "finished": state.stopped_early or state.update == len(setup.order),
+        **verdict.judgement(setup, sheet),
         "train": _training_results(state, update),
-        **{split: {"rows": each.rows, **each.metrics, **each.details} for split, each in evaluations.items()},
-        **verdict.comparisons(analyses, findings),
+        **sheet.results(),
+        **findings.recorded,
+        "data_digest": task.split_record.data_digest,
         **(fold_results or {}),
     }
     results = json.loads(to_json(results))
@@ -147,7 +169,7 @@ def finish(
         doubtful_rows=findings.tables,
         defeats=verdict.defeats(results, task.metric_names[0]),
         metric_names=task.metric_names,
-        records=records,
+        records=_records(folder),
         epoch_sizes=[sampler.epoch_size for sampler in task.samplers],
         token_lengths=task.token_lengths,
         layout=plan.headline,

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from pipetune.data_utils.tokenizer import Tokenizer
-from pipetune.options.config_files import anchor_paths, overlay, read_config
+from pipetune.options.config_files import anchor_paths, overlay, parse_config, read_config
 from pipetune.options.fields import leaves
 from pipetune.options.loading import validate
+from pipetune.options.migrations import config_version, migrated_model_config
 from pipetune.options.roles import FIXED_ON_RESUME, layout_options
 from pipetune.options.training import Options
 from pipetune.run.checkpoints import Checkpoint
@@ -37,6 +38,12 @@ def stored_options(given: Options) -> Options:
     return validate(Options, read_config(folder.config), str(folder.config))
 
 
+def stored_version(options: Options) -> int:
+    """Returns the format of the run to resume."""
+    path = RunFolder(str(options.resume)).config
+    return config_version(parse_config(path), str(path))
+
+
 def stored_model(options: Options) -> tuple[Tokenizer, Mapping[str, Any]] | None:
     """A run keeps the tokens, columns and labels that it began with, though our way of choosing them may change."""
     checkpoints = RunFolder(str(options.resume)).checkpoints(options)
@@ -44,7 +51,7 @@ def stored_model(options: Options) -> tuple[Tokenizer, Mapping[str, Any]] | None
         with contextlib.suppress(UserError):
             if all((folder / name).is_file() for name in ("config.json", "tokenizer_config.json")):
                 source = ModelSource(str(folder))
-                return Tokenizer(source), source.config()
+                return Tokenizer(source), migrated_model_config(source.config(), source.name)
     return None
 
 

@@ -17,6 +17,7 @@ from pipetune.backends.engine import Engine, InferenceEngine, Job
 from pipetune.backends.plan import Plan, Workload
 from pipetune.backends.registry import BACKENDS, select_backend
 from pipetune.data_utils.batches import Collator, TrainingFeed
+from pipetune.data_utils.history import History
 from pipetune.data_utils.order import Order, PhaseOrder
 from pipetune.data_utils.tokenizer import Tokenizer
 from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
@@ -26,22 +27,27 @@ from pipetune.model.blocks import frozen_parameters, model_width, parameter_coun
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.config_files import anchor_paths
+from pipetune.options.fields import ROW_TASKS, flag
 from pipetune.options.loading import replaced
+from pipetune.options.migrations import VERSION_KEY
 from pipetune.options.no_effect import effective_values, no_effect_notes
 from pipetune.options.roles import names_test_input
 from pipetune.options.training import ENCODER_TASKS, Options
 from pipetune.run.folder import RunFolder
+from pipetune.run.split_files import read_history
 from pipetune.tasks.registry import TASKS, with_recognised_task
 from pipetune.tasks.task import DataAccess, Evaluator, Task
 from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import counted
+from pipetune.utilities.writing import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_UPDATES = 3, 10, 500
 _DEFAULT_HEAD_FACTOR = 10
 _RATES = "optimizer_opts.learning_rate"
+_OF_ROW_TASKS = ("folds", "fold", "later_phases", "keep_columns")
 
 
 def default_learning_rate(width: int) -> float:
@@ -54,20 +60,44 @@ def _default_lora_rate(width: int) -> float:
     return float(f"{min(1e-3, _DEFAULT_HEAD_FACTOR * default_learning_rate(width)):.2g}")
 
 
+def _default_head_rate(options: Options, peak: float, width: int) -> float:
+    """A new head learns ten times as fast as the encoder, up to ten times the encoder's default rate.
+
+    Benchmarks keep their published recipes, which have one rate. An adapter starts from zero, as the head does.
+    """
+    is_benchmark = not (options.uses_own_data or options.task == "ranking")
+    if is_benchmark or options.lora.rank or options.task not in ENCODER_TASKS:
+        return peak
+    raised = _DEFAULT_HEAD_FACTOR * min(peak, default_learning_rate(width))
+    return max(peak, float(f"{raised:.2g}"))
+
+
+def _exported_weights(options: Options, task: Task) -> str:
+    """Returns `validation.export`. Early stopping, or another metric than the usual one, asks for the best."""
+    validation = options.validation
+    asks_for_best = validation.patience or validation.metric not in (None, task.metric_names[0])
+    return "last" if task.why_last_weights and not asks_for_best else "best"
+
+
 def _resolve(options: Options, task: Task, pretrained: Pretrained, from_environment: Mapping[str, Any]) -> Options:
     """Fills in what was left to us, so that config.yml repeats the run even if our defaults change."""
-    size = options.global_batch.examples_per_update
-    chosen = {**from_environment, **task.resolved_options, **pretrained.pinned_names, "global_batch.size": size}
+    chosen = {**from_environment, **task.resolved_options, **pretrained.pinned_names}
+    size = chosen.setdefault("global_batch.size", options.global_batch.examples_per_update)
     if options.do_training:
         rates = options.optimizer_opts.learning_rate
-        set_peak = chosen.get(f"{_RATES}.max_learning_rate", rates.max_learning_rate)
+        width = model_width(task.workload.blocks)
+        peak = chosen.get(f"{_RATES}.max_learning_rate", rates.max_learning_rate)
         if options.lora.rank and options.task in ENCODER_TASKS:
             chosen["lora.alpha"] = options.lora.scaled_by
-            set_peak = set_peak or _default_lora_rate(model_width(task.workload.blocks))
-        peak = set_peak or default_learning_rate(model_width(task.workload.blocks))
-        set_head = chosen.get(f"{_RATES}.head_learning_rate", rates.head_learning_rate)
-        head = set_head or set_peak or float(f"{peak * _DEFAULT_HEAD_FACTOR:.2g}")
-        chosen[_RATES] = {"max_learning_rate": peak, "head_learning_rate": head}
+            peak = peak or _default_lora_rate(width)
+        peak = peak or default_learning_rate(width)
+        head = chosen.get(f"{_RATES}.head_learning_rate", rates.head_learning_rate)
+        chosen[_RATES] = {
+            "max_learning_rate": peak,
+            "head_learning_rate": head or _default_head_rate(options, peak, width),
+        }
+    if options.do_training and options.do_validation and options.validation.every != "end":
+        chosen["validation.export"] = options.validation.export or _exported_weights(options, task)
     if task.samplers and not (options.num_epochs or chosen.get("num_epochs") or options.total_num_train_samples):
         enough = math.ceil(_ENOUGH_UPDATES / math.ceil(task.samplers[0].epoch_size / size))
         chosen["num_epochs"] = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, enough))
@@ -97,7 +127,8 @@ class Setup:
     backend: Backend
     plan: Plan
     cluster: Cluster
-    notes: list[str]  # of options without effect
+    notes: list[str]  # of options without effect, and of the choice of weights
+    history: History
 
     @property
     def feed(self) -> TrainingFeed:
@@ -107,13 +138,19 @@ class Setup:
     def leading_metric(self) -> str:
         return self.options.validation.metric or self.task.metric_names[0]
 
+    @property
+    def exports_best(self) -> bool:
+        """Whether the validation rows choose the weights to export. Otherwise those are the last."""
+        return self.options.validation.every != "end" and self.options.validation.export == "best"
+
     @cached_property
     def config(self) -> dict[str, Any]:
         """The content of config.yml."""
         values = anchor_paths(effective_values(self.options, self.backend.name, self.plan.precision), Path.cwd())
         if self.options.save_ckpt_path:
             values["save_ckpt_path"] = os.path.abspath(os.path.expanduser(self.options.save_ckpt_path))
-        return {name: value for name, value in values.items() if name not in ("run_dir", "resume")}
+        values = {name: value for name, value in values.items() if name not in ("run_dir", "resume")}
+        return {VERSION_KEY: FORMAT_VERSION, **values}
 
     def describe(self) -> None:
         """Logs the model, the data, the recipe and the layout."""
@@ -172,6 +209,12 @@ def _check_before_work(options: Options, evaluator: Evaluator | None, cluster: C
         RunFolder(options.run_dir).check_unused()
     if not (options.do_training or options.do_validation or options.do_test or names_test_input(options)):
         raise UserError("do_training, do_validation and do_test are all off, so there is nothing to do. Turn one on.")
+    unsupported = [flag(name) for name in _OF_ROW_TASKS if getattr(options, name) and options.task not in ROW_TASKS]
+    if unsupported:
+        raise UserError(
+            f"The task {options.task} does not have {', '.join(unsupported)}; only {' and '.join(ROW_TASKS)} do. "
+            "Leave that out."
+        )
     if options.enable_tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UserError("--enable-tensorboard needs TensorBoard. Install it with `pip install tensorboard`.")
     if evaluator and not TASKS[options.task].takes_evaluator:
@@ -188,11 +231,14 @@ def _data_access(options: Options, backend: Backend) -> DataAccess:
 
 
 def set_up(
-    given: Options, evaluator: Evaluator | None = None, resumed: tuple[Tokenizer, Mapping[str, Any]] | None = None
+    given: Options,
+    evaluator: Evaluator | None = None,
+    resumed: tuple[Tokenizer, Mapping[str, Any]] | None = None,
+    resumed_version: int | None = None,
 ) -> Setup:
     """Reads the data, resolves the options and plans the layout. Nothing later changes an option.
 
-    `resumed` has the tokenizer and the config of a checkpoint.
+    `resumed` has the tokenizer and the config of a checkpoint, and `resumed_version` is the format of its run.
     """
     given = with_recognised_task(given)
     backend = select_backend(given)
@@ -206,7 +252,8 @@ def set_up(
     pretrained = Pretrained(given, kind.default_model, GraphcoreCheckpoint, as_trained=True)
     if resumed:
         pretrained.tokenizer, pretrained.resumed_config = resumed
-    task = kind.training(given, pretrained, _data_access(given, backend), **extras)
+    history = read_history(given, resumed_version)
+    task = kind.training(given, pretrained, _data_access(given, backend), history, **extras)
     metric = given.validation.metric
     if metric and metric not in task.metric_names:
         raise UserError(
@@ -220,4 +267,6 @@ def set_up(
     workload = replace(task.workload, feed=feed if len(order) else None)
     plan = backend.plan(options, workload, cluster)
     notes = no_effect_notes(given, backend.name, plan.precision)
-    return Setup(options, pretrained.name, task, order, workload, backend, plan, cluster, notes)
+    if options.validation.export == "last" and not given.validation.export:
+        notes.append(f"The last weights will be exported, since {task.why_last_weights} (--validation.export)")
+    return Setup(options, pretrained.name, task, order, workload, backend, plan, cluster, notes, history)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Mapping
 
 from pipetune.keras_extensions.outfeed import UpdateReport
-from pipetune.tasks.task import LOWER_IS_BETTER
+from pipetune.run.cross_fitting import Merit
 from pipetune.utilities.errors import TrainingError
 
 _MOST_BAD_LOSSES = 5
@@ -27,7 +27,10 @@ class TrainerState:
     timed_seconds: float = 0.0
     best_update: int | None = None
     best_score: float | None = None
-    validations_since_best: int = 0
+    best_loss: float | None = None
+    validations_since_best: int = 0  # since the score last rose
+    candidates: int = 0  # the validations that the best was chosen from
+    lacks_outcomes: bool = False  # whether some of those came before format 2, which keeps what cross-fitting needs
     stopped_early: bool = False
     phase_scores: list[dict[str, Any]] = field(default_factory=list)  # at the end of each phase
     metrics_bytes: int = 0  # the length of metrics.jsonl
@@ -54,17 +57,23 @@ class TrainerState:
             f"Lower --lr, check the labels for huge values{in_half}."
         )
 
-    def improves(self, metric: str, score: float) -> bool:
-        """A tie is no improvement. While no score is defined, the latest model counts as the best."""
-        if self.best_score is None:
-            return True
-        return score < self.best_score if metric in LOWER_IS_BETTER else score > self.best_score
+    def _best_merit(self, metric: str) -> Merit:
+        return Merit.of(metric, {"loss": self.best_loss, metric: self.best_score})
 
-    def record_validation(self, metric: str, score: float) -> bool:
-        """Whether this is the best model so far."""
-        if not self.improves(metric, score):
-            self.validations_since_best += 1
+    def record_validation(self, metric: str, scores: Mapping[str, float]) -> bool:
+        """Returns whether this is the best model so far. A tie goes to the lower loss, and then to the later model."""
+        merit = Merit.of(metric, scores)
+        best = self._best_merit(metric)
+        has_risen = merit.score > best.score or self.best_score is None
+        self.validations_since_best = 0 if has_risen else self.validations_since_best + 1
+        self.candidates += 1
+        if merit < best:
             return False
-        self.best_update, self.validations_since_best = self.update, 0
-        self.best_score = score if math.isfinite(score) else None
+        self.best_update = self.update
+        self.best_score = _if_finite(scores.get(metric))
+        self.best_loss = _if_finite(scores.get("loss"))
         return True
+
+
+def _if_finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -11,7 +11,7 @@ import numpy as np
 from pipetune.data_utils.formats.in_memory import with_copies_named
 from pipetune.options.config_files import parse_yaml
 from pipetune.options.loading import validate
-from pipetune.options.migrations import with_earlier_defaults
+from pipetune.options.migrations import migrated_config
 from pipetune.options.no_effect import effective_values
 from pipetune.options.roles import names_where
 from pipetune.options.training import Options
@@ -65,7 +65,7 @@ def _read_options(folder: RunFolder) -> tuple[Options, list[str]]:
     stored = parse_yaml(folder.config.read_text(encoding="utf-8", errors="replace"), str(folder.config))
     if not (isinstance(stored, dict) and "task" in stored and "seed" in stored):
         raise UserError(f"{folder.config} was not written by a run. Give folders that `pipetune train` made.")
-    options = validate(Options, with_earlier_defaults(with_copies_named(stored, folder.path)), str(folder.config))
+    options = validate(Options, migrated_config(with_copies_named(stored, folder.path)), str(folder.config))
     written_today = effective_values(options, "cpu", "float32")
     absent = [name for name in _RECIPE if nested.get(stored, name) is nested.MISSING]
     return options, [name for name in absent if nested.get(written_today, name) is not nested.MISSING]

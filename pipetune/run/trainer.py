@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import threading
 import time
 from dataclasses import dataclass, field
@@ -18,12 +17,14 @@ from pipetune.keras_extensions.callbacks.stock import restores_weights
 from pipetune.keras_extensions.outfeed import UpdateReport
 from pipetune.model.weights import checksum_of
 from pipetune.run.checkpoints import CheckpointManager
+from pipetune.run.cross_fitting import CrossFitter
 from pipetune.run.folder import RunFolder
 from pipetune.run.setup import Setup
 from pipetune.run.state import TrainerState
 from pipetune.tasks.task import Evaluation
 from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import WorkerLost
+from pipetune.utilities.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +62,14 @@ class _Sums:
 class Trainer:
     """Lets an engine make the updates. Between its executions, it logs, validates, saves and decides when to stop."""
 
-    def __init__(self, setup: Setup, engine: Engine, folder: RunFolder, state: TrainerState) -> None:
+    def __init__(
+        self, setup: Setup, engine: Engine, folder: RunFolder, state: TrainerState, cross_fitter: CrossFitter | None
+    ) -> None:
+        self._cross_fitter = cross_fitter
         self._setup, self._engine, self._folder, self._state = setup, engine, folder, state
         self._options, self._order = setup.options, setup.order
+        validation = self._options.validation
+        self._chooses = setup.exports_best or bool(validation.patience and validation.every != "end")
         self._checkpoints = CheckpointManager(folder, setup)
         self._stop = min(len(self._order), self._options.stop_after_updates or len(self._order))
         self._reports: list[tuple[UpdateReport, int]] = []  # not yet logged, each with its number of examples
@@ -257,8 +263,9 @@ class Trainer:
         self._callbacks.call("on_test_begin", {})
         with self._off_the_clock():
             evaluation = setup.task.evaluate("validation", self._engine)
-        score = evaluation.metrics.get(setup.leading_metric, math.nan)
-        is_best = self._options.exports_best and state.record_validation(setup.leading_metric, score)
+            is_best = state.record_validation(setup.leading_metric, evaluation.metrics) if self._chooses else False
+            if setup.exports_best and self._cross_fitter and evaluation.outcomes is not None:
+                self._cross_fitter.add(state.update, evaluation.outcomes)
         self.validations = {update: kept for update, kept in self.validations.items() if update == state.best_update}
         self.validations[state.update] = evaluation
         position = self._order.position(state.update - 1)
@@ -273,7 +280,7 @@ class Trainer:
         if position.phase < len(self._order.phases) - 1:
             state.validations_since_best = 0  # a plateau must not cost the later phases
         elif patience and state.validations_since_best >= patience and state.update < len(self._order):
-            log.info("Stopping early: %s has not improved since update %s", setup.leading_metric, state.best_update)
+            log.info("Stopping early: %s has not improved in %s", setup.leading_metric, counted(patience, "validation"))
             state.stopped_early = True
         return is_best
 
@@ -282,5 +289,6 @@ class Trainer:
         if self._setup.cluster.is_chief:
             with self._off_the_clock():
                 self._state.metrics_bytes = self._folder.metrics.stat().st_size
-                self._checkpoints.save(self._engine, self._state)
+                outcomes = self._cross_fitter.outcomes if self._cross_fitter else {}
+                self._checkpoints.save(self._engine, self._state, outcomes)
         self._saved_at = time.perf_counter()

@@ -17,8 +17,9 @@ from pipetune.model.weights import InitialWeights, checksum_of
 from pipetune.options.loading import as_options
 from pipetune.options.roles import shared_by_workers
 from pipetune.options.training import Options
-from pipetune.run import cross_validation, resuming
+from pipetune.run import cross_validation, resuming, split_files
 from pipetune.run.checkpoints import Checkpoint, CheckpointManager, set_aside
+from pipetune.run.cross_fitting import CrossFitter
 from pipetune.run.finishing import finish
 from pipetune.run.folder import RunFolder, open_run_folder
 from pipetune.run.setup import Setup, host_engine, set_up
@@ -57,7 +58,10 @@ def train(
             if results:
                 log.info("The run in %s has already finished; its model is %s", folder.path, folder.model)
                 return {**results, "run_dir": str(folder.path)}
-        setup = set_up(given, evaluator, resuming.stored_model(given) if stored else None)
+        if stored:
+            setup = set_up(given, evaluator, resuming.stored_model(given), resuming.stored_version(given))
+        else:
+            setup = set_up(given, evaluator)
         _check_callbacks(setup, callbacks)
         cross_validation.check(setup)
         if not (given.dry_run or given.compile_only):
@@ -113,19 +117,46 @@ def _run(setup: Setup, stored: Options | None, callbacks: Sequence[Any], evaluat
                 setup = resuming.on_stored_layout(setup, start, stored)
             elif not cross_validation.is_wanted(setup):  # whose folds come before its first checkpoint
                 log.warning("%s has no whole checkpoint, so the run starts again from its beginning", folder.path)
+            cross_validation.check_same_data(setup, folder)
             set_aside(damaged if is_chief else [])
         start = start or setup.task.initial_weights()
         setup.describe()
         log.info("Run folder: %s", folder.path)
         if is_chief:
-            folder.write_config(setup.config)
+            _write_beginning(setup, folder, is_resumed=stored is not None)
         fold_results = cross_validation.run_folds(setup, folder, train_fold)
         with contextlib.closing(setup.start_engine(shared_with_callbacks=bool(callbacks))) as engine:
             state = _load(setup, engine, start)
             _check_workers_agree(setup, engine, state)
-            results = _train_and_finish(setup, engine, folder, state, callbacks, fold_results)
+            cross_fitter = _cross_fitter(setup, start)
+            results = _train_and_finish(setup, engine, folder, state, cross_fitter, callbacks, fold_results)
         cross_validation.log_results(results, folder)
     return {**results, "run_dir": str(folder.path)}
+
+
+def _write_beginning(setup: Setup, folder: RunFolder, *, is_resumed: bool) -> None:
+    """A new run begins with config.yml, which makes its folder a run's.
+
+    A resumed run writes that last, since the version that it states may promise the other files.
+    """
+    if not is_resumed:
+        folder.write_config(setup.config)
+    split_files.write_splits(folder.path, setup.history, setup.task.split_record)
+    if "validation" in setup.task.splits:
+        split_files.write_validation_texts(folder.path, setup.task.input_texts("validation"))
+    if is_resumed:
+        folder.write_config(setup.config)
+
+
+def _cross_fitter(setup: Setup, start: Checkpoint | InitialWeights) -> CrossFitter | None:
+    task = setup.task
+    if "validation" not in task.splits:
+        return None
+    cross_fitter = CrossFitter(task.scorer("validation"), setup.leading_metric, "loss" in task.metric_names)
+    earlier = start.validation_outcomes if isinstance(start, Checkpoint) else {}
+    for update in sorted(earlier):
+        cross_fitter.add(update, earlier[update])
+    return cross_fitter
 
 
 def _load(setup: Setup, engine: Engine, start: Checkpoint | InitialWeights) -> TrainerState:
@@ -165,10 +196,11 @@ def _train_and_finish(
     engine: Engine,
     folder: RunFolder,
     state: TrainerState,
+    cross_fitter: CrossFitter | None,
     users_callbacks: Sequence[Any],
     fold_results: Mapping[str, Any],
 ) -> dict[str, Any]:
-    trainer = Trainer(setup, engine, folder, state)
+    trainer = Trainer(setup, engine, folder, state, cross_fitter)
     with trainer.callbacks(users_callbacks) as callbacks:
         with stop_requests() as stop_requested:
             trainer.train(stop_requested)
@@ -176,7 +208,7 @@ def _train_and_finish(
         if stop_requested.is_set():
             raise Interrupted(f"Saved after update {state.update}. To go on: {folder.resume_command}")
         results, analyses, findings = finish(
-            setup, engine, folder, state, trainer.validations, trainer.restored_update, fold_results
+            setup, engine, folder, state, trainer.validations, trainer.restored_update, cross_fitter, fold_results
         )
         callbacks.call("on_results", results, analyses)
     engine.any_worker(False)  # no worker leaves before the chief has written everything

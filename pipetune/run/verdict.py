@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import logging
+import math
 from typing import Any, Mapping
 
 from pipetune.run.folder import RunFolder
+from pipetune.run.score_sheet import ScoreSheet
+from pipetune.run.scoring import Learning
 from pipetune.run.setup import Setup
+from pipetune.run.split_files import is_of_unknown_rows
 from pipetune.tasks.task import LOWER_IS_BETTER
 from pipetune.utilities import wording
 from pipetune.utilities.analysis import ErrorAnalysis, Findings
@@ -16,14 +20,37 @@ log = logging.getLogger(__name__)
 _ADVICE = "Try more --epochs, another --lr, or a larger --model"
 
 
-def comparisons(analyses: Mapping[str, ErrorAnalysis], findings: Findings) -> dict[str, Any]:
-    """For results.json. They stand apart from each split's scores, which are those that `evaluate` gives."""
-    parts = {
-        "baselines": {split: each.baselines for split, each in analyses.items() if each.baselines},
-        "intervals": {split: each.intervals for split, each in analyses.items() if each.intervals},
-        "notes": findings.notes,
-    }
-    return {**{name: part for name, part in parts.items() if part}, **findings.recorded}
+def _doubt_about_learning(split: str, learning: Learning) -> list[str]:
+    compared = f'{learning.metric} is {_shown(learning.score)}, and that of "{learning.trivial.name}" is'
+    compared += f" {_shown(learning.trivial.scores[learning.metric])}"
+    if learning.has_failed:
+        return [f"The model has learnt nothing. On the {split} rows its {compared}."]
+    if not learning.is_shown:
+        return [f"The {split} rows cannot show that the model has learnt anything: its {compared}."]
+    return []
+
+
+def judgement(setup: Setup, sheet: ScoreSheet) -> dict[str, Any]:
+    """Returns what results.json says first: whether the model has failed, and why its scores may not be believed."""
+    if not setup.options.do_training:
+        return {"failed": False, "warnings": []}
+    warnings = [
+        f"The model has learnt every {split} row, or its group, so those scores do not tell how it does on new rows."
+        for split, unseen in sheet.unseen.items()
+        if unseen is None
+    ]
+    if is_of_unknown_rows(setup.options):
+        warnings.append(
+            "The starting model is from a run that did not record its rows. If it has learnt some of the rows that "
+            "are scored here, these scores are too high."
+        )
+    judged = {split: unseen for split, unseen in sheet.unseen.items() if unseen}
+    if not judged:
+        no_scores = [] if sheet.unseen else ["No labelled rows were held out, so nothing tells how good the model is."]
+        return {"failed": False, "warnings": [*no_scores, *warnings]}
+    split = max(judged, key=lambda name: len(judged[name].outcomes))
+    learning = Learning.of(judged[split])
+    return {"failed": learning.has_failed, "warnings": [*_doubt_about_learning(split, learning), *warnings]}
 
 
 def defeats(results: Mapping[str, Any], metric: str) -> list[str]:
@@ -42,12 +69,18 @@ def defeats(results: Mapping[str, Any], metric: str) -> list[str]:
 
 
 def _shown(score: float | None) -> str:
-    return "undefined" if score is None else f"{score:.4f}"
+    return "undefined" if score is None or math.isnan(score) else f"{score:.4f}"
 
 
 def _log_split(setup: Setup, results: Mapping[str, Any], split: str) -> None:
     scores, metric = results[split], setup.task.metric_names[0]
     shown = [f"{name} = {_shown(scores[name])}" for name in setup.task.metric_names if name in scores]
+    unseen = results.get("unseen", {}).get(split, {})
+    if unseen.get("rows"):
+        rows = wording.counted(unseen["rows"], "row")
+        interval = unseen["intervals"].get(metric)
+        bounds = f", 95% interval {_shown(interval[0])} to {_shown(interval[1])}" if interval else ""
+        log.info("%s, not trained on (%s): %s = %s%s", split, rows, metric, _shown(unseen[metric]), bounds)
     log.info("%s (%s): %s", split, wording.counted(scores["rows"], "row"), ", ".join(shown) or "no labels")
     interval = results.get("intervals", {}).get(split, {}).get(metric)
     beside = [f"95% interval {_shown(interval[0])} to {_shown(interval[1])}"] if interval else []
@@ -71,14 +104,16 @@ def log_results(
         speed = f" at {train['examples_per_second']:.1f} examples a second" if train["examples_per_second"] else ""
         skipped = f"; {train['skipped_updates']} overflowed and were skipped" if train["skipped_updates"] else ""
         log.info("\nMade %s%s%s", wording.counted(train["updates"], "update"), speed, skipped)
+    for warning in results["warnings"] if results["finished"] else ():
+        log.warning("%s", warning)
     for split in analyses:
         _log_split(setup, results, split)
     samples = [analysis.samples for analysis in analyses.values() if analysis.samples]
     if samples:
         log.info("%s:\n%s", samples[-1].title, wording.table(samples[-1].columns, samples[-1].rows))
     lost = defeats(results, setup.task.metric_names[0])
-    if lost and results["finished"] and setup.options.do_training:
-        log.warning("%s %s.", " ".join(lost), findings.advice or _ADVICE)
+    if (lost or results["failed"]) and results["finished"] and setup.options.do_training:
+        log.warning("%s %s.", " ".join(lost) or "The run has failed.", findings.advice or _ADVICE)
     for name, table in findings.tables.items():
         if table.rows:
             log.info("%s: %s, in %s", table.title, wording.counted(len(table.rows), "row"), folder.path / name)
@@ -86,4 +121,4 @@ def log_results(
         log.info("Stopped at update %d of %d. To go on: %s", train["updates"], len(setup.order), folder.resume_command)
     log.info("Report: %s", folder.report)
     if setup.options.do_training:
-        log.info("Model:  %s", folder.model)
+        log.info("Model:  %s%s", folder.model, " (it has learnt nothing)" if results["failed"] else "")

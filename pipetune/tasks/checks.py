@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-from typing import Hashable, Iterator, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -74,23 +74,14 @@ def warn_of_cut_rows(count: int, limit: int, remedy: str) -> None:
         log.warning("%s cut at %d tokens; %s", wording.counted(count, "row was", "rows were"), limit, remedy)
 
 
-def _contents(split: Split) -> Iterator[Hashable]:
-    tokens = split.tokens
-    if tokens is not None:
-        return (tokens.segment(row, 0)[0].tobytes() for row in range(len(split)))
-    return zip(*((text.strip() for text in column) for column in split.texts))
-
-
 def shared_rows(held_out: Split, training: Sequence[Split]) -> list[tuple[int, Split, int]]:
     """(a held-out row, and the training split and row that first have its text)"""
-    contents = list(_contents(held_out))
-    wanted = set(contents)
-    first: dict[Hashable, tuple[Split, int]] = {}
+    keys = held_out.keys.texts
+    first: dict[int, tuple[Split, int]] = {}
     for split in training:
-        for row, content in enumerate(_contents(split)):
-            if content in wanted:
-                first.setdefault(content, (split, row))
-    return [(row, *first[content]) for row, content in enumerate(contents) if content in first]
+        for row in np.flatnonzero(np.isin(split.keys.texts, keys)).tolist():
+            first.setdefault(int(split.keys.texts[row]), (split, row))
+    return [(row, *first[key]) for row, key in enumerate(keys.tolist()) if key in first]
 
 
 def warn_of_shared_rows(name: str, held_out: Split, training: Sequence[Split]) -> None:
@@ -100,7 +91,9 @@ def warn_of_shared_rows(name: str, held_out: Split, training: Sequence[Split]) -
 def warn_of_shared_count(name: str, count: int, rows: int) -> None:
     if count:
         shared = f"{count:,} of the {rows:,} {name} rows"
-        log.warning("%s have the text of a training row, which flatters the score", shared)
+        log.warning(
+            "%s have the text of a training row, which flatters the score; any others are also scored alone", shared
+        )
 
 
 def check_vocabulary(token_ids: np.ndarray, vocabulary: int, source: str, model_name: str) -> None:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class TaskKind(NamedTuple):
     """How a task is trained, and how its models are applied."""
 
-    training: Callable[..., Task]  # (options, pretrained, data access), and `evaluator=` if it takes one
+    training: Callable[..., Task]  # (options, pretrained, data access, history), and `evaluator=` if it takes one
     inference: type[Inference]
     default_model: str
     takes_evaluator: bool = False

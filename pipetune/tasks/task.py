@@ -25,11 +25,13 @@ from pipetune.backends.engine import Engine, InferenceEngine, LossFunction
 from pipetune.backends.plan import Workload
 from pipetune.data_utils.batches import Collator, prediction_batches
 from pipetune.data_utils.dataset import Split
+from pipetune.data_utils.history import SplitRecord
 from pipetune.data_utils.order import Sampler
 from pipetune.model.ops import Array, Ops
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights, Tensors
 from pipetune.options.inference import EvaluateOptions, LoadOptions
+from pipetune.tasks.scorer import Scorer
 from pipetune.utilities.analysis import ErrorAnalysis, Findings
 from pipetune.utilities.errors import TrainingError
 from pipetune.utilities.writing import write_rows
@@ -55,10 +57,11 @@ LOWER_IS_BETTER = ("loss", "mse", "mae")
 class Evaluation:
     """A model's predictions for one split, and their scores."""
 
-    rows: int
+    rows: int  # those that were scored, or all if none has a label
     metrics: dict[str, float]  # empty for unlabelled rows
     outputs: Any  # in the task's own form; it gets them back for writing and analysing
     details: dict[str, Any] = field(default_factory=dict)  # for results.json alone
+    outcomes: np.ndarray | None = None  # of the labelled rows, as the task's `Scorer` takes them
 
 
 class Task(Protocol):
@@ -76,6 +79,8 @@ class Task(Protocol):
     resolved_options: dict[str, Any]  # what the task chose for options that were left unset, by dotted name
     changed_by_export: Collection[str] = ()  # tensors that a checkpoint must also keep as they are
     folds: np.ndarray | None = None  # `Dataset.folds`, if the task can be cross-validated
+    split_record: SplitRecord = SplitRecord()
+    why_last_weights: str = ""  # the reason, if the validation rows should not choose the weights to export
 
     def describe(self) -> None:
         """Logs a look at the data."""
@@ -94,12 +99,19 @@ class Task(Protocol):
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         """Predicts one of the `splits` with the engine's present weights, and scores it if it has labels."""
 
+    def scorer(self, split: str) -> Scorer:
+        """Returns the scorer of one of the `splits` that has labels."""
+
+    def input_texts(self, split: str) -> Sequence[Sequence[str]]:
+        """Returns what the model reads of one of the `splits`: one column of texts, two for pairs, or none."""
+
     def after_training(
         self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
     ) -> tuple[Evaluation | None, Findings]:
         """The engine has the weights that were chosen, and `validation` is theirs. The other splits come later.
 
-        A task may fit more to the validation rows, such as thresholds, and score them again.
+        A task may fit more to the validation rows, such as thresholds, and put it into the engine's weights. It then
+        returns the evaluation of those weights.
         """
         return validation, Findings()
 

@@ -10,7 +10,7 @@ from typing import Any, Iterable, Iterator, Sequence
 TRUNCATED = "truncated"
 
 
-def _without_column(row: dict[str, Any]) -> dict[str, Any]:
+def without_column(row: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if name != TRUNCATED}
 
 
@@ -18,7 +18,7 @@ def drop_if_unused(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Returns the rows, without their `truncated` column if it is false in all of them."""
     if any(row.get(TRUNCATED) for row in rows):
         return list(rows)
-    return [_without_column(row) for row in rows]
+    return [without_column(row) for row in rows]
 
 
 def stream_dropping_if_unused(rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -32,4 +32,4 @@ def stream_dropping_if_unused(rows: Iterable[dict[str, Any]]) -> Iterator[dict[s
                 return
             waiting.write(json.dumps(row) + "\n")
         waiting.seek(0)
-        yield from map(_without_column, map(json.loads, waiting))
+        yield from map(without_column, map(json.loads, waiting))

@@ -89,30 +89,30 @@ class ErrorAnalysis:
 
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)  # the scores of each, by its name
     resamples: Resamples | None = None
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, by metric
     confusion: tuple[Sequence[str], np.ndarray] | None = None  # names, and counts [true, predicted]
     scatter: tuple[np.ndarray, np.ndarray] | None = None  # true and predicted values
     confidence: Confidence | None = None
     tables: list[Table] = field(default_factory=list)
     samples: Table | None = None  # a few predictions for the terminal
 
-    @property
-    def intervals(self) -> dict[str, tuple[float, float]]:
-        """The central 95% of each metric over the resamples."""
-        intervals = {}
-        for name, scores in self.resamples.scores.items() if self.resamples else ():
-            values = [value for value in scores if np.isfinite(value)]
-            if values:
-                low, high = np.percentile(values, [2.5, 97.5])
-                intervals[name] = float(low), float(high)
-        return intervals
 
+def bootstrap(
+    rows: Sequence[object], groups: np.ndarray, score: Callable[[np.ndarray], Mapping[str, float]]
+) -> Resamples:
+    """Returns what `score` gives for the row numbers of groups that are drawn with replacement.
 
-def bootstrap(rows: Sequence[object], score: Callable[[np.ndarray], Mapping[str, float]]) -> Resamples:
-    """What `score` gives for row numbers drawn with replacement. `rows` are plain values, such as text and label.
-
-    Stored runs are compared resample by resample, so a change to the drawing must also change the digest.
+    `rows` are plain values, such as text and label, and `groups` numbers them from 0. Stored runs are compared resample
+    by resample, so a change to the drawing must also change the digest.
     """
+    count = int(groups.max()) + 1
+    drawing: tuple[object, ...] = (RESAMPLES, list(rows))
+    if count < len(rows):
+        drawing += (groups.tolist(),)
     random = np.random.RandomState(0)
-    samples = [score(random.randint(len(rows), size=len(rows))) for _ in range(RESAMPLES)]
-    digest = hashlib.sha256(ascii((RESAMPLES, list(rows))).encode()).hexdigest()[:16]
-    return Resamples(digest, len(rows), {name: [float(sample[name]) for sample in samples] for name in samples[0]})
+    samples = []
+    for _ in range(RESAMPLES):
+        times_drawn = np.bincount(random.randint(count, size=count), minlength=count)
+        samples.append(score(np.repeat(np.arange(len(rows)), times_drawn[groups])))
+    digest = hashlib.sha256(ascii(drawing).encode()).hexdigest()[:16]
+    return Resamples(digest, count, {name: [float(sample[name]) for sample in samples] for name in samples[0]})

@@ -37,6 +37,7 @@ class Columns:
     texts: list[int]
     labels: list[int]
     id: int | None
+    group: int | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class ColumnSpec:
     given_texts: Sequence[str] = ()
     given_labels: Sequence[str] = ()
     given_id: str | None = None
+    given_group: str | None = None  # only a training file must have it
     preferred_texts: Sequence[str] = ()
     preferred_labels: Sequence[str] = ()
     text_count: int | None = None
@@ -325,6 +327,8 @@ def choose_columns(table: Table, spec: ColumnSpec) -> Columns:
             f"{table.origin.name}: a column is named twice in {spec.text_flag} and --data.label-column. "
             f"{_list_columns(table)} Give each its own."
         )
+    group_names = [spec.given_group] if spec.given_group else []
+    groups = find_columns(table, group_names, "--data.group-column", required=spec.split == "train")[:1]
 
     spills = [column for column in range(len(table.names)) if holds_spills(table, column)]
 
@@ -332,10 +336,12 @@ def choose_columns(table: Table, spec: ColumnSpec) -> Columns:
         taken = {*texts, *labels, *ids, *spills, *also_taken}
         return [column for column in range(len(table.names)) if column not in taken]
 
-    ids = ids or _infer_id(table, free())
-    named_labels = [] if labels else table.answers or _best_named(table, free(), spec.label_tiers)
+    # A group may also be a text, as a question is for its answers. It is never taken for the labels or the ids.
+    only_groups = [column for column in groups if not is_prose(table, column)]
+    ids = ids or _infer_id(table, free(*groups))
+    named_labels = [] if labels else table.answers or _best_named(table, free(*groups), spec.label_tiers)
     is_told = bool(texts)
-    texts = texts or _infer_texts(table, free(*named_labels), spec, bool(labels or named_labels))
+    texts = texts or _infer_texts(table, free(*named_labels, *only_groups), spec, bool(labels or named_labels))
     if len(texts) != (spec.text_count or min(len(texts), 2)):
         raise UserError(
             f"{table.origin.name}: {spec.text_flag} names {counted(len(texts), 'column')}, but the model reads "
@@ -344,16 +350,16 @@ def choose_columns(table: Table, spec: ColumnSpec) -> Columns:
     if spec.labels == "ignored":
         labels = []
     elif not labels and needs_labels:
-        labels = _infer_labels(table, free(), named_labels, spec)
+        labels = _infer_labels(table, free(*groups), named_labels, spec)
         _warn_of_numbered_labels(table, labels, free())
     elif not labels and not spec.given_labels:
         labels = _best_named(table, named_labels, spec.label_tiers[:2])[:1] or table.answers[:1]
     if not labels and spec.labels == "optional":
-        labels = _holding_classes(table, free(), spec)
+        labels = _holding_classes(table, free(*groups), spec)
     if not spec.preferred_texts:
-        unused = sorted({*free(), *spills} - {*texts, *labels, *ids})
+        unused = sorted({*free(), *spills} - {*texts, *labels, *ids, *groups})
         announce_unused(table, unused, spec.text_flag, is_told=is_told)
-    return Columns(texts, labels, ids[0] if ids else None)
+    return Columns(texts, labels, ids[0] if ids else None, groups[0] if groups else None)
 
 
 def describe_columns(table: Table, columns: Columns) -> str:

@@ -64,6 +64,11 @@ class NameMatcher:
         self._loose = defaultdict(list)
         for index, name in enumerate(names):
             self._loose[self._loose_key(name)].append(index)
+        # The fields of a JSON object are read as columns such as `label.spam`, of which a file may say just `spam`.
+        parents = {name.rpartition(".")[0] for name in names}
+        if len(names) > 1 and len(parents) == 1 and parents.pop().isidentifier():
+            for index, name in enumerate(names):
+                self._loose[self._loose_key(name.rpartition(".")[2])].append(index)
         # A file may give the number of an output, unless the names are numbers themselves.
         are_numbers = any(as_number(name) is not None for name in names)
         self.positions = {} if are_numbers else {str(index): index for index in range(len(names))}

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipetune.data_utils.dataset import LabelSpace, Rows, Split
 from pipetune.data_utils.labels import problems
-from pipetune.data_utils.labels.lists import vector_length
+from pipetune.data_utils.labels.lists import as_named_shares, vector_length
 from pipetune.data_utils.labels.marks import rare_marks
 from pipetune.data_utils.labels.names import MAX_CLASSES, NameMatcher, distinct_names, near_duplicates
 from pipetune.data_utils.labels.problems import LabelFormat
@@ -75,6 +75,19 @@ def label_columns_differ(first: Rows, rows: Rows) -> UserError:
         f"{first.source} has its labels in {listed(first.label_columns)}, but {rows.source} in "
         f"{listed(rows.label_columns)}. Name the columns that both have with --data.label-column."
     )
+
+
+def has_number_for_each_label(rows: Rows) -> bool:
+    """Returns whether the rows have a column for each label or a vector, and so do not name their labels."""
+    return len(rows.label_columns) > 1 or bool(vector_length(_LabelColumn([rows]).counts))
+
+
+def names_in(rows: Rows) -> set[str]:
+    """Returns what another file's label column may hold, if it has the same labels as these rows."""
+    if len(rows.label_columns) > 1:
+        return {name.rpartition(".")[2] for name in rows.label_columns} | set(rows.label_columns)
+    cells = set(_LabelColumn([rows]).counts)
+    return cells.union(*(as_named_shares(cell) or () for cell in cells if cell.startswith("{")))
 
 
 def _label_format(

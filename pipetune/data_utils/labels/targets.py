@@ -116,7 +116,7 @@ class TargetEncoder:
         distinct = {cells: position for position, cells in enumerate(dict.fromkeys(rows.labels))}
         inverse = np.fromiter(map(distinct.__getitem__, rows.labels), np.int64, len(rows))
         if self.labels.problem == "regression":
-            values = np.array([self._regression_target(rows, cells) for cells in distinct], np.float32)[inverse]
+            values = np.array([self._regression_target(rows, cells) for cells in distinct], np.float64)[inverse]
             return Targets(values, np.isnan(values))
         found = [self._shares(rows, cells) for cells in distinct]
         unlabelled = np.array([shares is None for shares in found], bool)[inverse]

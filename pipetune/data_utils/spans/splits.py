@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import logging
-from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Callable, Generic, Hashable, Iterator, Sequence, TypeVar
+from functools import partial
+from typing import Callable, Generic, Iterator, Sequence, TypeVar
 
 import numpy as np
 
-from pipetune.data_utils.holdout import split_seed
+from pipetune.data_utils.history import NO_HISTORY, History, SplitRecord
+from pipetune.data_utils.holdout import new_rows, split_seed, validation_rows, whole_groups
 from pipetune.data_utils.loading import dataset_name, files_by_split, tests_last
+from pipetune.data_utils.row_keys import RowKeys, group_numbers, hashed
 from pipetune.options.training import Options
-from pipetune.utilities.wording import counted
-
-log = logging.getLogger(__name__)
 
 _Row = TypeVar("_Row")
 
@@ -27,46 +25,61 @@ class Splits(Generic[_Row]):
     train: list[_Row] = field(default_factory=list)
     held_out: dict[str, list[_Row]] = field(default_factory=dict)
     hub_name: str | None = None  # `data.hub_dataset`, with the commit that was read
+    record: SplitRecord = field(default_factory=SplitRecord)
 
     @property
     def by_name(self) -> dict[str, list[_Row]]:
         return {**({"train": self.train} if self.train else {}), **self.held_out}
 
 
-def _held_rows(groups: Sequence[Hashable], fraction: float, seed: int) -> set[int]:
-    """Whole groups, as near to `fraction` of the rows as they allow, and never all."""
-    rows_of = defaultdict(list)
-    for row, group in enumerate(groups):
-        rows_of[group].append(row)
-    members = list(rows_of.values())
-    held: set[int] = set()
-    for index in np.random.RandomState(seed).permutation(len(members))[1:] if fraction else ():
-        if not held or len(held) + len(members[index]) / 2 <= fraction * len(groups):
-            held.update(members[index])
-    return held
+def cluster_keys(clusters: Sequence[str]) -> np.ndarray:
+    return hashed(cluster.encode(errors="replace") for cluster in clusters)
+
+
+def _held_rows(groups: np.ndarray, seed: int, is_eligible: np.ndarray, wanted: float) -> np.ndarray:
+    """bool [rows]: whole groups, as near to `wanted` rows as they allow, and never all."""
+    order = np.random.RandomState(seed).permutation(groups.max() + 1)[1:]
+    order = order[~np.isin(order, groups[~is_eligible])]
+    if not len(order):
+        return np.zeros(len(groups), bool)
+    is_first = groups == order[0]
+    rest = wanted - is_first.sum()
+    could_follow = order[1:][np.bincount(groups)[order[1:]] / 2 <= rest]
+    return is_first | whole_groups(could_follow, groups, rest)
 
 
 def load_splits(
     options: Options,
     read: Callable[..., Iterator[_Row]],
-    groups_of: Callable[[Sequence[_Row]], Sequence[Hashable]],
+    keys_of: Callable[[Sequence[_Row]], RowKeys],
+    clusters_of: Callable[[Sequence[_Row]], Sequence[str]],
+    history: History = NO_HISTORY,
 ) -> Splits[_Row]:
-    """`read` is as `read_documents`. Rows of one group are held out together."""
+    """`read` is as `read_documents`. Rows that share a text, a group or a cluster are held out together."""
     files, hub_name = files_by_split(options)
     splits = {}
     for split, paths in files.items():
         kind = split.partition("_")[0]
         splits[split] = list(read(paths, options.data, kind, labels="optional" if kind == "test" else "required"))
     train = splits.pop("train", [])
+    given = [name for name in splits if name.startswith("validation")]
+    for name in given if options.do_training else ():
+        kept = new_rows(keys_of(splits[name]), ", ".join(files[name]), history)
+        splits[name] = [splits[name][row] for row in kept]
+
+    split_off = None
     if train and options.do_validation and "validation" not in splits:
-        fraction = options.data.validation_fraction
-        held = _held_rows(groups_of(train), fraction, split_seed(options))
-        if held:
-            rows = f"{len(held):,} of the {counted(len(train), 'row')} of {', '.join(files['train'])}"
-            log.info("Validating on %s (--data.validation-fraction, --data.validation-file).", rows)
-            splits = {"validation": [train[row] for row in sorted(held)], **splits}
-            train = [each for row, each in enumerate(train) if row not in held]
-        elif fraction:
-            log.warning("%s has too few different texts to hold any out, so there is no validation.", files["train"][0])
+        keys = keys_of(train)
+        clusters = cluster_keys(clusters_of(train))
+        groups = group_numbers(clusters) if history.is_format_1 else group_numbers(clusters, keys.texts, keys.groups)
+        draw = partial(_held_rows, groups, split_seed(options))
+        split_off = validation_rows(keys, ", ".join(files["train"]), options.data.validation_fraction, history, draw)
+        if len(split_off):
+            splits = {"validation": [train[row] for row in split_off], **splits}
+            train = [train[row] for row in np.delete(np.arange(len(train)), split_off)]
+    if not options.do_training:
+        train = []
+    validated = [keys_of(rows) for name, rows in splits.items() if name.startswith("validation")]
+    record = SplitRecord.of(history, [keys_of(train)], validated, split_off, options.data.label_column)
     name = dataset_name(options, next(iter(files.values()))[0])
-    return Splits(name, train if options.do_training else [], tests_last(splits), hub_name)
+    return Splits(name, train, tests_last(splits), hub_name, record)

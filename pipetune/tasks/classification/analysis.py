@@ -9,7 +9,7 @@ import numpy as np
 from pipetune.data_utils.dataset import LabelSpace, Split
 from pipetune.tasks.classification import confidence, metrics
 from pipetune.tasks.classification.outputs import decode_targets
-from pipetune.utilities.analysis import ErrorAnalysis, Table, bootstrap
+from pipetune.utilities.analysis import ErrorAnalysis, Table
 from pipetune.utilities.wording import shortened
 
 _MISTAKES, _SAMPLES, _CONFUSIONS = 25, 4, 15
@@ -23,7 +23,7 @@ def row_text(split: Split, row: int, most: int) -> str:
 def answers(labels: LabelSpace, targets: np.ndarray) -> list[Any]:
     values = decode_targets(labels, targets)
     if labels.problem == "regression":
-        return [float(f"{value:.4g}") for value in values]
+        return [value if abs(value) >= 1000 else float(f"{value:.4g}") for value in values]
     return [", ".join(value) or "(none)" if isinstance(value, list) else value for value in values]
 
 
@@ -61,18 +61,16 @@ def _confusions(names: Sequence[str], matrix: np.ndarray) -> Table:
     return Table("Commonest confusions", ["label", "prediction", "rows"], [[a, b, n] for n, a, b in commonest])
 
 
-def analyse(labels: LabelSpace, split: Split, logits: np.ndarray, names: Sequence[str]) -> ErrorAnalysis:
+def analyse(labels: LabelSpace, split: Split, logits: np.ndarray, as_trained: np.ndarray) -> ErrorAnalysis:
+    """`as_trained` are the logits before any temperature and thresholds."""
     analysis = ErrorAnalysis(samples=_samples(labels, split, logits))
     targets = split.targets
     if targets is None:
         return analysis
-    leading = names[:2]
-    scored = list(zip(*split.texts, decode_targets(labels, targets)))
-    analysis.resamples = bootstrap(scored, lambda rows: metrics.score(labels, targets[rows], logits[rows], leading))
     if labels.problem == "regression":
         analysis.scatter = targets, logits[:, 0]
     else:
-        analysis.confidence = confidence.analyse(labels, targets, logits)
+        analysis.confidence = confidence.analyse(labels, targets, logits, as_trained)
         by_class = sorted(metrics.per_class(labels, targets, logits).items(), key=lambda item: item[1]["f1"])
         rows = [[name, *scores.values()] for name, scores in by_class]
         analysis.tables.append(Table("Classes, weakest first", ["class", "precision", "recall", "F1", "rows"], rows))

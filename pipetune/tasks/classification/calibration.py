@@ -8,11 +8,14 @@ import numpy as np
 
 from pipetune.data_utils.dataset import LabelSpace
 from pipetune.tasks.classification import metrics
+from pipetune.tasks.classification.probe import Head
 
 FEWEST_ROWS = 20  # of validation. Fewer would fit their own noise
 _LOG_TEMPERATURES = np.log([0.1, 10])
 # The log of the temperature has a normal prior. Without one, rows that are all right would drive it to zero.
 _PRIOR_DEVIATION = 0.5
+# Only mistakes tell how often a model is wrong. With so many, the temperature goes half of the way to its best value.
+_MISTAKES_TO_TRUST = 5
 _THRESHOLD_LOGITS = np.linspace(-4, 3, 71)
 _SOFTNESS = 0.25  # a logit this near to a threshold counts in part, so that no single row decides
 _ROWS_TO_TRUST = 30  # a label with so many rows gets half its own best threshold, and half the common one
@@ -28,6 +31,15 @@ def _summed_loss(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) ->
     return metrics.row_losses(labels, targets, logits).sum()
 
 
+def _mistakes(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> float:
+    """Counts the wrong decisions. With soft targets a decision is wrong in part."""
+    if labels.problem == "multi_label":
+        return float(np.where(logits > 0, 1 - targets, targets).sum())
+    decisions = logits.argmax(1)
+    right = targets[np.arange(len(targets)), decisions] if targets.ndim == 2 else targets == decisions
+    return float(len(targets) - right.sum())
+
+
 def temperature(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> float:
     """What to divide the logits by, for the least loss. `targets` may be soft."""
     from scipy import optimize
@@ -36,7 +48,9 @@ def temperature(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> 
         scaled = logits.astype(np.float64) / np.exp(log_temperature)
         return _summed_loss(labels, targets, scaled) + (log_temperature / _PRIOR_DEVIATION) ** 2 / 2
 
-    return float(f"{np.exp(optimize.minimize_scalar(cost, bounds=_LOG_TEMPERATURES, method='bounded').x):.4g}")
+    best = optimize.minimize_scalar(cost, bounds=_LOG_TEMPERATURES, method="bounded").x
+    mistakes = _mistakes(labels, targets, logits)
+    return float(f"{np.exp(best * mistakes / (mistakes + _MISTAKES_TO_TRUST)):.4g}")
 
 
 def _thresholds(targets: np.ndarray, logits: np.ndarray) -> tuple[float, ...]:
@@ -64,8 +78,21 @@ def calibrated(
     return replace(labels, temperature=divisor, thresholds=thresholds)
 
 
-def caveat(labels: LabelSpace) -> str:
-    """For the scores of the rows that it was fitted on."""
-    if labels.thresholds:
-        return "These rows chose the thresholds and the temperature, so F1, accuracy and calibration are optimistic."
-    return "These rows chose the temperature, which changes no decision; their calibration is optimistic."
+def _threshold_logits(fitted: LabelSpace) -> np.ndarray:
+    thresholds = np.array(fitted.thresholds or [0.5] * len(fitted.names))
+    return np.log(thresholds / (1 - thresholds))
+
+
+def applied(fitted: LabelSpace, logits: np.ndarray) -> np.ndarray:
+    """Returns logits that make the fitted decisions by the plain rule: the largest wins, or all above zero apply."""
+    return (logits / fitted.temperature - _threshold_logits(fitted)).astype(np.float32)
+
+
+def undone(fitted: LabelSpace, logits: np.ndarray) -> np.ndarray:
+    """Reverses `applied`."""
+    return ((logits + _threshold_logits(fitted)) * fitted.temperature).astype(np.float32)
+
+
+def folded(fitted: LabelSpace, head: Head) -> Head:
+    """Returns the head whose logits are those of `applied`, so that any runtime decides as the run does."""
+    return Head((head.weight / fitted.temperature).astype(np.float32), applied(fitted, head.bias))

@@ -12,17 +12,18 @@ import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Workload
+from pipetune.data_utils.batches import Collator
 from pipetune.data_utils.dataset import LabelSpace, Split
 from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.tokenizing import MAX_WINDOWS, encode_texts
+from pipetune.data_utils.tokenizing import encode_texts
 from pipetune.model import mean_pooling
 from pipetune.model.blocks import Block
-from pipetune.model.encoder import classifier_blocks, mean_over_groups
+from pipetune.model.encoder import classifier_blocks
 from pipetune.model.families import EncoderConfig
 from pipetune.model.ops import Array
 from pipetune.model.partial import merged
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.scope import Scope, flatten, unflatten
+from pipetune.model.scope import Scope
 from pipetune.model.weights import InitialWeights, Tensors
 from pipetune.options.training import Pooling
 from pipetune.tasks.checks import check_vocabulary
@@ -33,11 +34,21 @@ from pipetune.tasks.task import HostEngine, predict_logits
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import SETTINGS_KEY
 
+WINDOWS_PER_EXAMPLE = 32  # in training an example's windows share a micro-batch, so they must fit in memory together
 
-def _unchanged(scope: Scope[EncoderConfig], pooled: Array, groups: Array | None = None) -> Array:
-    """In place of the head."""
-    ops = scope.ops
-    return pooled if groups is None else unflatten(ops, mean_over_groups(ops, flatten(ops, pooled), groups), pooled)
+
+def _unchanged(scope: Scope[EncoderConfig], pooled: Array) -> Array:
+    """Takes the place of the head."""
+    return pooled
+
+
+def _mean_over_windows(collator: Collator, examples: Examples, width: int, engine: InferenceEngine) -> np.ndarray:
+    """Returns [examples, width]. `collator` has each window as an example, so a text may have any number of them."""
+    counts = examples.segment_counts
+    outputs = predict_logits(collator, range(int(counts.sum())), width, engine)
+    if len(outputs) == len(examples):
+        return outputs
+    return (np.add.reduceat(outputs, examples.example_starts[:-1]) / counts[:, None]).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Classifier:
     max_length: int
     long_texts: str
     pooling: Pooling = "first"
+    max_windows: int | None = None
+    groups_windows: bool = False  # whether the head averages an example's windows, as training on long texts needs
 
     def __post_init__(self) -> None:
         if self.pooling == "mean" and not self.config.family.mean_pooling:
@@ -64,21 +77,25 @@ class Classifier:
         return self.pooling == "mean" and self.config.family.mean_pooling == "layer"
 
     @property
+    def remedy_for_cut_rows(self) -> str:
+        if self.long_texts == "windows":
+            return "a higher --max-windows reads more"
+        return "--long-texts windows reads them whole"
+
+    @property
     def blocks(self) -> list[Block]:
         make = mean_pooling.mean_classifier_blocks if self.reads_embeddings else classifier_blocks
-        return make(
-            replace(self.config, pooling=self.pooling), len(self.labels.names), grouped=self.long_texts == "windows"
-        )
+        return make(replace(self.config, pooling=self.pooling), len(self.labels.names), grouped=self.groups_windows)
 
     def workload(self, encoded: Sequence[Examples] = ()) -> Workload:
         """`encoded` is all of the run's data, the training examples first."""
         if not encoded:
-            return Workload(self.blocks, self.max_length, MAX_WINDOWS if self.long_texts == "windows" else 1)
+            return Workload(self.blocks, self.max_length, WINDOWS_PER_EXAMPLE if self.groups_windows else 1)
         lengths = np.concatenate([np.diff(examples.segment_starts) for examples in encoded])
         return Workload(
             self.blocks,
             self.max_length,
-            most_segments=max(int(np.diff(examples.example_starts).max()) for examples in encoded),
+            most_segments=int(encoded[0].segment_counts.max()) if self.groups_windows else 1,
             segment_lengths=(int(lengths.min()), int(lengths.max())),
             tokens_per_example=float(encoded[0].lengths.mean()),
         )
@@ -114,7 +131,10 @@ class Classifier:
     def encode(self, split: Split) -> Examples:
         examples = split.tokens
         if examples is None:
-            examples = encode_texts(self.pretrained.tokenizer, split.texts, self.max_length, self.long_texts)
+            tokenizer = self.pretrained.tokenizer
+            examples = encode_texts(
+                tokenizer, split.texts, self.max_length, self.long_texts, max_windows=self.max_windows
+            )
         elif examples.lengths.max() > self.max_length:
             raise UserError(
                 f"{split.source} holds rows of {examples.lengths.max()} tokens, which cannot be cut again to "
@@ -126,23 +146,26 @@ class Classifier:
     def collator(
         self, examples: Examples, targets: np.ndarray | None = None, weights: np.ndarray | None = None
     ) -> ClassificationCollator:
-        return ClassificationCollator(examples, self.labels, targets, weights, self.long_texts == "windows")
+        return ClassificationCollator(examples, self.labels, targets, weights, self.groups_windows)
 
     def logits(self, examples: Examples, engine: InferenceEngine) -> np.ndarray:
-        return predict_logits(self.collator(examples), range(len(examples)), len(self.labels.names), engine)
+        windows, _ = examples.divided(1)
+        return _mean_over_windows(self.collator(windows), examples, len(self.labels.names), engine)
 
     def features(self, examples: Examples, weights: Tensors, on_host: HostEngine) -> np.ndarray:
         """[examples, width]: what the head reads, averaged over a text's windows."""
-        *encoder, head = replace(self, config=replace(self.config, lora_rank=0)).blocks
+        plain = replace(self, config=replace(self.config, lora_rank=0), groups_windows=False)
+        *encoder, head = plain.blocks
         weights = merged(weights, self.config) if self.config.lora_rank else weights
-        workload = replace(self.workload(), blocks=[*encoder, replace(head, function=_unchanged, parameters={})])
-        collator = self.collator(examples)
+        workload = replace(plain.workload(), blocks=[*encoder, replace(head, function=_unchanged, parameters={})])
+        windows, _ = examples.divided(1)
+        collator = plain.collator(windows)
         with contextlib.closing(on_host(workload, collator, weights)) as engine:
-            return predict_logits(collator, range(len(examples)), self.config.width, engine)
+            return _mean_over_windows(collator, examples, self.config.width, engine)
 
     def export(self, folder: Path, tensors: Tensors, settings: Mapping[str, Any]) -> None:
         config = {"architectures": [self.config.family.architecture], **label_config(self.labels)}
-        own = {"max_seq_length": self.max_length, "long_texts": self.long_texts}
+        own = {"max_seq_length": self.max_length, "long_texts": self.long_texts, "max_windows": self.max_windows}
         if self.config.family.mean_pooling == "setting":
             config["classifier_pooling"] = "mean" if self.pooling == "mean" else "cls"
         if self.reads_embeddings:
@@ -150,4 +173,4 @@ class Classifier:
             config.update(mean_pooling.layer_count(self.config, +1))
             longer = replace(self.config, layers=self.config.layers + 1, lora_rank=0)
             tensors = chain(tensors, mean_pooling.exported_constants(longer))
-        self.pretrained.export(folder, tensors, config, {**own, **settings}, self.config.max_length)
+        self.pretrained.export(folder, tensors, config, {**own, **settings}, self.max_length)

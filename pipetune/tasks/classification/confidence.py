@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from pipetune.utilities.analysis import Confidence, Curve, Table
 
 _BINS = 10
 _CURVE_POINTS = 50
+_STEPS = 1000  # a cut is shown with three decimals
 _SHARES_LISTED = (0.5, 0.7, 0.8, 0.9, 0.95, 1.0)
 
 
@@ -39,11 +41,10 @@ def _confidences(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
     return probabilities.max(1)
 
 
-def analyse(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> Confidence:
-    versions = {"as trained": replace(labels, temperature=1.0)}
-    if labels.temperature != 1:
-        versions["calibrated"] = labels
-    reliability = {name: _reliability(version, targets, logits) for name, version in versions.items()}
+def analyse(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, as_trained: np.ndarray) -> Confidence:
+    reliability = {"as trained": _reliability(replace(labels, temperature=1.0), targets, as_trained)}
+    if labels.temperature != 1 or not np.array_equal(logits, as_trained):
+        reliability["calibrated"] = _reliability(labels, targets, logits)
 
     confidences = _confidences(labels, logits)
     order = np.argsort(-confidences, kind="stable")
@@ -51,9 +52,9 @@ def analyse(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> Conf
     accuracies = np.cumsum(is_right[order]) / np.arange(1, len(order) + 1)
 
     def answering(share: float) -> tuple[float, float, float]:
-        """(the least confidence, the share of rows, their accuracy). A cut cannot part equally sure rows."""
-        least = confidences[order[max(round(share * len(order)), 1) - 1]]
-        count = int((confidences >= least).sum())
+        """(the least confidence, the share of rows, their accuracy). The cut is rounded down, as it is shown."""
+        least = math.floor(confidences[order[max(round(share * len(order)), 1) - 1]] * _STEPS) / _STEPS
+        count = max(int((confidences >= least).sum()), 1)
         return float(least), count / len(order), float(accuracies[count - 1])
 
     coverage = sorted({answering(share)[1:] for share in np.linspace(0, 1, _CURVE_POINTS + 1)[1:]})

@@ -9,10 +9,11 @@ from typing import Sequence
 import numpy as np
 
 from pipetune.backends.engine import WEIGHTS, Engine
+from pipetune.data_utils.dataset import LabelSpace
 from pipetune.data_utils.examples import Examples
 from pipetune.model.weights import InitialWeights
 from pipetune.options.training import HeadStart
-from pipetune.tasks.classification import probe
+from pipetune.tasks.classification import calibration, probe
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.labels import class_weights
 from pipetune.tasks.task import HostEngine
@@ -67,6 +68,13 @@ class HeadFitter:
         features = classifier.features(examples.take(rows), start, on_host)
         head = probe.from_priors(classifier.labels, features, targets[rows], weights)
         engine.assign(WEIGHTS, zip(classifier.head_names, head))
+
+    def fold_in(self, fitted: LabelSpace, engine: Engine) -> None:
+        """Puts the temperature and the thresholds into the head's weights."""
+        names = self.classifier.head_names
+        weights = {name: np.asarray(value, np.float32) for name, value in engine.tensors(WEIGHTS) if name in names}
+        head = probe.Head(*(weights[name] for name in names))
+        engine.assign(WEIGHTS, zip(names, calibration.folded(fitted, head)))
 
     def refit(self, parts: Sequence[Examples], targets: np.ndarray, engine: Engine, on_host: HostEngine) -> None:
         """From the head as it is, to the features of the encoder as it is."""

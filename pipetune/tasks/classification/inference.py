@@ -23,13 +23,12 @@ from pipetune.tasks.classification import metrics, outputs
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.labels import labels_of_model, with_decision_rule
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
+from pipetune.tasks.truncation import stream_dropping_if_unused, without_column
 from pipetune.utilities.errors import UserError
 
 
 class ClassificationInference(Inference):
     """Streams its input a chunk at a time."""
-
-    remedy_for_cut_rows = "--long-texts windows reads them whole"
 
     def __init__(self, options: LoadOptions, pretrained: Pretrained) -> None:
         config, labels = pretrained.encoder_config(), labels_of_model(pretrained.config, options.problem)
@@ -44,7 +43,10 @@ class ClassificationInference(Inference):
         labels = with_decision_rule(labels, settings, pretrained.name)
         max_length = sequence_limit(options.max_seq_length or settings.get("max_seq_length"), config, pretrained.name)
         long_texts = options.long_texts or settings.get("long_texts", "head")
-        self._classifier = Classifier(pretrained, config, labels, max_length, long_texts, pretrained.head_pooling)
+        max_windows = options.max_windows or settings.get("max_windows")
+        pooling = pretrained.head_pooling
+        self._classifier = Classifier(pretrained, config, labels, max_length, long_texts, pooling, max_windows)
+        self.remedy_for_cut_rows = self._classifier.remedy_for_cut_rows
         self.workload = self._classifier.workload()
         self.collator = self._classifier.collator(Examples.concatenate([]))
         self.text_count = settings.get("text_count")
@@ -68,30 +70,41 @@ class ClassificationInference(Inference):
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers:
         examples = self._classifier.encode(texts)
         logits = self._classifier.logits(examples, engine)
-        return Answers(
-            list(outputs.prediction_rows(self._classifier.labels, texts.ids, logits)), examples.cut_rows, logits
-        )
+        rows = outputs.prediction_rows(self._classifier.labels, texts.ids, logits, examples.is_cut)
+        return Answers(list(rows), examples.cut_rows, logits)
 
     def _logits(
         self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
-    ) -> Iterator[tuple[Split, np.ndarray]]:
+    ) -> Iterator[tuple[Split, Examples, np.ndarray]]:
         cut = 0
         for chunk in chunks:
             examples = self._classifier.encode(chunk)
             cut += examples.cut_rows
-            yield chunk, self._classifier.logits(examples, engine)
+            yield chunk, examples, self._classifier.logits(examples, engine)
             on_progress(len(chunk))
         warn_of_cut_rows(cut, self.workload.max_length, self.remedy_for_cut_rows)
 
     def _predictions(
         self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
     ) -> Iterator[dict[str, Any]]:
-        for chunk, logits in self._logits(chunks, engine, on_progress):
-            yield from with_kept_columns(outputs.prediction_rows(self._classifier.labels, chunk.ids, logits), chunk)
+        classifier = self._classifier
+        rows = (
+            row
+            for chunk, examples, logits in self._logits(chunks, engine, on_progress)
+            for row in with_kept_columns(
+                outputs.prediction_rows(classifier.labels, chunk.ids, logits, examples.is_cut), chunk
+            )
+        )
+        reads_whole = classifier.long_texts == "windows" and classifier.max_windows is None
+        return map(without_column, rows) if reads_whole else stream_dropping_if_unused(rows)
 
     def _scores(self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress) -> dict[str, Any]:
         labels = self._classifier.labels
-        parts = [(chunk.targets, logits) for chunk, logits in self._logits(chunks, engine, on_progress)]
-        targets, logits = (np.concatenate(column) for column in zip(*parts))
+        parts = [
+            (chunk.targets, examples.token_keys(), logits)
+            for chunk, examples, logits in self._logits(chunks, engine, on_progress)
+        ]
+        targets, inputs, logits = (np.concatenate(column) for column in zip(*parts))
+        logits = metrics.with_equal_logits(logits, inputs)
         scores = metrics.score(labels, targets, logits, metrics.metric_names(labels))
         return {"rows": len(targets), **scores, **metrics.details(labels, targets, logits)}

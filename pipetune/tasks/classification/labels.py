@@ -22,6 +22,9 @@ _PROBLEM_TYPES: dict[Problem, str] = {
     "regression": "regression",
 }
 _CLASSES_SHOWN = 8
+# A class with less than this share of the rows is what F1 is about. Beside a name such as `no`, the lower counts.
+_RARE = 0.4
+_VERY_RARE = 0.1
 _NEGATIVE_NAME = re.compile(r"(no|not|non|neg|negative|false|other|0)(\b|_)", re.IGNORECASE)
 
 
@@ -34,8 +37,10 @@ def labels_of_model(config: Mapping[str, Any], unless_stated: Problem | None = N
     names = tuple(str(by_index[index]) for index in sorted(by_index, key=int))
     stated = [problem for problem, name in _PROBLEM_TYPES.items() if name == config.get("problem_type")]
     problem = stated[0] if stated else unless_stated or ("regression" if len(names) == 1 else "single_label")
-    positive = (config.get(SETTINGS_KEY) or {}).get("positive_class")
-    return LabelSpace(problem, names, positive if positive in names else None)
+    settings = config.get(SETTINGS_KEY) or {}
+    positive = settings.get("positive_class")
+    rare = settings.get("rare_class")
+    return LabelSpace(problem, names, positive if positive in names else None, rare if rare in names else None)
 
 
 def with_decision_rule(labels: LabelSpace, settings: Mapping[str, Any], model_name: str) -> LabelSpace:
@@ -122,17 +127,40 @@ def with_positive(labels: LabelSpace, name: str) -> LabelSpace:
     return replace(labels, positive=labels.names[index])
 
 
+def _is_negation(labels: LabelSpace, index: int) -> bool:
+    name = labels.names[index].casefold()
+    other = labels.names[1 - index].casefold()
+    return bool(_NEGATIVE_NAME.match(name)) or name in (f"un{other}", f"non{other}")
+
+
+def _named_as_positive(labels: LabelSpace) -> int | None:
+    """Returns the class of two whose name is no negation, if the other's is one."""
+    plain = [index for index in (0, 1) if not _is_negation(labels, index)]
+    return plain[0] if len(plain) == 1 else None
+
+
+def with_rare_class(labels: LabelSpace, targets: np.ndarray) -> LabelSpace:
+    """Notes the rarer of two classes, if F1 should be about it. `targets` are those of the training rows."""
+    if labels.problem != "single_label" or len(labels.names) != 2:
+        return labels
+    shares = class_counts(labels, targets) / len(targets)
+    limit = _RARE if _named_as_positive(labels) is None else _VERY_RARE
+    return replace(labels, rare=labels.names[shares.argmin()] if shares.min() < limit else None)
+
+
+def f1_class(labels: LabelSpace) -> int:
+    """Returns the class of two that F1 is about: the user's choice, a rare one, the one not negated, or the later."""
+    chosen = labels.positive or labels.rare
+    if chosen:
+        return labels.names.index(chosen)
+    by_name = _named_as_positive(labels)
+    return max((0, 1), key=lambda index: labels.names[index].casefold()) if by_name is None else by_name
+
+
 def positive_class(labels: LabelSpace) -> int:
-    """The class of two that F1 speaks of: the user's choice, else not the negated one, else the later name."""
-    names = labels.names
-    if labels.positive:
-        return names.index(labels.positive)
-
-    def rank(index: int) -> tuple[bool, str]:
-        name, other = names[index].casefold(), names[1 - index].casefold()
-        return not (_NEGATIVE_NAME.match(name) or name in (f"un{other}", f"non{other}")), name
-
-    return max((0, 1), key=rank)
+    """Returns the class of two that a submission's single column means. There `1` stays positive, however common."""
+    by_name = None if labels.positive else _named_as_positive(labels)
+    return f1_class(labels) if by_name is None else by_name
 
 
 def class_weights(wanted: str | Mapping[str, float], labels: LabelSpace, targets: np.ndarray | None) -> np.ndarray:
@@ -171,4 +199,4 @@ def describe_targets(labels: LabelSpace, targets: np.ndarray) -> str:
         entries[_CLASSES_SHOWN // 2 : -_CLASSES_SHOWN // 2] = ["..."]
     line = f"{len(counts)} {'labels' if labels.problem == 'multi_label' else 'classes'}: {', '.join(entries)}"
     is_binary = labels.problem == "single_label" and len(counts) == 2
-    return f"{line}; F1 is that of '{labels.names[positive_class(labels)]}'" if is_binary else line
+    return f"{line}; F1 is that of '{labels.names[f1_class(labels)]}'" if is_binary else line

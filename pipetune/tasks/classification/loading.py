@@ -5,8 +5,11 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
+import numpy as np
+
 from pipetune.data_utils import glue
 from pipetune.data_utils.dataset import Dataset, LabelSpace
+from pipetune.data_utils.history import History
 from pipetune.data_utils.loading import load_dataset
 from pipetune.data_utils.reading import Reading
 from pipetune.model.pretrained import Pretrained
@@ -19,7 +22,7 @@ from pipetune.utilities.model_source import SETTINGS_KEY
 log = logging.getLogger(__name__)
 
 
-def _read(options: Options, access: DataAccess, pretrained: Pretrained) -> Dataset:
+def _read(options: Options, access: DataAccess, pretrained: Pretrained, history: History) -> Dataset:
     model_labels = labelling.labels_of_model(pretrained.head_config, options.data.problem)
     if not options.uses_own_data:
         wanted = {"train": options.do_training, "validation": options.do_validation, "test": options.do_test}
@@ -33,12 +36,17 @@ def _read(options: Options, access: DataAccess, pretrained: Pretrained) -> Datas
     known = None if model_labels is None or labelling.is_unnamed(model_labels) else model_labels
     begun_labels = labelling.labels_of_model(pretrained.resumed_config)
     begun_tables = Reading.of_export(pretrained.resumed_config.get(SETTINGS_KEY) or {}).tables
-    return load_dataset(options, begun_labels or known, Reading(begun_tables) if pretrained.resumed_config else None)
+    resumed = Reading(begun_tables) if pretrained.resumed_config else None
+    dataset = load_dataset(options, begun_labels or known, resumed, history)
+    if resumed or not dataset.phases:  # which keep the F1 that they had
+        return dataset
+    targets = np.concatenate([phase.targets for phase in dataset.phases])
+    return replace(dataset, labels=labelling.with_rare_class(dataset.labels, targets))
 
 
-def load_for_model(options: Options, access: DataAccess, pretrained: Pretrained) -> Dataset:
+def load_for_model(options: Options, access: DataAccess, pretrained: Pretrained, history: History) -> Dataset:
     """If the text is not English and the model was left to us, `pretrained` becomes a multilingual one."""
-    dataset = _read(options, access, pretrained)
+    dataset = _read(options, access, pretrained, history)
     if options.uses_own_data and dataset.phases and dataset.phases[0].texts:
         checks.suit_the_language(pretrained, *dataset.phases[0].texts)
     if options.data.positive_class and not checks.lacks_own_data(options, access):

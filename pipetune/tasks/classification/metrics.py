@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from pipetune.data_utils.dataset import LabelSpace
-from pipetune.tasks.classification.labels import positive_class
+from pipetune.tasks.classification.labels import f1_class
 
 
 def metric_names(labels: LabelSpace, leading: Sequence[str] = ()) -> list[str]:
@@ -24,6 +24,12 @@ def metric_names(labels: LabelSpace, leading: Sequence[str] = ()) -> list[str]:
         if len(labels.names) != 2:
             names.remove("f1")
     return list(dict.fromkeys([*leading, *names, "loss"]))
+
+
+def with_equal_logits(logits: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """Gives rows with equal `inputs` the first one's logits. Otherwise rounding would order them, as ranks show."""
+    _, first_rows, numbers = np.unique(inputs, return_index=True, return_inverse=True)
+    return logits[first_rows[numbers]]
 
 
 def probabilities(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
@@ -79,7 +85,7 @@ def score(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, names: Se
     f1 = functools.partial(metrics.f1_score, targets, predicted, zero_division=0)
     formulas: dict[str, Callable[[], Any]] = {
         "accuracy": lambda: np.mean((predicted == targets).reshape(len(targets), -1).all(1)),
-        "f1": lambda: f1(labels=[positive_class(labels)], average="macro"),
+        "f1": lambda: f1(labels=[f1_class(labels)], average="macro"),
         "macro_f1": lambda: f1(average="macro"),
         "micro_f1": lambda: f1(average="micro"),
         "roc_auc": lambda: _roc_auc(labels, targets, logits),
@@ -87,7 +93,7 @@ def score(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, names: Se
         "pearson": lambda: stats.pearsonr(targets, predicted.astype(np.float64))[0] if len(targets) > 1 else math.nan,
         "spearman": lambda: stats.spearmanr(targets, predicted)[0],
         "mse": lambda: row_losses(labels, targets, logits).mean(),
-        "mae": lambda: np.abs(predicted - targets).mean(),
+        "mae": lambda: np.abs(predicted.astype(np.float64) - targets).mean(),
         "loss": lambda: row_losses(labels, targets, logits).mean(),
     }
     with warnings.catch_warnings():

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pipetune.data_utils.dataset import Dataset
+from pipetune.data_utils.dataset import Dataset, Split
 from pipetune.data_utils.examples import Examples
 from pipetune.options.training import HeadStart, Options
 from pipetune.tasks.classification import calibration
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.head import MOST_PROBED_ROWS
+from pipetune.tasks.classification.labels import class_counts
 from pipetune.utilities.arithmetic import ceil_div
+from pipetune.utilities.wording import listed
 
 # The rows that a head is fitted to are read on the host, whatever trains. This is a few minutes of two cores.
 _MOST_HOST_FLOPS = 3e13
@@ -33,9 +35,7 @@ def _suits_the_host(classifier: Classifier, examples: Examples) -> bool:
     return bool(flops_per_token * examples.lengths.mean() * min(len(examples), MOST_PROBED_ROWS) <= _MOST_HOST_FLOPS)
 
 
-def _usual_start(options: Options, classifier: Classifier, examples: Examples) -> HeadStart:
-    if not classifier.reads_embeddings and options.optimizer_opts.learning_rate.max_learning_rate:
-        return "random"  # the user's own recipe, which then is the same as under Hugging Face's Trainer
+def _usual_start(classifier: Classifier, examples: Examples) -> HeadStart:
     if classifier.labels.problem == "multi_label":
         # From zero logits, the first epochs go on learning that most labels are absent. A probe does worse than the
         # priors here: it learns the few rows of each rare label by heart, and leaves the encoder little gradient.
@@ -55,11 +55,31 @@ def _length_and_rates(options: Options, start: HeadStart, epoch_size: int) -> di
     return chosen
 
 
+def absent_classes(dataset: Dataset, scored: Split) -> list[str]:
+    """Returns the classes or labels that are trained on, but that none of the `scored` rows has."""
+    labels = dataset.labels
+    if labels.problem == "regression" or scored.targets is None:
+        return []
+    trained = sum(class_counts(labels, phase.targets) for phase in dataset.phases if phase.targets is not None)
+    is_absent = (trained > 0) & (class_counts(labels, scored.targets) == 0)
+    return [name for name, absent in zip(labels.names, is_absent) if absent]
+
+
+def why_last_weights(recipe: Recipe, dataset: Dataset) -> str:
+    """Returns the reason, if the validation rows should not choose among the epochs."""
+    if "validation" not in dataset.held_out:
+        return ""
+    if recipe.trains_on_held_out:
+        return "so few validation rows could choose an epoch only by luck"
+    absent = absent_classes(dataset, dataset.held_out["validation"])
+    return f"no validation row has {listed(absent)}" if absent else ""
+
+
 def choose_recipe(
     options: Options, classifier: Classifier, dataset: Dataset, examples: Examples, epoch_size: int
 ) -> tuple[Recipe, dict[str, Any]]:
     """The recipe, and the options that spell it out. `epoch_size` is that of the first phase's sampler."""
-    start = options.head_start or _usual_start(options, classifier, examples)
+    start = options.head_start or _usual_start(classifier, examples)
     chosen: dict[str, Any] = {"head_start": start}
     is_new_sentence_head = classifier.reads_embeddings and start != "random" and not classifier.keeps_head
     if is_new_sentence_head:
@@ -70,7 +90,8 @@ def choose_recipe(
     refits = options.data.train_on_held_out
     if refits is None:
         # After later phases, a fit to all rows would undo their having come last.
-        is_small_set = dataset.split_off and len(dataset.phases) == 1 and len(examples) <= MOST_PROBED_ROWS
+        is_split_off = dataset.split_off is not None and len(dataset.split_off) > 0
+        is_small_set = is_split_off and len(dataset.phases) == 1 and len(examples) <= MOST_PROBED_ROWS
         refits = is_new_sentence_head and start == "probe" and is_small_set
     chosen["data.train_on_held_out"] = refits
     validation_rows = len(dataset.held_out.get("validation", ()))

@@ -28,25 +28,43 @@ class Review:
         trains_on_held_out: bool = False,
     ) -> None:
         self._labels, self._training, self._trains_on_held_out = labels, training, trains_on_held_out
-        self._scored = {name: split for name, split in held_out.items() if split.targets is not None}
+        self._scored = {name: split.labelled() for name, split in held_out.items() if split.targets is not None}
 
     @cached_property
     def _words(self) -> baselines.WordModel:
         return baselines.WordModel(self._labels, self._training)
 
     @cached_property
+    def _words_with_validation(self) -> baselines.WordModel:
+        return baselines.WordModel(self._labels, self._learnt_before("test"))
+
+    def _words_for(self, split: str) -> baselines.WordModel:
+        """Returns the baseline that has learnt the same rows as the model has when this split is scored."""
+        return self._words if len(self._learnt_before(split)) == len(self._training) else self._words_with_validation
+
+    def known_targets(self, split: str) -> np.ndarray | None:
+        """Returns the targets that the model has learnt when this split is scored."""
+        return np.concatenate([rows.targets for rows in self._learnt_before(split)]) if self._training else None
+
+    @cached_property
     def _word_logits(self) -> dict[str, np.ndarray]:
-        return dict(zip(self._scored, self._words.logits(list(self._scored.values()))))
+        logits: dict[str, np.ndarray] = {}
+        for model in dict.fromkeys(map(self._words_for, self._scored)):
+            names = [name for name in self._scored if self._words_for(name) is model]
+            logits.update(zip(names, model.logits([self._scored[name] for name in names])))
+        return logits
 
     def baseline_scores(self, split: str, names: Sequence[str]) -> dict[str, dict[str, float]]:
         """By the baseline's name."""
         labels, targets = self._labels, self._scored[split].targets
         assert targets is not None
-        known = np.concatenate([rows.targets for rows in self._training]) if self._training else targets
+        known = self.known_targets(split)
+        if known is None:
+            known = targets
         scores = {baselines.CONSTANT_NAMES[labels.problem]: baselines.constant_scores(labels, known, targets, names)}
         if self._training:
             has_meaning = [name for name in names if name != "loss" or labels.problem == "regression"]
-            scores[self._words.name] = metrics.score(labels, targets, self._word_logits[split], has_meaning)
+            scores[self._words_for(split).name] = metrics.score(labels, targets, self._word_logits[split], has_meaning)
         return scores
 
     def _by_probe(self, features_of: OfRows, validation: Split | None) -> _Linear:
@@ -88,7 +106,7 @@ class Review:
             rows = suspects.most_doubted(losses)
             doubted = split.take(rows)
             parts.append(suspects.Judged(name, doubted, logits_of(doubted), logits[rows], losses.mean()))
-        return suspects.listed(calibrated, parts)
+        return suspects.listed(calibrated, parts, np.concatenate([split.targets for split, _ in linear.values()]))
 
     def _learnt_before(self, split: str) -> list[Split]:
         """The rows that the model has learnt by the time that this split is scored."""

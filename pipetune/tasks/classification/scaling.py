@@ -24,6 +24,11 @@ class TargetScale:
     def of(cls, targets: np.ndarray, head: Collection[str]) -> TargetScale:
         return cls(float(targets.mean(dtype=np.float64)), float(targets.std(dtype=np.float64)) or 1.0, head)
 
+    @property
+    def rounding(self) -> float:
+        """The step between the answers that a saved model can give near the mean, since it computes in float32."""
+        return float(np.spacing(np.float32(abs(self.mean))))
+
     def standardised(self, targets: np.ndarray) -> np.ndarray:
         return ((targets.astype(np.float64) - self.mean) / self.deviation).astype(np.float32)
 

@@ -14,11 +14,13 @@ import numpy as np
 from pipetune.data_utils.dataset import LabelSpace, Split
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.classification.analysis import SHOWN_CHARACTERS, answers, row_text
+from pipetune.tasks.classification.labels import class_counts
 from pipetune.utilities.analysis import Table
 
 # The fine-tuned model reads only the rows of each split that the linear one doubts most.
 _SHARE_JUDGED, _FEWEST_JUDGED, _MOST_JUDGED = 0.25, 100, 2000
 _MOST_LISTED = 1000
+_MOST_OF_A_CLASS = 0.5
 _OUTLYING = 3.0  # a regression's error, in root mean squares of the linear model's errors
 
 
@@ -38,17 +40,45 @@ def most_doubted(losses: np.ndarray) -> np.ndarray:
     return np.sort(np.argsort(-losses, kind="stable")[:count])
 
 
-def listed(labels: LabelSpace, parts: Sequence[Judged]) -> Table:
+def _disagreements(labels: LabelSpace, part: Judged, suggested: np.ndarray) -> np.ndarray:
+    """bool [rows, outputs]: for a class or a label, whether the row has it though the judges would not give it."""
+    assert part.rows.targets is not None
+    if labels.problem == "multi_label":
+        return (part.rows.targets > 0.5) & (suggested < 0.5)
+    return (part.rows.targets[:, None] == np.arange(len(labels.names))) & (suggested != part.rows.targets)[:, None]
+
+
+def _suggestions(labels: LabelSpace, parts: Sequence[Judged], targets: np.ndarray) -> list[np.ndarray]:
+    """Returns what the judges together would answer for each part's rows. `targets` are those of all rows.
+
+    Judges that doubt most rows of a class have not learnt that class, so its rows keep it.
+    """
+    plain = replace(labels, temperature=1.0, thresholds=None)
+    suggested = [metrics.decisions(plain, (part.by_model / labels.temperature + part.by_linear) / 2) for part in parts]
+    if labels.problem == "regression":
+        return suggested
+    doubted = [_disagreements(labels, part, answer) for part, answer in zip(parts, suggested)]
+    is_unlearnt = np.concatenate(doubted).sum(0) > _MOST_OF_A_CLASS * class_counts(labels, targets)
+    for part, answer, is_doubted in zip(parts, suggested, doubted):
+        assert part.rows.targets is not None
+        stays = is_doubted & is_unlearnt
+        if labels.problem == "single_label":
+            stays = stays.any(1)
+        answer[stays] = part.rows.targets[stays]
+    return suggested
+
+
+def listed(labels: LabelSpace, parts: Sequence[Judged], all_targets: np.ndarray) -> Table:
     """The rows on which the judges together disagree with the label, the most suspect first."""
     plain = replace(labels, temperature=1.0, thresholds=None)
     lines: list[list[Any]] = []
-    for name, rows, by_model, by_linear, usual_loss in parts:
-        targets, by_model = rows.targets, by_model / labels.temperature
+    for part, suggested in zip(parts, _suggestions(labels, parts, all_targets)):
+        targets = part.rows.targets
         assert targets is not None
-        suspicion = (metrics.row_losses(plain, targets, by_model) + metrics.row_losses(plain, targets, by_linear)) / 2
-        suggested = metrics.decisions(plain, (by_model + by_linear) / 2)
+        model_losses = metrics.row_losses(plain, targets, part.by_model / labels.temperature)
+        suspicion = (model_losses + metrics.row_losses(plain, targets, part.by_linear)) / 2
         if labels.problem == "regression":
-            disagree = np.abs(suggested - targets) > _OUTLYING * np.sqrt(usual_loss)
+            disagree = np.abs(suggested - targets) > _OUTLYING * np.sqrt(part.usual_loss)
         else:
             disagree = (suggested != targets).reshape(len(targets), -1).any(1)
         found = np.flatnonzero(disagree)
@@ -56,8 +86,8 @@ def listed(labels: LabelSpace, parts: Sequence[Judged]) -> Table:
         for row, label, other in zip(
             found.tolist(), answers(labels, targets[found]), answers(labels, suggested[found])
         ):
-            text = row_text(rows, row, SHOWN_CHARACTERS)
-            lines.append([name, rows.ids[row], text, label, other, float(f"{suspicion[row]:.4g}")])
+            text = row_text(part.rows, row, SHOWN_CHARACTERS)
+            lines.append([part.name, part.rows.ids[row], text, label, other, float(f"{suspicion[row]:.4g}")])
     lines.sort(key=lambda line: -line[-1])
     columns = ["split", "id", "text", "label", "suggested", "suspicion"]
     return Table("Labels that look wrong", columns, lines[:_MOST_LISTED])

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.backends.plan import written_layout
-from pipetune.data_utils.dataset import Split
+from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
 from pipetune.data_utils.examples import Examples
+from pipetune.data_utils.history import History
 from pipetune.data_utils.kept_columns import with_kept_columns
 from pipetune.model.encoder import classifier_blocks
 from pipetune.model.pretrained import Pretrained
@@ -21,81 +23,131 @@ from pipetune.options.training import Options
 from pipetune.tasks import checks
 from pipetune.tasks.classification import analysis, balancing, calibration, metrics, outputs, submissions
 from pipetune.tasks.classification import labels as labelling
-from pipetune.tasks.classification.classifier import Classifier
+from pipetune.tasks.classification.classifier import WINDOWS_PER_EXAMPLE, Classifier
 from pipetune.tasks.classification.head import MOST_PROBED_ROWS, HeadFitter
 from pipetune.tasks.classification.loading import load_for_model
 from pipetune.tasks.classification.loss import classification_loss
-from pipetune.tasks.classification.recipe import Recipe, choose_recipe
+from pipetune.tasks.classification.recipe import Recipe, absent_classes, choose_recipe, why_last_weights
 from pipetune.tasks.classification.review import Review
 from pipetune.tasks.classification.scaling import TargetScale
+from pipetune.tasks.classification.scorer import ClassificationScorer
+from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
+from pipetune.tasks.truncation import without_column
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities.analysis import ErrorAnalysis, Findings, Table
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.wording import counted, listed
 from pipetune.utilities.writing import whole_file, write_rows
 
 log = logging.getLogger(__name__)
 
 _REFITTED = "These scores were taken before the head was fitted to these rows too, so they are not quite the export's."
+_COARSEST_ROUNDING = 0.01  # of a regression's answers, as a share of the targets' standard deviation
+
+
+def _classifier_for(options: Options, pretrained: Pretrained, dataset: Dataset) -> Classifier:
+    """The user's own texts are read whole, unless a lower `max_seq_length` asks for them to be cut."""
+    config = pretrained.encoder_config()
+    max_length = checks.sequence_limit(options.max_seq_length, config, pretrained.name)
+    reads_whole = options.uses_own_data and max_length == config.max_length
+    long_texts = options.long_texts or ("windows" if reads_whole else "head")
+    pooling = options.pooling or pretrained.usual_pooling
+    # Without the data, a run that asks for windows compiles for them.
+    groups_windows = options.do_training and options.long_texts == "windows"
+    return Classifier(
+        pretrained, config, dataset.labels, max_length, long_texts, pooling, options.max_windows, groups_windows
+    )
+
+
+def _as_digested(split: Split) -> np.ndarray | None:
+    """Returns the targets with the precision that checkpoints' digests have always had."""
+    targets = split.targets if split.soft_targets is None else split.soft_targets
+    return targets.astype(np.float32) if targets is not None and targets.dtype == np.float64 else targets
 
 
 class ClassificationTask(Task):
     """One label, several labels or a number for each text or pair."""
 
-    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess) -> None:
-        self._options, self._pretrained = options, pretrained
+    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess, history: History) -> None:
+        self._options = options
+        self._pretrained = pretrained
         config = pretrained.encoder_config()
         checks.sequence_limit(options.max_seq_length, config, pretrained.name)
         written_layout(options, classifier_blocks(config, 1))  # before the data, which may take a while
-        dataset = load_for_model(options, access, pretrained)
-        config = pretrained.encoder_config()
-        max_length = checks.sequence_limit(options.max_seq_length, config, pretrained.name)
+        dataset = load_for_model(options, access, pretrained, history)
         self._dataset = dataset
-        pooling = options.pooling or pretrained.usual_pooling
-        self._classifier = Classifier(pretrained, config, dataset.labels, max_length, options.long_texts, pooling)
+        self._classifier = _classifier_for(options, pretrained, dataset)
         self._labels = dataset.labels if options.do_training else self._classifier.labels_as_exported
+        self._fitted: LabelSpace | None = None  # with the temperature and the thresholds, once the head holds them
 
         phases = dataset.phases if options.do_training else []
         names = checks.phase_names(len(phases))
         self._training = {name: self._classifier.encode(split) for name, split in zip(names, phases)}
         self._held_out = {name: self._classifier.encode(split) for name, split in dataset.held_out.items()}
-        labelled = [split.targets for split in phases if split.targets is not None]
-        targets = np.concatenate(labelled) if labelled else None
-        examples = Examples.concatenate(list(self._training.values()))
+        examples = self._divide_long_rows(phases)
+        if phases:
+            self._classifier = replace(self._classifier, groups_windows=bool(examples.segment_counts.max() > 1))
+        classifier = self._classifier
 
         self.name = dataset.name
         self.folds = dataset.folds
         self.splits = list(self._held_out)
         self.metric_names = metrics.metric_names(dataset.labels, dataset.metrics)
-        self.workload = self._classifier.workload([*self._training.values(), *self._held_out.values()])
-        self.token_lengths = examples.full_lengths
-        self.resolved_options: dict[str, Any] = {"max_seq_length": max_length, "pooling": pooling}
+        self.workload = classifier.workload([*([examples] if phases else []), *self._held_out.values()])
+        self.token_lengths = Examples.concatenate(list(self._training.values())).full_lengths
+        self.resolved_options: dict[str, Any] = {
+            "max_seq_length": classifier.max_length,
+            "long_texts": classifier.long_texts,
+            "pooling": classifier.pooling,
+        }
         if dataset.hub_name:
             self.resolved_options["data.hub_dataset"] = dataset.hub_name
-        self.samplers = balancing.samplers(options, dataset.labels, phases)
-        class_weights = balancing.class_weights(options, dataset, targets)
-        example_weights, label_weights = None, [1.0]
+        self._set_up_learning(examples)
+        self._submission = self._read_submission_template() if dataset.held_out or access == "all" else None
+        self._recipe = Recipe()
+        if phases:
+            self._recipe, chosen = choose_recipe(options, classifier, dataset, examples, self.samplers[0].epoch_size)
+            self.resolved_options.update(chosen)
+            self.why_last_weights = why_last_weights(self._recipe, dataset)
+        self._review = Review(dataset.labels, phases, dataset.held_out, self._recipe.trains_on_held_out)
+        self._learnt_before_refit = dataset.split_record(history).learnt if phases else history.learnt
+        self.split_record = dataset.split_record(history, trains_on_validation=self._recipe.trains_on_held_out)
+
+    def _divide_long_rows(self, phases: Sequence[Split]) -> Examples:
+        """Returns the training examples. A row with very many windows makes several, each with the row's label."""
+        parts = []
+        self._phases_by_example = []
+        for phase, encoded in zip(phases, self._training.values()):
+            divided, rows = encoded.divided(WINDOWS_PER_EXAMPLE)
+            parts.append(divided)
+            self._phases_by_example.append(phase if len(rows) == len(phase) else phase.take(rows))
+        return Examples.concatenate(parts)
+
+    def _set_up_learning(self, examples: Examples) -> None:
+        """Makes the samplers, the collator and the loss."""
+        options = self._options
+        phases = self._phases_by_example
+        targets = np.concatenate([split.targets for split in phases]) if phases else None
+        self.samplers = balancing.samplers(options, self._labels, phases)
+        class_weights = balancing.class_weights(options, self._dataset, targets)
+        example_weights = None
+        label_weights = [1.0]
         if class_weights is not None and self._labels.problem == "multi_label":
             label_weights = class_weights.tolist()
         elif class_weights is not None and targets is not None:
             example_weights = class_weights[targets]
-        learnt, self._scale = labelling.training_targets(self._labels, phases) if labelled else None, None
+        learnt = labelling.training_targets(self._labels, phases) if phases else None
+        self._scale = None
         is_scaled = self._labels.problem == "regression" and options.uses_own_data and options.data.scale_targets
         if is_scaled and learnt is not None:
             self._scale = TargetScale.of(learnt, self._classifier.head_names)
-            learnt, self.changed_by_export = self._scale.standardised(learnt), self._scale.head
+            self.changed_by_export = self._scale.head
+            learnt = self._scale.standardised(learnt)
         self.collator = self._classifier.collator(examples, learnt, example_weights)
-        self.loss = partial(classification_loss, dataset.labels.problem, label_weights)
+        self.loss = partial(classification_loss, self._labels.problem, label_weights)
         self.initial_weights = partial(self._classifier.initial_weights, self._scale)
-        self._submission = self._read_submission_template() if dataset.held_out or access == "all" else None
         self._head = HeadFitter(self._classifier, class_weights, balancing.balanced_phases(options))
-        self._recipe = Recipe()
-        if phases:
-            self._recipe, chosen = choose_recipe(
-                options, self._classifier, dataset, examples, self.samplers[0].epoch_size
-            )
-            self.resolved_options.update(chosen)
-        self._review = Review(dataset.labels, phases, dataset.held_out, self._recipe.trains_on_held_out)
 
     def _read_submission_template(self) -> submissions.Submission | None:
         template = self._options.data.submission_template
@@ -110,8 +162,19 @@ class ClassificationTask(Task):
         if not encoded:
             return
         cut = checks.log_lengths(self.name, encoded, self._classifier.max_length)
-        if self._options.long_texts == "head" and sum(cut.values()) > 0.1 * sum(map(len, encoded.values())):
-            log.warning("Many rows lose their end. To keep more, raise --max-seq-length or use --long-texts windows")
+        if self._options.uses_own_data:
+            checks.warn_of_cut_rows(
+                sum(cut.values()), self._classifier.max_length, self._classifier.remedy_for_cut_rows
+            )
+        if self._classifier.groups_windows:
+            long_rows = sum(int((examples.segment_counts > 1).sum()) for examples in self._training.values())
+            log.info("%s read whole, in windows (--long-texts)", counted(long_rows, "long row is", "long rows are"))
+        if self._scale and self._scale.rounding > _COARSEST_ROUNDING * self._scale.deviation:
+            log.warning(
+                "Near %.10g a saved model's float32 answers move in steps of %g, which is coarse for these targets. "
+                "Subtract that number from them",
+                *(self._scale.mean, self._scale.rounding),
+            )
         if phases and phases[0].targets is not None:
             log.info("%s", labelling.describe_targets(self._labels, phases[0].targets))
         self._review.warn_of_shared_texts()
@@ -131,7 +194,7 @@ class ClassificationTask(Task):
             f"{name} rows": checks.digest(
                 encoded[name].token_ids,
                 encoded[name].segment_starts,
-                split.targets if split.soft_targets is None else split.soft_targets,
+                _as_digested(split),
             )
             for name, split in splits
             if not name.startswith("test")
@@ -140,23 +203,43 @@ class ClassificationTask(Task):
 
     def before_training(self, engine: Engine, start: InitialWeights, on_host: HostEngine) -> None:
         if self.collator.targets is not None:
-            first = self._training["train"]
+            first = self.collator.examples.take(np.arange(len(self._phases_by_example[0])))
             targets = self.collator.targets[: len(first)]
             self._head.start(self._recipe.head_start, first, targets, engine, start, on_host)
 
     def _logits(self, examples: Examples, engine: Engine) -> np.ndarray:
-        logits = self._classifier.logits(examples, engine)
+        logits = metrics.with_equal_logits(self._classifier.logits(examples, engine), examples.token_keys())
         return self._scale.in_units(logits) if self._scale else logits
 
     def _scored(self, split: str, logits: np.ndarray) -> Evaluation:
         rows = self._dataset.held_out[split]
         if rows.targets is None:
             return Evaluation(len(rows), {}, logits)
-        scores = metrics.score(self._labels, rows.targets, logits, self.metric_names)
-        return Evaluation(len(rows), scores, logits, metrics.details(self._labels, rows.targets, logits))
+        targets = rows.targets[rows.labelled_rows]
+        outcomes = logits[rows.labelled_rows]
+        scores = metrics.score(self._labels, targets, outcomes, self.metric_names)
+        return Evaluation(len(targets), scores, logits, metrics.details(self._labels, targets, outcomes), outcomes)
 
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         return self._scored(split, self._logits(self._held_out[split], engine))
+
+    def scorer(self, split: str) -> ClassificationScorer:
+        labelled = self._dataset.held_out[split].labelled()
+        assert labelled.targets is not None
+        is_validation = split == "validation"  # which is scored before any last fit of the head
+        learnt = self._learnt_before_refit if is_validation else self.split_record.learnt
+        contents = list(zip(*labelled.texts, outputs.decode_targets(self._labels, labelled.targets)))
+        return ClassificationScorer(
+            rows=ScoredRows.of(contents, labelled.keys, learnt),
+            labels=self._labels,
+            targets=labelled.targets,
+            training_targets=self._review.known_targets(split),
+            soft_targets=labelled.soft_targets,
+            calibrates=is_validation and self._recipe.calibrates,
+        )
+
+    def input_texts(self, split: str) -> list[list[str]]:
+        return self._dataset.held_out[split].texts
 
     def after_training(
         self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
@@ -166,13 +249,16 @@ class ClassificationTask(Task):
             rule = labelling.decision_rule(self._labels)
             findings.recorded.update({"calibration": rule} if rule else {})
             return validation, findings
+        for name, split in self._dataset.held_out.items():
+            absent = absent_classes(self._dataset, split.labelled())
+            if absent:
+                findings.notes[name] = [f"None of these rows has {listed(absent)}, so the scores say nothing of that."]
         if validation and self._recipe.calibrates:
             rows = self._dataset.held_out["validation"]
             assert rows.targets is not None
-            self._labels = calibration.calibrated(self._labels, rows.targets, validation.outputs, rows.soft_targets)
-            findings.recorded["calibration"] = labelling.decision_rule(self._labels)
-            findings.notes["validation"] = [calibration.caveat(self._labels)]
-            validation = self._scored("validation", validation.outputs)
+            self._fitted = calibration.calibrated(self._labels, rows.targets, validation.outputs, rows.soft_targets)
+            findings.recorded["calibration"] = labelling.decision_rule(self._fitted)
+            validation = self._scored("validation", calibration.applied(self._fitted, validation.outputs))
 
         if self._options.uses_own_data:
             findings.tables["suspect_labels.csv"] = self._suspect_labels(engine, on_host)
@@ -181,6 +267,8 @@ class ClassificationTask(Task):
             self._refit_head(engine, on_host)
             findings.recorded["trained_on_held_out"] = True
             findings.notes.setdefault("validation", []).append(_REFITTED)
+        if self._fitted:
+            self._head.fold_in(self._fitted, engine)
         return validation, findings
 
     def _suspect_labels(self, engine: Engine, on_host: HostEngine) -> Table:
@@ -196,7 +284,7 @@ class ClassificationTask(Task):
         most_rows = max(len(self.token_lengths), len(self._held_out.get("validation", ())))
         is_probed = self._recipe.head_start == "probe" and most_rows <= MOST_PROBED_ROWS
         return self._review.suspect_labels(
-            self._labels, logits_of, features_of if is_probed and not classifier.keeps_head else None
+            self._fitted or self._labels, logits_of, features_of if is_probed and not classifier.keeps_head else None
         )
 
     def _advice(self) -> str:
@@ -213,23 +301,28 @@ class ClassificationTask(Task):
 
     def _refit_head(self, engine: Engine, on_host: HostEngine) -> None:
         targets = labelling.training_targets(
-            self._labels, [*self._dataset.phases, self._dataset.held_out["validation"]]
+            self._labels, [*self._phases_by_example, self._dataset.held_out["validation"]]
         )
         examples = [self.collator.examples, self._held_out["validation"]]
         self._head.refit(examples, self._scale.standardised(targets) if self._scale else targets, engine, on_host)
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
         rows = self._dataset.held_out[split]
-        found = analysis.analyse(self._labels, rows, evaluation.outputs, self.metric_names)
+        logits = evaluation.outputs[rows.labelled_rows]
+        as_trained = calibration.undone(self._fitted, logits) if self._fitted else logits
+        found = analysis.analyse(self._labels, rows.labelled(), logits, as_trained)
         if rows.targets is not None:
             found.baselines = self._review.baseline_scores(split, self.metric_names)
         return found
 
     def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
-        logits, folder = evaluation.outputs, run_folder / "submission"
+        logits = evaluation.outputs
+        folder = run_folder / "submission"
         rows = self._dataset.held_out[split]
+        is_cut = self._held_out[split].is_cut
+        predictions = with_kept_columns(outputs.prediction_rows(self._labels, rows.ids, logits, is_cut), rows)
         with whole_file(run_folder / "predictions" / f"{split}.csv") as stream:
-            write_rows(stream, with_kept_columns(outputs.prediction_rows(self._labels, rows.ids, logits), rows))
+            write_rows(stream, predictions if is_cut.any() else map(without_column, predictions))
         if split.startswith("test") and not self._options.uses_own_data:
             submissions.write_glue_submission(self.name, split, self._labels, logits, folder)
         if split == "test" and self._submission:
@@ -240,7 +333,7 @@ class ClassificationTask(Task):
             "task": "classification",
             **self._dataset.reading.as_settings(),
             "positive_class": self._labels.positive,
-            **labelling.decision_rule(self._labels),
+            "rare_class": self._labels.rare,
             "text_count": len(self._dataset.phases[0].texts) or None,
         }
         self._classifier.export(folder, self._scale.exported(tensors) if self._scale else tensors, settings)

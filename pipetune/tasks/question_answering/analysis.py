@@ -10,7 +10,7 @@ from pipetune.data_utils.spans.questions import Question
 from pipetune.tasks.highlighting import highlighted
 from pipetune.tasks.question_answering import metrics
 from pipetune.tasks.question_answering.reader import Answer
-from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, Table, bootstrap
+from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, Table
 from pipetune.utilities.wording import shortened
 
 _IN_TERMINAL, _IN_TABLES = 3, 30
@@ -47,8 +47,6 @@ def analyse(questions: Sequence[Question], answers: Sequence[Answer], *, is_scor
     scores = row_scores(questions, [answer.text for answer in answers])
     if not all(each.answers for each in questions):
         analysis.baselines["Never answering"] = metrics.score(row_scores(questions, [""] * len(questions)))
-    plain_rows = [(each.question, each.context, each.answers) for each in questions]
-    analysis.resamples = bootstrap(plain_rows, lambda rows: metrics.score(scores[rows]))
     wrong = sorted(np.flatnonzero(scores[:, 0] < 1).tolist(), key=lambda row: (scores[row, 0], -answers[row].score))
     mistakes = [
         [

@@ -9,6 +9,8 @@ from typing import Sequence
 
 import numpy as np
 
+from pipetune.data_utils.history import History
+from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.data_utils.spans.questions import Question, read_questions
 from pipetune.data_utils.spans.splits import Splits, load_splits
 from pipetune.options.training import DataOptions, Options
@@ -20,7 +22,11 @@ _FEWEST_ARTICLES = 10
 _WORDS = "river", "stone", "house", "paper", "cold", "open", "morning", "train", "under", "seven"
 
 
-def _groups(questions: Sequence[Question]) -> list[str]:
+def question_keys(questions: Sequence[Question]) -> RowKeys:
+    return RowKeys.of(text_keys([each.question for each in questions], [each.context for each in questions]))
+
+
+def clusters(questions: Sequence[Question]) -> list[str]:
     """A model that has learnt one paragraph of an article knows something of the others."""
     has_articles = len({each.article for each in questions}) >= _FEWEST_ARTICLES
     return [(has_articles and each.article) or each.context for each in questions]
@@ -44,9 +50,11 @@ def _squad_files(dataset_dir: str | None) -> dict[str, str]:
     return {}
 
 
-def load_questions(options: Options, access: DataAccess) -> Splits[Question]:
+def load_questions(options: Options, access: DataAccess, history: History) -> Splits[Question]:
     if options.uses_own_data:
-        return Splits() if checks.lacks_own_data(options, access) else load_splits(options, read_questions, _groups)
+        if checks.lacks_own_data(options, access):
+            return Splits()
+        return load_splits(options, read_questions, question_keys, clusters, history)
     if options.generated_dataset:
         held_out = {"validation": _made_up(64, 1)} if options.do_validation else {}
         return Splits("generated", _made_up(512, 0) if options.do_training else [], held_out)
@@ -56,5 +64,5 @@ def load_questions(options: Options, access: DataAccess) -> Splits[Question]:
     if not options.do_training:
         files.pop("train_file", None)
     data = DataOptions.model_validate(files or {"hub_dataset": _ON_THE_HUB})
-    splits = load_splits(options.model_copy(update={"data": data}), read_questions, _groups)
+    splits = load_splits(options.model_copy(update={"data": data}), read_questions, question_keys, clusters, history)
     return replace(splits, name="squad", hub_name=None)

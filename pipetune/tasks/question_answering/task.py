@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from pipetune.backends.engine import Engine
+from pipetune.data_utils.history import History
 from pipetune.data_utils.order import ShuffleSampler
+from pipetune.data_utils.spans.splits import cluster_keys
 from pipetune.data_utils.spans.tally import Tally
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
@@ -19,7 +21,7 @@ from pipetune.options.training import Options
 from pipetune.tasks import checks
 from pipetune.tasks.question_answering import analysis, metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator, answering_loss
-from pipetune.tasks.question_answering.loading import load_questions
+from pipetune.tasks.question_answering.loading import clusters, load_questions, question_keys
 from pipetune.tasks.question_answering.reader import (
     PURPOSE,
     USUAL_ANSWER_LENGTH,
@@ -29,7 +31,9 @@ from pipetune.tasks.question_answering.reader import (
     Reader,
     encode,
 )
+from pipetune.tasks.question_answering.scorer import AnsweringScorer
 from pipetune.tasks.question_answering.targets import find_targets
+from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
 from pipetune.tasks.windowed import WindowedEncoder
 from pipetune.utilities.analysis import ErrorAnalysis, Findings
@@ -46,9 +50,10 @@ _CHOSE_THE_THRESHOLD = "These rows chose the threshold for giving no answer, so 
 class AnsweringTask(Task):
     """Learns each window's answer, or that it has none, and is scored on the best span of the whole context."""
 
-    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess) -> None:
+    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess, history: History) -> None:
         WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=True)  # mistakes here come before the data
-        self._data = data = load_questions(options, access)
+        self._data = data = load_questions(options, access, history)
+        self.split_record = data.record
         checks.suit_the_language(pretrained, [each.context for each in data.train] if options.uses_own_data else [])
         encoder = WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=True)
         self._windows = {name: encode(encoder, questions) for name, questions in data.by_name.items()}
@@ -127,7 +132,18 @@ class AnsweringTask(Task):
             return Evaluation(len(questions), {}, candidates)
         scores = analysis.row_scores(questions, [answer.text for answer in self._answers(split, candidates)])
         details = metrics.details(scores, np.array([bool(each.answers) for each in questions]))
-        return Evaluation(len(questions), metrics.score(scores), candidates, details)
+        return Evaluation(len(questions), metrics.score(scores), candidates, details, scores)
+
+    def scorer(self, split: str) -> AnsweringScorer:
+        questions = self._data.held_out[split]
+        contents = [(each.question, each.context, each.answers) for each in questions]
+        keys = question_keys(questions)
+        rows = ScoredRows.of(contents, keys, self.split_record.learnt, cluster_keys(clusters(questions)))
+        return AnsweringScorer(rows, questions)
+
+    def input_texts(self, split: str) -> list[list[str]]:
+        questions = self._data.held_out[split]
+        return [[each.question for each in questions], [each.context for each in questions]]
 
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         windows = self._windows[split]

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping
 
-import numpy as np
-
 from pipetune.data_utils.trec import Candidates, Qrels, Scores
 from pipetune.tasks.ranking import metrics
-from pipetune.utilities.analysis import ErrorAnalysis, Table, bootstrap
+from pipetune.utilities.analysis import ErrorAnalysis, Table
 from pipetune.utilities.wording import shortened
 
 _QUERIES_SHOWN, _SHOWN_CHARACTERS = 25, 200
@@ -20,10 +18,8 @@ def analyse(
     after, before = metrics.per_query(qrels, scores), metrics.first_stage(qrels, candidates)
     if not after:
         return ErrorAnalysis()
-    names, values = list(metrics.MEASURES), np.array([list(measures.values()) for measures in after.values()])
+    names = list(metrics.MEASURES)
     analysis = ErrorAnalysis({"First stage": metrics.means(before)} if before else {})
-    judged = [(queries[query], sorted(qrels[query].items())) for query in after]
-    analysis.resamples = bootstrap(judged, lambda rows: dict(zip(names, values[rows].mean(0))))
     runs = {"re-ranked": metrics.means(after), "first stage": metrics.means(before)}
     lines = [[run, *(f"{means[name]:.4f}" for name in names)] for run, means in runs.items() if means]
     analysis.samples = Table(f"Over {len(after):,} judged queries of {candidates.path}", ["", *names], lines)

@@ -10,7 +10,9 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.data_utils import trec
+from pipetune.data_utils.history import History, SplitRecord
 from pipetune.data_utils.ranking_texts import read_texts
+from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.fields import flag
@@ -20,6 +22,8 @@ from pipetune.tasks.ranking import analysis, metrics
 from pipetune.tasks.ranking.loss import pairwise_loss
 from pipetune.tasks.ranking.pairs import PairSampler
 from pipetune.tasks.ranking.ranker import VANILLA, Ranker
+from pipetune.tasks.ranking.scorer import RankingScorer, outcomes_of
+from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, Task, predict_logits
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities import wording
@@ -58,7 +62,7 @@ class RankingTask(Task):
 
     name = "ranking"
 
-    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess) -> None:
+    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess, history: History) -> None:
         files = _candidate_files(options)
         if access in ("shapes", "lengths") and not all(map(os.path.exists, options.datafiles)):
             files = {}
@@ -90,12 +94,22 @@ class RankingTask(Task):
         lengths = [len(queries[query]) + len(documents[document]) for query, document in pairs]
         chunking = ranker.chunking
         self.token_lengths = chunking.special_tokens + np.array(lengths, int)
+        trained = [self._keys(sorted(self._queries("train")))]
+        self.split_record = SplitRecord.of(history, trained, [self._keys(sorted(self._queries("validation")))])
         self.metric_names = list(metrics.MEASURES)
         self.resolved_options = {"max_seq_length": chunking.max_length, "max_query_length": chunking.query_length}
 
     def _columns(self) -> list[list[str]]:
         """The texts of the queries, and those of the documents."""
         return [list(by_id.values()) for by_id in self._texts]
+
+    def _keys(self, queries: list[str]) -> RowKeys:
+        query_texts, _ = self._texts
+        return RowKeys.of(text_keys([query_texts[query] for query in queries]))
+
+    def _judged_queries(self, split: str) -> list[str]:
+        in_order = dict.fromkeys(query for query, _ in self._candidates[split].pairs)
+        return [query for query in in_order if query in self._qrels]
 
     def _queries(self, split: str) -> set[str]:
         return {query for query, _ in self._candidates[split].pairs} if split in self._candidates else set()
@@ -134,7 +148,19 @@ class RankingTask(Task):
         candidates = self._candidates[split]
         scores = candidates.scored(predict_logits(self._collators[split], range(len(candidates)), 1, engine)[:, 0])
         means, details = metrics.score(self._qrels, candidates, scores)
-        return Evaluation(len(candidates), means, scores, details)
+        outcomes = outcomes_of(self._qrels, scores, self._judged_queries(split)) if means else None
+        return Evaluation(len(candidates), means, scores, details, outcomes)
+
+    def scorer(self, split: str) -> RankingScorer:
+        queries = self._judged_queries(split)
+        query_texts, _ = self._texts
+        contents = [(query_texts[query], sorted(self._qrels[query].items())) for query in queries]
+        rows = ScoredRows.of(contents, self._keys(queries), self.split_record.learnt)
+        return RankingScorer(rows, self._qrels, self._candidates[split], queries)
+
+    def input_texts(self, split: str) -> list[list[str]]:
+        pairs = self._candidates[split].pairs
+        return [[by_id[pair[side]] for pair in pairs] for side, by_id in enumerate(self._texts)]
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
         return analysis.analyse(self._qrels, self._candidates[split], evaluation.outputs, *self._texts)

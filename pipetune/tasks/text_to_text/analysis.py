@@ -1,23 +1,20 @@
-"""Samples of what a model writes, and how it compares with writing nothing of its own."""
+"""Samples of what a model writes, and where it is furthest from the references."""
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Sequence
 
 import numpy as np
 
 from pipetune.data_utils.dataset import Split
 from pipetune.tasks.text_to_text import metrics
-from pipetune.utilities.analysis import ErrorAnalysis, Table, bootstrap
+from pipetune.utilities.analysis import ErrorAnalysis, Table
 from pipetune.utilities.wording import shortened
 
 _IN_TERMINAL, _IN_TABLES, _SHOWN_CHARACTERS = 3, 20, 600
 
 
-def analyse(
-    split: Split, predictions: Sequence[str], training_targets: Sequence[str], *, as_labels: bool
-) -> ErrorAnalysis:
+def analyse(split: Split, predictions: Sequence[str]) -> ErrorAnalysis:
     sources, *references = split.texts
 
     def table(title: str, rows: Sequence[int], most: int, columns: dict[str, Sequence[str]]) -> Table:
@@ -34,12 +31,7 @@ def analyse(
     )
     if not references:
         return analysis
-    commonest = Counter(training_targets or references[0]).most_common(1)[0][0]
-    name = "Commonest target" if as_labels else "Copying the source"
-    guesses = [commonest] * len(split) if as_labels else sources
-    analysis.baselines[name] = metrics.score(metrics.row_statistics(guesses, references[0]))
     statistics = metrics.row_statistics(predictions, references[0])
-    analysis.resamples = bootstrap(list(zip(*split.texts)), lambda rows: metrics.score(statistics[rows]))
     is_exact, predicted_words, reference_words, matched_words = statistics[:, :4].T
     overlap = matched_words / np.maximum(np.maximum(predicted_words, reference_words), 1)
     worst = [row for row in np.argsort(overlap, kind="stable").tolist() if not is_exact[row]][:_IN_TABLES]

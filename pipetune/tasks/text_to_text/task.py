@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.dataset import Dataset, LabelSpace
+from pipetune.data_utils.history import History
 from pipetune.data_utils.order import ShuffleSampler
 from pipetune.data_utils.text_pairs import load_text_pairs
 from pipetune.model.pretrained import Pretrained
@@ -17,10 +19,12 @@ from pipetune.model.t5 import ARCHITECTURES
 from pipetune.model.weights import Tensors
 from pipetune.options.training import MULTILINGUAL_T5, Options
 from pipetune.tasks import checks
+from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, Evaluator, Task
 from pipetune.tasks.text_to_text import analysis, generation, metrics, outputs
 from pipetune.tasks.text_to_text.default_model import suit_the_languages
 from pipetune.tasks.text_to_text.loss import token_loss
+from pipetune.tasks.text_to_text.scorer import TextScorer
 from pipetune.tasks.text_to_text.seq2seq import SETTINGS, SOURCE_LENGTH, Seq2SeqModel, t5_config
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs, warn_of_unknown_targets
 from pipetune.utilities.analysis import ErrorAnalysis
@@ -39,12 +43,18 @@ class TextToTextTask(Task):
     """Learns each target by teacher forcing, and is evaluated on what it generates."""
 
     def __init__(
-        self, options: Options, pretrained: Pretrained, access: DataAccess, evaluator: Evaluator | None = None
+        self,
+        options: Options,
+        pretrained: Pretrained,
+        access: DataAccess,
+        history: History,
+        evaluator: Evaluator | None = None,
     ) -> None:
         if not options.uses_own_data:
             raise UserError("text_to_text needs your texts. Pass --data.train-file (docs/text_to_text.md).")
         t5_config(pretrained, reads_weights=False)  # a wrong model is refused before the data is read
-        self._dataset = dataset = _NO_DATA if checks.lacks_own_data(options, access) else load_text_pairs(options)
+        dataset = _NO_DATA if checks.lacks_own_data(options, access) else load_text_pairs(options, history)
+        self._dataset = dataset
         self._evaluator = evaluator
         if dataset.phases:
             suit_the_languages(pretrained, *dataset.phases[0].texts)
@@ -59,6 +69,7 @@ class TextToTextTask(Task):
 
         self.name, self.splits = dataset.name, list(dataset.held_out)
         self.folds = dataset.folds
+        self.split_record = dataset.split_record(history)
         self.collator, self.loss, self.initial_weights = collator, token_loss, model.initial_weights
         self.token_lengths = collator.sources.full_lengths
         ends = np.cumsum([len(split) for split in dataset.phases])
@@ -71,7 +82,7 @@ class TextToTextTask(Task):
             sides = collator.measure_sides()
             self.workload = replace(self.workload, segment_lengths=extremes, tokens_per_example=mean, sides=sides)
 
-        labelled = [split.texts for split in self._splits.values() if len(split.texts) == 2]
+        labelled = [split.labelled().texts for split in self._splits.values() if len(split.texts) == 2]
         sample_sources, sample_targets = labelled[0] if labelled else ([], [])
         self._as_labels = all(len(text.split()) <= _WORDS_OF_A_LABEL for text in sample_targets[:1000])
         # Tried on a few rows, so that its names are known, and its faults are found, before training.
@@ -102,7 +113,7 @@ class TextToTextTask(Task):
             warn_of_unknown_targets(pretrained.tokenizer, target_texts, pretrained.name)
         for name, split in self._dataset.held_out.items():
             if len(split.texts) == 2:
-                checks.warn_of_shared_rows(name, split, self._dataset.phases)
+                checks.warn_of_shared_rows(name, split.labelled(), self._dataset.phases)
 
     def fingerprint(self) -> dict[str, str]:
         return {
@@ -118,18 +129,32 @@ class TextToTextTask(Task):
             generation.rehearse(engine, model.config, lengths, model.max_target_length, model.num_beams)
 
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
-        sources, *references = self._splits[split].texts
-        predictions, scores = self._model.generate(self._sources[split], engine), {}
-        if references:
-            scores = metrics.score(metrics.row_statistics(predictions, references[0]))
-            if self._evaluator:
-                scores.update(metrics.evaluator_scores(self._evaluator, sources, predictions, references[0]))
-        in_order = {name: scores[name] for name in self.metric_names if name in scores}
-        return Evaluation(len(sources), in_order, predictions)
+        rows = self._splits[split]
+        predictions = self._model.generate(self._sources[split], engine)
+        if len(rows.texts) == 1:
+            return Evaluation(len(rows), {}, predictions)
+        outcomes = np.array(predictions)[rows.labelled_rows]
+        scores = self.scorer(split).scores(outcomes, np.arange(len(outcomes)), self.metric_names)
+        return Evaluation(len(outcomes), scores, predictions, outcomes=outcomes)
+
+    def scorer(self, split: str) -> TextScorer:
+        labelled = self._splits[split].labelled()
+        sources, references = labelled.texts
+        known_targets = self._dataset.phases[0].texts[1] if self._phases else references
+        commonest = Counter(known_targets).most_common(1)[0][0] if self._as_labels else None
+        rows = ScoredRows.of(list(zip(sources, references)), labelled.keys, self.split_record.learnt)
+        return TextScorer(rows, sources, references, commonest, self._evaluator)
+
+    def input_texts(self, split: str) -> list[list[str]]:
+        return self._splits[split].texts[:1]
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
-        training_targets = self._dataset.phases[0].texts[1] if self._phases else []
-        return analysis.analyse(self._splits[split], evaluation.outputs, training_targets, as_labels=self._as_labels)
+        rows = self._splits[split]
+        found = analysis.analyse(rows.labelled(), [evaluation.outputs[row] for row in rows.labelled_rows])
+        if evaluation.metrics:
+            trivial = self.scorer(split).trivial()
+            found.baselines[trivial.name] = dict(trivial.scores)
+        return found
 
     def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
         with whole_file(run_folder / "predictions" / f"{split}.csv") as stream:

@@ -11,7 +11,7 @@ from pipetune.data_utils.spans.tags import OUTSIDE, Span, entities_of, tags_of
 from pipetune.tasks.highlighting import highlighted
 from pipetune.tasks.token_classification.metrics import Comparison
 from pipetune.tasks.token_classification.tagger import Tagged, Text
-from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, Table, bootstrap
+from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, Table
 from pipetune.utilities.wording import shortened
 
 _IN_TERMINAL, _IN_TABLES = 3, 30
@@ -63,8 +63,7 @@ def analyse(
     compared = comparison(texts, predicted)
     if training:
         analysis.baselines["Each word's usual tag"] = comparison(texts, _looked_up(texts, training, per_word)).score()
-    plain_rows = [(text.document.text, text.document.tags, text.document.spans) for text in texts]
-    analysis.resamples, analysis.confusion = bootstrap(plain_rows, compared.score), compared.confusion()
+    analysis.confusion = compared.confusion()
     by_type = [[name, *scores.values()] for name, scores in compared.details()["per_class"].items()]
     analysis.tables += [
         Table("By type", ["type", "precision", "recall", "f1", "entities"], by_type),

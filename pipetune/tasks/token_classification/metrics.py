@@ -45,6 +45,12 @@ class Comparison:
         accuracy = counts @ self._right_words / max(1, counts @ self._words)
         return dict(zip(NAMES, map(float, (f1, precision, recall, accuracy))))
 
+    def counts_by_row(self) -> np.ndarray:
+        """[rows, 5]: the right, the predicted and the true entities, then the rightly tagged words and all words."""
+        kinds = (self._true == self._predicted, self._predicted != _NONE, self._true != _NONE)
+        entities = [np.bincount(self._rows[is_kind], minlength=self.rows) for is_kind in kinds]
+        return np.column_stack([*entities, self._right_words, self._words])
+
     def details(self) -> dict[str, Any]:
         columns = self._scores(None, np.ones(len(self._rows))) if self._types else ()
         by_type = {

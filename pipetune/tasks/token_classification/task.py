@@ -6,13 +6,16 @@ import logging
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from typing import Sequence
 
 import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.examples import Examples
+from pipetune.data_utils.history import History
 from pipetune.data_utils.labels.names import near_duplicates
 from pipetune.data_utils.order import ShuffleSampler
+from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.data_utils.spans.documents import Document, read_documents
 from pipetune.data_utils.spans.splits import Splits, load_splits
 from pipetune.data_utils.spans.tally import Tally
@@ -20,9 +23,11 @@ from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.training import Options
 from pipetune.tasks import checks
+from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, Task
 from pipetune.tasks.token_classification import analysis, metrics, outputs
 from pipetune.tasks.token_classification.collator import TaggingCollator, tagging_loss
+from pipetune.tasks.token_classification.scorer import TaggingScorer
 from pipetune.tasks.token_classification.tag_set import TagSet, types_in
 from pipetune.tasks.token_classification.tagger import PURPOSE, USUAL_LENGTH, Tagger
 from pipetune.tasks.windowed import WindowedEncoder
@@ -36,13 +41,21 @@ log = logging.getLogger(__name__)
 _PLACEHOLDER = TagSet(("O", "B-entity", "I-entity"))
 
 
-def _read(options: Options, access: DataAccess) -> Splits[Document]:
+def _texts(documents: Sequence[Document]) -> list[str]:
+    return [document.text for document in documents]
+
+
+def _keys(documents: Sequence[Document]) -> RowKeys:
+    return RowKeys.of(text_keys(_texts(documents)))
+
+
+def _read(options: Options, access: DataAccess, history: History) -> Splits[Document]:
     if not options.uses_own_data:
         raise UserError("token_classification needs your texts. Pass --data.train-file (docs/token_classification.md).")
     if checks.lacks_own_data(options, access):
         log.warning("The data is not on this machine, so the head is taken to have one type of entity")
         return Splits()
-    return load_splits(options, read_documents, lambda documents: [document.text for document in documents])
+    return load_splits(options, read_documents, _keys, _texts, history)
 
 
 def _choose_tags(options: Options, pretrained: Pretrained, train: list[Document]) -> tuple[TagSet, bool]:
@@ -64,9 +77,10 @@ def _choose_tags(options: Options, pretrained: Pretrained, train: list[Document]
 class TaggingTask(Task):
     """Entities, or a tag for every word, from tagged words or from spans of characters."""
 
-    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess) -> None:
+    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess, history: History) -> None:
         WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=False)  # mistakes here come before the data
-        self._data = data = _read(options, access)
+        self._data = data = _read(options, access, history)
+        self.split_record = data.record
         checks.suit_the_language(pretrained, [document.text for document in data.train])
         encoder = WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=False)
         tags, keeps_head = _choose_tags(options, pretrained, data.train)
@@ -123,7 +137,17 @@ class TaggingTask(Task):
         if not all(text.document.is_labelled or not len(text.words) for text in encoded.texts):
             return Evaluation(len(predictions), {}, predictions)
         compared = analysis.comparison(encoded.texts, [tagged.entities for tagged in predictions])
-        return Evaluation(len(predictions), compared.score(), predictions, compared.details())
+        return Evaluation(len(predictions), compared.score(), predictions, compared.details(), compared.counts_by_row())
+
+    def scorer(self, split: str) -> TaggingScorer:
+        texts = self._encoded[split].texts
+        documents = [text.document for text in texts]
+        contents = [(document.text, document.tags, document.spans) for document in documents]
+        rows = ScoredRows.of(contents, _keys(documents), self.split_record.learnt)
+        return TaggingScorer(rows, texts, per_word=self._tagger.tags.per_word)
+
+    def input_texts(self, split: str) -> list[list[str]]:
+        return [_texts(self._data.held_out[split])]
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
         texts, training = self._encoded[split].texts, self._encoded["train"].texts if self._data.train else []

@@ -1,0 +1,85 @@
+"""Hashes that tell which rows have the same text, or belong to the same group, without keeping the text."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Iterable, Sequence
+
+import numpy as np
+
+NO_KEYS = np.zeros(0, np.uint64)
+
+
+def hashed(values: Iterable[bytes]) -> np.ndarray:
+    """Returns a uint64 for each value. Run folders store these, so the hash must never change."""
+    digests = b"".join([hashlib.blake2b(value, digest_size=8).digest() for value in values])
+    return np.frombuffer(digests, "<u8")
+
+
+def text_keys(*columns: Sequence[str]) -> np.ndarray:
+    """Returns a key for each row. Most tokenizers see no difference in case or spacing, so neither counts."""
+    normalised = [[" ".join(text.casefold().split()) for text in column] for column in columns]
+    return hashed("\t".join(texts).encode(errors="replace") for texts in zip(*normalised))
+
+
+def group_numbers(*keys: np.ndarray) -> np.ndarray:
+    """Numbers the rows' groups in the order of their first rows. Rows that share a key of any kind are one group."""
+    _, numbers = np.unique(keys[0], return_inverse=True)
+    others = [more for more in keys[1:] if not np.array_equal(more, keys[0])]
+    if others:
+        numbers = _connected_rows([keys[0], *others])
+    _, first_rows = np.unique(numbers, return_index=True)
+    return np.argsort(np.argsort(first_rows))[numbers]
+
+
+def _connected_rows(keys: Sequence[np.ndarray]) -> np.ndarray:
+    """Links each row to the first one that has its key, and numbers the connected components."""
+    from scipy import sparse
+
+    count = len(keys[0])
+    linked_rows = []
+    for kind in keys:
+        _, first_rows, key_numbers = np.unique(kind, return_index=True, return_inverse=True)
+        linked_rows.append(first_rows[key_numbers])
+    edges = (np.tile(np.arange(count), len(keys)), np.concatenate(linked_rows))
+    graph = sparse.coo_matrix((np.ones(count * len(keys)), edges), shape=(count, count))
+    _, components = sparse.csgraph.connected_components(graph, directed=False)
+    return components
+
+
+@dataclass(frozen=True)
+class RowKeys:
+    """The keys of some rows: that of the text that the model reads, and that of `data.group_column`."""
+
+    texts: np.ndarray
+    groups: np.ndarray  # a row without a group has its text's key here too
+
+    @classmethod
+    def of(cls, texts: np.ndarray, group_names: Sequence[str] = ()) -> RowKeys:
+        """Takes the `text_keys`, and the rows' cells in the group column if there is one."""
+        if not any(group_names):
+            return cls(texts, texts)
+        # No normalised text holds a line break, so a group's key is never that of a text.
+        of_names = hashed(f"\n{name.strip().casefold()}".encode(errors="replace") for name in group_names)
+        has_group = np.array([bool(name.strip()) for name in group_names])
+        return cls(texts, np.where(has_group, of_names, texts))
+
+    def take(self, rows: np.ndarray) -> RowKeys:
+        return RowKeys(self.texts[rows], self.groups[rows])
+
+    def is_among(self, known: np.ndarray) -> np.ndarray:
+        """Returns whether each row's text or group is among these keys."""
+        return np.isin(self.texts, known) | np.isin(self.groups, known)
+
+    def group_numbers(self) -> np.ndarray:
+        """Returns a number for each row, which is equal for rows that must stay on one side of a split."""
+        return group_numbers(self.texts, self.groups)
+
+
+def all_keys(parts: Iterable[RowKeys], known: np.ndarray = NO_KEYS) -> np.ndarray:
+    """Returns the distinct keys of these rows' texts and groups, together with those that are `known`."""
+    keys = [known]
+    for part in parts:
+        keys += [part.texts, part.groups]
+    return np.unique(np.concatenate(keys))

@@ -1,0 +1,94 @@
+"""What a run folder keeps of its splits, for a resume, for runs that start from its model, and for `export --int8`."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+
+from pipetune.data_utils.history import History, SplitRecord
+from pipetune.data_utils.row_keys import NO_KEYS
+from pipetune.options.training import Options
+from pipetune.utilities.errors import UserError
+from pipetune.utilities.writing import FORMAT_VERSION, whole_file, write_rows
+
+# These stand beside the model, and not in it, since they tell which texts it was trained on.
+SPLITS = "splits.npz"
+VALIDATION_TEXTS = "validation_texts.jsonl"
+
+_MOST_TEXTS = 500
+_LEVELS_BELOW_A_RUN = 3  # as in RUN/checkpoints/update-N/model.safetensors
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path) as stored:
+            arrays = dict(stored)
+        if arrays["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} is from a newer pipetune. Upgrade pipetune to open it.")
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(f"{path} cannot be read ({error}). Restore it, or delete it.") from None
+    return arrays
+
+
+def starting_run(options: Options) -> Path | None:
+    """Returns the run folder that holds the weights that this run starts from, if one does."""
+    start = options.pretrained_ckpt_path or options.model
+    path = Path(os.path.expanduser(start or "")).resolve()
+    if not start or not path.exists():
+        return None
+    for depth, folder in enumerate([path, *path.parents][: _LEVELS_BELOW_A_RUN + 1]):
+        is_inside = depth == 0 or path.relative_to(folder).parts[0] in ("model", "checkpoints")
+        if is_inside and (folder / "config.yml").is_file() and (folder / "metrics.jsonl").is_file():
+            return folder
+    return None
+
+
+def is_of_unknown_rows(options: Options) -> bool:
+    """Returns whether the starting model is from a run that kept no record of the rows that it learnt."""
+    run = starting_run(options)
+    return run is not None and not (run / SPLITS).is_file()
+
+
+def read_history(options: Options, resumed_version: int | None) -> History:
+    """A resumed run has its own history. A new one gets what the run of its starting model has learnt."""
+    own = Path(os.path.expanduser(str(options.resume)), SPLITS)
+    if resumed_version is not None and own.is_file():
+        stored = _read(own)
+        return History(stored["learnt_before"], stored.get("validation_rows"), bool(stored["began_in_format_1"]))
+    if resumed_version == 1:
+        return History(is_format_1=True)
+    run = starting_run(options)
+    return History(_read(run / SPLITS)["learnt"] if run and (run / SPLITS).is_file() else NO_KEYS)
+
+
+def write_splits(folder: Path, history: History, record: SplitRecord) -> None:
+    arrays = {
+        "format_version": np.array(FORMAT_VERSION),
+        "began_in_format_1": np.array(history.is_format_1),
+        "learnt_before": history.learnt,
+        "learnt": record.learnt,
+    }
+    if record.validation_rows is not None:
+        arrays["validation_rows"] = record.validation_rows
+    packed = io.BytesIO()
+    np.savez(packed, **arrays)  # type: ignore[arg-type]
+    with whole_file(folder / SPLITS) as stream:
+        stream.buffer.write(packed.getvalue())
+
+
+def write_validation_texts(folder: Path, columns: Sequence[Sequence[str]]) -> None:
+    """Writes rows from all over the split."""
+    if not columns:
+        return
+    count = len(columns[0])
+    rows = np.unique(np.linspace(0, count - 1, min(count, _MOST_TEXTS)).astype(int)).tolist()
+    names = ("text", "text_pair")
+    with whole_file(folder / VALIDATION_TEXTS) as stream:
+        write_rows(stream, ({name: texts[row] for name, texts in zip(names, columns)} for row in rows), ".jsonl")
