@@ -20,6 +20,8 @@ with open(kit.ROOT / "tests/fixtures/released_options.tsv", newline="") as strea
 
 MODELS = {"train": pipetune.Options, "predict": PredictOptions, "evaluate": EvaluateOptions, "export": ExportOptions}
 REQUIRED = {"train": {}, "predict": {"model": "m"}, "evaluate": {"model": "m"}, "export": {"model": "m", "output": "o"}}
+# These cut users' texts by default until 0.2.0. Unset, they are chosen so that the texts are read whole.
+NOW_UNSET = ("long_texts",)
 WORD_OF_TYPE = {"BOOL": "true", "N": "2", "X": "0.5", "TEXT": "a", "LIST": "1", "MAPPING": "{a: 2}"}
 WORD_OF_LIST = {"later_phases": "[{train_file: a}]", "pipeline.stages": "[[emb], [head]]"}
 
@@ -38,6 +40,7 @@ def words_for(row):
 def test_defaults_are_as_released(command):
     defaults = {leaf.name: default_text(leaf) for leaf in leaves(MODELS[command])}
     expected = {row["same_as"]: row["default"] for row in released(command)}
+    expected.update({name: "" for name in NOW_UNSET if name in expected})
     assert {name: defaults[name] for name in expected} == expected
 
 

@@ -12,11 +12,6 @@ from pipetune.options.training import ENCODER_TASKS, Options
 from pipetune.report.page import RunSummary, number
 from pipetune.utilities.wording import counted
 
-_CALIBRATED = [
-    "pipetune divides the logits by `pipetune.temperature` of config.json, and applies `pipetune.thresholds` where "
-    "there are any. `transformers` does neither.\n"
-]
-
 
 def _plain(text: Any) -> str:
     """Markdown shows this as it is."""
@@ -42,12 +37,12 @@ def _title(run: RunSummary, base: str | None) -> str:
     return f"# {model} for {options.task.replace('_', ' ')}\n"
 
 
-def _failure(run: RunSummary) -> list[str]:
-    """Returns the paragraph that opens the card of a run that failed, or nothing."""
-    if not run.results.get("failed"):
-        return []
-    reasons = without_file_names(run.results.get("warnings", []), run.options)
-    return [" ".join(["> **Training failed. Do not use this model.**", *map(_plain, reasons)]) + "\n"]
+def _warnings(run: RunSummary) -> list[str]:
+    """Returns the paragraph that opens the card if the run failed or its scores are in doubt, or else nothing."""
+    sentences = list(map(_plain, without_file_names(run.results.get("warnings", []), run.options)))
+    if run.results.get("failed"):
+        sentences.insert(0, "**Training failed. Do not use this model.**")
+    return [f"> {' '.join(sentences)}\n"] if sentences else []
 
 
 def model_card(run: RunSummary) -> str:
@@ -80,10 +75,9 @@ def model_card(run: RunSummary) -> str:
     ]
     lines = [
         f"---\n{yaml.safe_dump({'library_name': 'transformers', **from_hub, 'tags': ['pipetune']})}---\n",
-        *_failure(run),
+        *_warnings(run),
         _title(run, base),
         "Trained with pipetune. Load it with `transformers`, or run `pipetune predict --model FOLDER --text TEXT`.\n",
-        *(_CALIBRATED if results.get("calibration") else []),
         *(scores if splits else []),
         "## Data and recipe\n\n| | |\n|---|---|",
         *(f"| {name} | {_plain(value)} |" for name, value in recipe.items()),

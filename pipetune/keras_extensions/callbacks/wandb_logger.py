@@ -69,6 +69,8 @@ def _summary(results: Mapping[str, Any], splits: Iterable[str]) -> dict[str, Any
         groups[f"{split}/"] = results[split]
         for name in _SCORE_GROUPS:
             groups[f"{split}/{name}."] = results[split].get(name, {})
+        for kind in ("in_sample", "unseen"):
+            groups[f"{split}/{kind}."] = results.get(kind, {}).get(split, {})
     for kind in ("mean", "std"):
         groups[f"cross_validation/{kind}."] = results.get("cross_validation", {}).get(kind, {})
     summary = {"failed": bool(results.get("failed"))}
