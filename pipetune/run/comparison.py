@@ -11,13 +11,44 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, Iterator, Mapping, Sequence
 
-from pipetune.run.significance import FEWEST_ROWS, Difference, Score, difference
-from pipetune.run.stored_runs import CROSS_VALIDATION, StoredRun, read_run
+from pipetune.run.significance import FEWEST_ROWS, FEWEST_SEEDS, Difference, Score, difference
+from pipetune.run.stored_runs import CROSS_VALIDATION, StoredRun, read_runs
 from pipetune.tasks.task import LOWER_IS_BETTER
 from pipetune.utilities import terminal, wording
 from pipetune.utilities.errors import UserError
 
-_WIDEST_CELL, _WIDEST_LINE = 40, 110
+_WIDEST_CELL = 40
+_WIDEST_LINE = 110
+_DATA_SOURCES = (
+    "glue_task",
+    "data.hub_dataset",
+    "data.train_file",
+    "data.validation_file",
+    "data.test_file",
+    "data.label_column",
+    "qrels",
+    "valid_run",
+    "test_run",
+)
+
+
+def _is_split_off(run: StoredRun, split: str) -> bool:
+    """Returns True if a seed picked the split's rows from the run's data."""
+    if split.startswith("test"):
+        return False
+    return split == CROSS_VALIDATION or not (run.options.data.validation_file or run.options.valid_run)
+
+
+def _same_data(first: StoredRun, second: StoredRun, split: str) -> bool | None:
+    """Returns whether two runs' scores on a split are of one data set, or None if too little is stored to say."""
+    digests = [run.row_digests.get(split) for run in (first, second)]
+    if all(digests) and digests[0] == digests[1]:
+        return True
+    if first.data_digest and second.data_digest and not split.startswith("test"):
+        return first.data_digest == second.data_digest
+    if all(digests) and not (_is_split_off(first, split) or _is_split_off(second, split)):
+        return False
+    return None if all(first.settings[name] == second.settings[name] for name in _DATA_SOURCES) else False
 
 
 @dataclass
@@ -28,13 +59,25 @@ class Group:
     runs: list[StoredRun]
 
     def admits(self, run: StoredRun) -> bool:
-        """A seed that comes again is no new evidence, so that run stands apart."""
+        """Returns True for a new seed of the same recipe and data. A seed that comes again is no new evidence."""
 
         def likeness(run: StoredRun) -> Any:
             return run.settings, run.finished, {split: list(scores) for split, scores in run.scores.items()}
 
         is_new_seed = all(run.options.seed != other.options.seed for other in self.runs)
-        return is_new_seed and likeness(run) == likeness(self.runs[0])
+        if not (is_new_seed and likeness(run) == likeness(self.runs[0])):
+            return False
+        # A file may have changed under its name.
+        data_digests = {each.data_digest for each in [run, *self.runs] if each.data_digest}
+        has_other_rows = any(_same_data(run, other, split) is False for other in self.runs for split in run.scores)
+        return len(data_digests) <= 1 and not has_other_rows
+
+    def same_data(self, other: Group, split: str) -> bool | None:
+        """Returns whether two groups' scores on a split are of one data set, or None if too little is stored to say."""
+        answers = {_same_data(run, other_run, split) for run in self.runs for other_run in other.runs}
+        if True in answers:  # which then holds for all, since a group has one data set
+            return True
+        return False if False in answers else None
 
     def metrics(self, split: str) -> list[str]:
         return list(self.runs[0].scores.get(split, ()))
@@ -80,7 +123,8 @@ def _cells(values: Sequence[Any]) -> list[str]:
 def _option_columns(groups: Sequence[Group]) -> dict[str, list[str]]:
     """The options that differ among the runs whose release had them, under the last part of their names."""
     runs = [group.runs[0] for group in groups]
-    settings, columns = [run.settings for run in runs], {}
+    settings = [run.settings for run in runs]
+    columns = {}
     for name in settings[0]:
         known = [values[name] for run, values in zip(runs, settings) if name not in run.unknown_options]
         if any(value != known[0] for value in known):
@@ -113,6 +157,7 @@ def _legend(groups: Sequence[Group]) -> Iterator[str]:
     for group in groups:
         for run in group.runs:
             state = "" if run.finished else ", not finished" if run.scores else ", no scores yet"
+            state += ", FAILED: it has learnt nothing" if run.failed else ""
             label = group.label if run is group.runs[0] else " " * len(group.label)
             yield f"  {label}  {run.folder.path} (seed {run.options.seed}{state})"
 
@@ -120,6 +165,8 @@ def _legend(groups: Sequence[Group]) -> Iterator[str]:
 def _table(groups: Sequence[Group], splits: Sequence[str]) -> str:
     """Turned on its side if it is too wide and that makes it narrower."""
     columns = {"": [group.label for group in groups], "seeds": [str(len(group.runs)) for group in groups]}
+    if any(run.failed for group in groups for run in group.runs):
+        columns["failed"] = [str(sum(run.failed for run in group.runs)) for group in groups]
     columns.update(_option_columns(groups))
     for split in splits:
         scored = [group for group in groups if group.metrics(split)]
@@ -135,34 +182,34 @@ def _table(groups: Sequence[Group], splits: Sequence[str]) -> str:
 def _verdict(found: Difference) -> str:
     if found.margin is None:
         return "cannot tell"
-    if not found.is_beyond_noise:
-        return "within noise"
-    if found.counts_rows and found.counts_seeds:
-        return "more than noise"
-    return f"more than the noise of {'the rows' if found.counts_rows else 'training'}"
+    return "more than noise" if found.is_beyond_noise else "within noise"
 
 
 def _caveats(best: Sequence[Score], other: Sequence[Score], found: Difference) -> Iterator[str]:
+    """Yields why a test could not be made, or else how it was made."""
     scores = [*best, *other]
-    if not all(score.parts for score in scores):
-        lack = "the rows are taken to differ" if found.counts_rows else "the noise of the rows is not known"
+    has_seeds = min(len(best), len(other)) >= FEWEST_SEEDS
+    if not has_seeds:
         yield (
-            f"A run has stored no resamples of this score, so {lack}. Runs of this release store them for their "
-            "first two scores; `pipetune train --config RUN` repeats an older one."
+            f"Another seed may undo the difference. A test needs at least {FEWEST_SEEDS} runs of each recipe, with "
+            "different values of --seed."
         )
-    elif len({score.digests for score in scores}) > 1:
+    if not all(score.parts for score in scores):
+        yield (
+            "A run has no interval for this score, so the noise of the rows is not known. Only a run's first two "
+            "scores have one, given enough rows; `pipetune train --config RUN` repeats a run of an earlier release."
+        )
+    elif min(score.independent_rows for score in scores) < FEWEST_ROWS:
+        yield f"A test needs at least {FEWEST_ROWS} scored rows, groups of rows or queries."
+    elif has_seeds and found.margin is None:
+        yield "The score is undefined on most resamples, so the noise of the rows is not known."
+    elif {score.digests for score in best} != {score.digests for score in other}:
         yield (
             "The runs were scored on different rows, so some of a difference comes from the rows. Give them the same "
-            "files and the same --data.split-seed."
+            "--data.split-seed."
         )
-    elif found.counts_rows:
+    elif has_seeds:
         yield "The runs were scored on the same rows, so the test is paired."
-    if min(score.independent_rows for score in scores) < FEWEST_ROWS:
-        yield f"A test needs at least {FEWEST_ROWS} scored rows or queries."
-    elif all(score.parts for score in scores) and not found.counts_rows:
-        yield "The score is undefined on most resamples, so the noise of the rows is not known."
-    if not found.counts_seeds:
-        yield "One seed each cannot show the noise of training. Repeat both with other values of --seed."
 
 
 def _labels_by_note(groups: Sequence[Group], split: str) -> dict[str, list[str]]:
@@ -180,32 +227,76 @@ def _footnotes(labels_by_text: Mapping[str, list[str]], everyone: list[str]) -> 
         yield textwrap.fill(note, _WIDEST_LINE, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _tests(groups: Sequence[Group], split: str) -> Iterator[str]:
-    """Every group against the best."""
-    groups = [group for group in groups if group.metrics(split)]
+def _against_the_best(groups: Sequence[Group], split: str, metric: str) -> Iterator[str]:
+    """Yields the test of every group against the one with the best mean."""
+    groups = [group for group in groups if group.scores(split, metric)]
     if len(groups) < 2:
-        return
-    metric = _deciding_metric(groups, split) or ""
-    scores = {group.label: group.scores(split, metric) for group in groups if group.scores(split, metric)}
-    if len(scores) < 2:
         yield f"\nOn {split}, the runs have no defined score in common."
         return
-    means = {label: statistics.mean(score.value for score in scores[label]) for label in scores}
-    best, *others = sorted(means, key=means.__getitem__, reverse=metric not in LOWER_IS_BETTER)
-    pairs = math.comb(len(scores), 2)  # any of which could have been the best and the worst
+
+    def mean(group: Group) -> float:
+        return statistics.mean(score.value for score in group.scores(split, metric))
+
+    best, *others = sorted(groups, key=mean, reverse=metric not in LOWER_IS_BETTER)
+    best_scores = best.scores(split, metric)
+    pairs = math.comb(len(groups), 2)  # any of which could have been the best and the worst
     rows = []
     labels_by_caveat: dict[str, list[str]] = {}
-    for label in others:
-        found = difference(scores[label], scores[best], pairs)
+    for group in others:
+        scores = group.scores(split, metric)
+        found = difference(scores, best_scores, pairs)
+        caveats = list(_caveats(best_scores, scores, found))
+        if not group.same_data(best, split):
+            found = Difference(found.value, None)
+            caveats.append("A run of an earlier release has stored too little to show that the data was the same.")
         margin = found.margin
         interval = "-" if margin is None else f"{found.value - margin:+.4f} to {found.value + margin:+.4f}"
-        rows.append([label, f"{found.value:+.4f}", interval, _verdict(found)])
-        for caveat in _caveats(scores[best], scores[label], found):
-            labels_by_caveat.setdefault(caveat, []).append(label)
-    yield f"\nOn {split}, {best} has the best {metric}. Against it:"
+        rows.append([group.label, f"{found.value:+.4f}", interval, _verdict(found)])
+        for caveat in caveats:
+            labels_by_caveat.setdefault(caveat, []).append(group.label)
+    yield f"\nOn {split}, {best.label} has the best {metric}. Against it:"
     yield wording.table(["", "difference", "95% interval", "verdict"], rows)
-    yield from _footnotes(labels_by_caveat, others)
-    yield from _footnotes(_labels_by_note(groups, split), [group.label for group in groups])
+    yield from _footnotes(labels_by_caveat, [group.label for group in others])
+
+
+def _tested_metrics(groups: Sequence[Group], split: str) -> list[str]:
+    """Returns the deciding metric, and if the noise of its rows is not known, the first for which it is."""
+
+    def has_known_noise(metric: str) -> bool:
+        by_group = [group.scores(split, metric) for group in groups]
+        return all(by_group) and all(score.parts for scores in by_group for score in scores)
+
+    deciding = _deciding_metric(groups, split) or ""
+    testable = next(filter(has_known_noise, [deciding, *groups[0].metrics(split)]), deciding)
+    return list(dict.fromkeys([deciding, testable]))
+
+
+def _by_data_set(groups: Sequence[Group], split: str) -> list[list[Group]]:
+    """Divides the groups that have scores on a split by the data set that those are of."""
+    data_sets: list[list[Group]] = []
+    for group in groups:
+        if not group.metrics(split):
+            continue
+        for members in data_sets:
+            if all(group.same_data(member, split) is not False for member in members):
+                members.append(group)
+                break
+        else:
+            data_sets.append([group])
+    return data_sets
+
+
+def _tests(groups: Sequence[Group], split: str) -> Iterator[str]:
+    """Yields the tests on one split, each among the groups of one data set."""
+    data_sets = _by_data_set(groups, split)
+    if len(data_sets) > 1:
+        listed = " | ".join(", ".join(group.label for group in members) for members in data_sets)
+        yield f"\nOn {split}, the scores are of different data sets ({listed}), and no test is made across them."
+    for members in data_sets:
+        if len(members) > 1:
+            for metric in _tested_metrics(members, split):
+                yield from _against_the_best(members, split, metric)
+            yield from _footnotes(_labels_by_note(members, split), [group.label for group in members])
 
 
 def _comparison(runs: Sequence[StoredRun]) -> Iterator[str]:
@@ -232,7 +323,7 @@ def compare_command(paths: Sequence[str]) -> None:
     """Prints a comparison of the runs in these folders, one for each task among them."""
     if not paths:
         raise UserError("There is nothing to compare. Name run folders, as in: pipetune compare runs/*")
-    runs = {run.folder.path.resolve(): run for run in map(read_run, paths)}.values()
+    runs = read_runs(paths)
     sections = []
     for task in dict.fromkeys(run.options.task for run in runs):
         lines = _comparison([run for run in runs if run.options.task == task])

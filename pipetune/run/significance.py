@@ -19,6 +19,8 @@ from pipetune.utilities.analysis import RESAMPLES
 
 LEVEL = 0.05
 FEWEST_ROWS = 20  # a bootstrap of fewer is too sure of itself
+# If half of a recipe's seeds fail, two seeds a side all land on opposite sides one time in 8, and three one time in 32.
+FEWEST_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Part:
     digest: str
     rows: int
     resampled: np.ndarray
+    row_weight: float  # about how far one row, or one group of rows, can move the score
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,17 @@ class Score:
     """One run's score. That of a cross-validation is the mean of several parts."""
 
     value: float
-    rows: int
-    parts: Sequence[Part] = ()  # none if the run stored no resamples
-    is_share_of_rows: bool = False  # as accuracy is, whose variance then follows from the value
+    parts: Sequence[Part] = ()  # none if the noise of its rows is not known
 
     @property
     def independent_rows(self) -> int:
-        """Those that were resampled: of a ranker, its queries."""
-        return sum(part.rows for part in self.parts) or self.rows
+        """The number of rows, or of groups of rows, that were resampled. A ranker's are its queries."""
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def row_weight(self) -> float:
+        """About how far one row can move the mean of the parts."""
+        return max(part.row_weight for part in self.parts) / len(self.parts)
 
     @property
     def digests(self) -> tuple[str, ...]:
@@ -54,77 +60,83 @@ class Difference:
     """The first group's mean less the second's, and the half width of its confidence interval."""
 
     value: float
-    margin: float | None  # None if there is too little to tell
-    counts_rows: bool  # whether the margin allows for the choice of rows
-    counts_seeds: bool  # and for the noise of training
+    margin: float | None  # None unless the noise of the rows and that of training are both known
 
     @property
     def is_beyond_noise(self) -> bool:
         return self.margin is not None and abs(self.value) > self.margin
 
 
-def _row_variance(scores: Sequence[Score], weights: Sequence[float]) -> float:
-    """Of a weighted sum of scores, if the rows were drawn again. What the same rows do to both sides cancels."""
+def row_weight(value: float, interval: Sequence[float], score_range: Sequence[float]) -> float:
+    """Returns the weight of one row in a share of rows that had an interval as wide, by Wilson's formula.
+
+    The F1 of a rare class rests on few of the rows, and its interval shows that.
+    """
+    lowest, highest = score_range
+    limit = min(interval, key=lambda limit: abs(limit - (lowest + highest) / 2))
+    squared_reach = (value - limit) ** 2
+    squared_reach_of_one_row = stats.norm.isf(LEVEL / 2) ** 2 * (limit - lowest) * (highest - limit)
+    if squared_reach >= squared_reach_of_one_row:
+        return highest - lowest
+    return (highest - lowest) * squared_reach / squared_reach_of_one_row
+
+
+def _row_variance(first: Sequence[Score], second: Sequence[Score]) -> float:
+    """Returns the variance of the means' difference if the rows were drawn again, or NaN if it is not known.
+
+    What the same rows do to both sides cancels.
+    """
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(RESAMPLES))
-    rows, variance = {}, 0.0
+    rows = {}
     # Resamples lose small classes, which moves macro F1 and hides some of its spread. That shift counts as noise.
-    shift = -sum(weight * score.value for score, weight in zip(scores, weights) if score.parts)
-    for score, weight in zip(scores, weights):
-        for part in score.parts:
-            sums[part.digest] += weight / len(score.parts) * part.resampled
-            rows[part.digest] = part.rows
-        if not score.parts and score.is_share_of_rows:
-            share = (score.value * score.rows + 1) / (score.rows + 2)  # Agresti and Caffo's, which is never 0 or 1
-            variance += weight**2 * share * (1 - share) / score.rows
+    shift = 0.0
+    for group, sign in ((first, 1), (second, -1)):
+        for score in group:
+            shift -= sign * score.value / len(group)
+            for part in score.parts:
+                sums[part.digest] += sign * part.resampled / len(group) / len(score.parts)
+                rows[part.digest] = part.rows
+    variance = 0.0
     for digest, resampled in sums.items():
         defined = resampled[np.isfinite(resampled)]
         if len(defined) < RESAMPLES / 2:
             return math.nan
         variance += defined.var(ddof=1) * rows[digest] / max(rows[digest] - 1, 1)
         shift += defined.mean()
-    return variance + shift**2
-
-
-def _row_variance_of_difference(first: Sequence[Score], second: Sequence[Score]) -> float:
-    """NaN if it is not known."""
-    scores = [*first, *second]
-    if all(score.parts for score in scores):
-        weights = [1 / len(first)] * len(first) + [-1 / len(second)] * len(second)
-        # Other folds of the same rows are no new rows, so they must not narrow the interval.
-        divisions = [{score.digests for score in group if len(score.parts) > 1} for group in (first, second)]
-        return _row_variance(scores, weights) * max(1, *map(len, divisions))
-    if all(score.parts or score.is_share_of_rows for score in scores):
-        # The widest case: a group's runs all had the same rows, and the other group had others.
-        return sum(statistics.mean(_row_variance([score], [1]) for score in group) for group in (first, second))
-    return math.nan
+    # Other folds of the same rows are no new rows, so they must not narrow the interval.
+    divisions = [{score.digests for score in group if len(score.parts) > 1} for group in (first, second)]
+    return (variance + shift**2) * max(1, *map(len, divisions))
 
 
 def _seed_variance(first: Sequence[Score], second: Sequence[Score]) -> tuple[float, float]:
-    """Of the means' difference, with Welch's degrees of freedom. A single run borrows the other group's spread."""
-    terms = []
-    for group, other in ((first, second), (second, first)):
-        if len(group) > 1:
-            share = 1 / len(group) + (1 if len(other) == 1 else 0)
-            terms.append((share * statistics.variance([score.value for score in group]), len(group) - 1))
-    variance = sum(term for term, _ in terms)
-    return variance, variance**2 / sum(term**2 / degrees for term, degrees in terms) if variance else 1
+    """Returns the variance that training gives the means' difference, and Welch's degrees of freedom."""
+    terms = [statistics.variance([score.value for score in group]) / len(group) for group in (first, second)]
+    variance = sum(terms)
+    if not variance:
+        return 0, 1
+    return variance, variance**2 / sum(term**2 / (len(group) - 1) for term, group in zip(terms, (first, second)))
 
 
 def difference(first: Sequence[Score], second: Sequence[Score], comparisons: int = 1) -> Difference:
-    """Each group has a score for each of its seeds. With several `comparisons`, the level holds for all together."""
+    """Compares two groups, each with a score for each of its seeds.
+
+    With several `comparisons`, the level holds for all of them together.
+    """
 
     def margin_of(variance: float, degrees_of_freedom: float) -> float:
         return float(stats.t.isf(LEVEL / 2 / comparisons, degrees_of_freedom)) * math.sqrt(variance)
 
+    scores = [*first, *second]
     value = statistics.mean(score.value for score in first) - statistics.mean(score.value for score in second)
-    rows = min(score.independent_rows for score in (*first, *second))
-    of_rows, (of_seeds, degrees) = _row_variance_of_difference(first, second), _seed_variance(first, second)
-    counts_rows, counts_seeds = math.isfinite(of_rows), len(first) > 1 or len(second) > 1
-    if rows < FEWEST_ROWS or not (counts_rows or of_seeds):
-        return Difference(value, None, counts_rows, counts_seeds)
-    # Banerjee's sum of margins. Welch's formula for the two together is too bold when there are two or three seeds.
-    margin = math.hypot(
-        margin_of(of_rows if counts_rows else 0, min(rows, RESAMPLES) - 1), margin_of(of_seeds, degrees)
-    )
-    half_a_row = 0.5 / rows if first[0].is_share_of_rows else 0  # a share moves in steps
-    return Difference(value, margin + half_a_row, counts_rows, counts_seeds)
+    rows = min(score.independent_rows for score in scores)
+    if rows < FEWEST_ROWS or min(len(first), len(second)) < FEWEST_SEEDS:
+        return Difference(value, None)
+    row_variance = _row_variance(first, second)
+    if math.isnan(row_variance):
+        return Difference(value, None)
+    # The resamples cannot show a kind of row on which the sides differ if the sample has none, so one is added.
+    extra_row = max(score.row_weight for score in scores)
+    row_margin = margin_of(row_variance + extra_row**2, min(rows, RESAMPLES) - 1)
+    seed_margin = margin_of(*_seed_variance(first, second))
+    # Banerjee's sum of margins. Welch's formula for the two together is too bold when there are few seeds.
+    return Difference(value, math.hypot(row_margin, seed_margin) + extra_row)

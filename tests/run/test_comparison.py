@@ -11,7 +11,7 @@ import pipetune
 from pipetune.options.no_effect import effective_values
 from pipetune.run.comparison import compare_command
 from pipetune.run.folder import RunFolder
-from pipetune.utilities.analysis import ErrorAnalysis, bootstrap
+from pipetune.utilities.analysis import RESAMPLES
 from pipetune.utilities.writing import write_json
 from tests import kit
 
@@ -23,23 +23,27 @@ RATE = "optimizer_opts.learning_rate.max_learning_rate"
 def run(tmp_path):
     """Writes a run that got the first `right` of 100 rows right."""
 
-    def write(right, first_row=0, **changes):
+    def write(right, first_row=0, metric="accuracy", split="validation", results=None, **changes):
         folder = RunFolder(tmp_path / f"run{len(list(tmp_path.iterdir()))}")
         options = pipetune.load_options(**{"data.train_file": "train.csv", "name": folder.path.name, **changes})
         folder.write_config(effective_values(options, "cpu", "float32"))
         if right is None:
             return folder.path
-
-        def score(rows):
-            return {"accuracy": np.mean(rows < right), "loss": np.mean(rows >= right)}
-
-        write_json(folder.results, {"finished": True, "validation": {"rows": 100, **score(np.arange(100))}})
-        folder.write_resamples(
-            {"validation": ErrorAnalysis(resamples=bootstrap(range(first_row, first_row + 100), score))}
-        )
+        scores = {"rows": 100, metric: right / 100, "loss": 1 - right / 100}
+        stored = {"format_version": 2, "finished": True, "data_digest": "tickets", split: scores, **(results or {})}
+        write_json(folder.results, stored)
+        drawn = np.random.RandomState(0).randint(100, size=(RESAMPLES, 100))
+        resamples = {"digest": f"from {first_row}", "rows": 100, "scores": {metric: (drawn < right).mean(1).tolist()}}
+        write_json(folder.resamples, {split: resamples})
         return folder.path
 
     return write
+
+
+@pytest.fixture
+def runs(run):
+    """Writes the runs of three seeds, which got about `right` rows right."""
+    return lambda right, **changes: [run(right + seed - 1, seed=seed, **changes) for seed in range(3)]
 
 
 @pytest.fixture
@@ -65,16 +69,95 @@ def test_seeds_form_groups_beside_the_options_that_differ(run, compared):
     assert output.endswith("more than noise The runs were scored on the same rows, so the test is paired.")
 
 
-def test_a_gap_that_shows_on_the_same_rows_is_noise_on_other_rows(run, compared):
-    paired = compared(run(70), run(80, dropout=0.2))
-    assert "more than the noise of the rows" in paired and "One seed each cannot show the noise of training" in paired
-    unpaired = compared(run(70), run(80, first_row=1, dropout=0.2))
+@pytest.mark.parametrize("right", [70, 71, 95])
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_one_seed_on_a_side_cannot_tell_recipes_apart_or_call_them_equal(run, runs, compared, right, seeds):
+    output = compared(*runs(70)[:seeds], run(right, dropout=0.2))
+    assert " - cannot tell Another seed may undo the difference" in output
+    assert "noise" not in output
+
+
+def test_a_gap_that_shows_on_the_same_rows_is_noise_on_other_rows(runs, compared):
+    assert "more than noise" in compared(*runs(70), *runs(80, dropout=0.2))
+    unpaired = compared(*runs(70), *runs(80, first_row=1, dropout=0.2))
     assert "within noise" in unpaired and "different rows" in unpaired and "--data.split-seed" in unpaired
 
 
-def test_the_agreed_metric_decides_in_its_own_direction(run, compared):
+def test_runs_on_different_data_are_not_tested_against_each_other(runs, compared):
+    other = {"first_row": 1, "results": {"data_digest": "reviews"}}  # under the same file name
+    output = compared(*runs(50), *runs(90, **other), *runs(70, dropout=0.2))
+    assert "different data sets (A, C | B), and no test is made across them" in output
+    assert "C has the best accuracy" in output and "A -0.2000" in output
+    assert "B has the best" not in output and "B -0." not in output
+
+
+def test_a_changed_file_is_not_taken_for_another_seed(run, compared):
+    output = compared(run(50, seed=1), run(90, seed=2, first_row=1, results={"data_digest": "reviews"}))
+    assert "A 1 0.5000 0.5000 B 1 0.9000 0.1000" in output and "different data sets" in output
+
+
+def test_the_scored_rows_decide_whether_test_scores_are_compared(runs, compared):
+    plain = runs(50, split="test")
+    more_data = runs(90, split="test", results={"data_digest": "more"}, **{"data.train_file": "more.csv"})
+    assert "more than noise" in compared(*plain, *more_data)
+    other_test_file = compared(*plain, *runs(90, split="test", first_row=1, dropout=0.2))
+    assert "different data sets" in other_test_file and "verdict" not in other_test_file
+
+
+def test_earlier_runs_are_tested_only_on_the_same_rows(runs, compared):
+    earlier = {"results": {"format_version": 1, "data_digest": None}}
+    plain = runs(50, **earlier)
+    assert "more than noise" in compared(*plain, *runs(90, dropout=0.2, **earlier))
+    other_rows = compared(*plain, *runs(90, first_row=1, dropout=0.2, **earlier))
+    assert "A -0.4000 - cannot tell" in other_rows and "too little to show that the data was the same" in other_rows
+    other_file = compared(*plain, *runs(90, first_row=1, **{"data.train_file": "reviews.csv"}, **earlier))
+    assert "different data sets" in other_file and "verdict" not in other_file
+
+
+@pytest.mark.parametrize(
+    ("version", "reach", "verdict"),
+    [
+        (2, 0.1, "more than noise"),
+        (2, 0.45, "within noise"),  # as when a class has few rows
+        (2, None, "cannot tell"),
+        (1, 0.1, "cannot tell"),
+    ],
+)
+def test_a_score_is_trusted_as_far_as_its_own_interval_allows(runs, compared, version, reach, verdict):
+    def recipe(right, **changes):
+        intervals = {"macro_f1": [right / 100 - reach, min(1, right / 100 + reach)]} if reach else {}
+        results = {"format_version": version, "intervals": {"validation": intervals}}
+        return runs(right, metric="macro_f1", results=results, **changes)
+
+    assert verdict in compared(*recipe(62), *recipe(83, dropout=0.2))
+
+
+def test_one_model_under_two_names_is_shown_as_one(run, compared, tmp_path, monkeypatch):
+    commit = "a1" * 20
+    names = ["bert-base-uncased", f"bert-base-uncased@{commit}", f"google-bert/bert-base-uncased@{commit}"]
+    on_the_hub = [run(70, seed=seed, model=name) for seed, name in enumerate(names)]
+    assert "differ only in their seed" in compared(*on_the_hub, run(70, model=names[0], tokenizer=names[1]))
+    assert "seeds model" in compared(*on_the_hub, run(70, model=f"bert-base-uncased@{'b2' * 20}"))
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bert").mkdir()
+    (tmp_path / "link").symlink_to("bert")
+    paths = ["bert", "./bert/", str(tmp_path / "bert"), str(tmp_path / "link")]
+    assert "differ only in their seed" in compared(*(run(70, seed=seed, model=path) for seed, path in enumerate(paths)))
+
+
+def test_a_run_that_has_learnt_nothing_is_shown_and_counts_against_its_recipe(run, compared):
+    output = compared(run(80, seed=1), run(50, seed=2, results={"failed": True}))
+    assert "(seed 1)" in output and "(seed 2, FAILED: it has learnt nothing)" in output
+    assert "seeds failed validation accuracy validation loss A 2 1 0.6500" in output
+
+
+def test_the_agreed_metric_decides_in_its_own_direction(runs, compared):
     by_loss = {"validation.metric": "loss"}
-    assert "B has the best loss" in compared(run(70, **by_loss), run(80, dropout=0.2, **by_loss))
+    output = compared(*runs(60, **by_loss), *runs(80, dropout=0.2, **by_loss))
+    on_loss, on_accuracy = output.split("B has the best accuracy")
+    assert "B has the best loss" in on_loss and "A +0.2000 - cannot tell" in on_loss
+    assert "more than noise" in on_accuracy
 
 
 def test_a_score_that_its_rows_flatter_is_marked(run, compared):
