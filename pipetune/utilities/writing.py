@@ -10,10 +10,14 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, TextIO
+from typing import Any, Callable, Iterable, Iterator, Mapping, TextIO
+
+from pipetune.utilities.scratch import scratch_folder
 
 FORMAT_VERSION = 2  # of run folders, checkpoints and exports
-PARTIAL_SUFFIX = ".partial"
+PARTIAL_SUFFIX = ".partial"  # of a folder that is being filled or removed
+
+_OPEN_FILES = Path("/proc/self/fd")
 
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 _HARMLESS_ID = re.compile(r"[+\-@][\w-]*")  # such as a video's -AbC_1: no function, link or other sheet is named so
@@ -30,18 +34,57 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[TextIO]:
-    """A text file that appears at `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+def _open_unnamed(folder: Path) -> int | None:
+    """Returns the descriptor of a file that vanishes with this process, or None if the system has no such files."""
+    if not (hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir()):
+        return None
     try:
-        with open(partial, "w", encoding="utf-8", errors="replace", newline="") as stream:
-            yield stream
-        _flush(partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except OSError:
+        return None
+
+
+def _give_name(descriptor: int, path: Path) -> None:
+    unnamed = _OPEN_FILES / str(descriptor)
+    try:
+        # Only with a folder's descriptor, which an absolute path ignores, does Python follow the link in /proc.
+        os.link(unnamed, path, src_dir_fd=descriptor)
+    except OSError:
+        shutil.copyfile(unnamed, path)
+
+
+def _put_in_place(finished: Path, path: Path, before_replacing: Callable[[], None] | None) -> None:
+    _flush(finished)
+    try:
+        os.link(finished, path)  # unlike a rename, this fails if the name is taken
+    except OSError:
+        if before_replacing:
+            before_replacing()
+        os.replace(finished, path)
+
+
+@contextlib.contextmanager
+def whole_file(path: Path, before_replacing: Callable[[], None] | None = None) -> Iterator[TextIO]:
+    """Yields a text file that appears at `path` only once it is complete. Of several writers, the last one wins.
+
+    `before_replacing` may raise an error to keep a file that is at `path` by then.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    settings: dict[str, Any] = {"encoding": "utf-8", "errors": "replace", "newline": ""}
+    descriptor = _open_unnamed(path.parent)
+    if descriptor is None:
+        with scratch_folder(path.parent) as scratch:
+            with open(scratch / path.name, "w", **settings) as stream:
+                yield stream
+            _put_in_place(scratch / path.name, path, before_replacing)
+        return
+    with open(descriptor, "w", **settings) as stream:
+        yield stream
+        stream.flush()
+        os.fsync(descriptor)  # this can take long, so it is done while the file has no name to leave behind
+        with scratch_folder(path.parent) as scratch:
+            _give_name(descriptor, scratch / path.name)
+            _put_in_place(scratch / path.name, path, before_replacing)
 
 
 @contextlib.contextmanager
