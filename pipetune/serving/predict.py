@@ -19,6 +19,7 @@ from pipetune.backends.engine import InferenceEngine
 from pipetune.options.inference import EvaluateOptions, PredictOptions
 from pipetune.options.loading import validate
 from pipetune.options.memory_tables import MemoryTable, with_tables_named
+from pipetune.serving.earlier_predictions import check_replaceable
 from pipetune.serving.model import Model
 from pipetune.serving.predictor import PathLike, Predictor, check_pairing, checked_texts
 from pipetune.tasks.task import Inference, Input, OnProgress
@@ -72,19 +73,22 @@ class _Predictions:
         return self._write(stream, self, suffix)
 
 
-def _write_predictions(options: PredictOptions) -> int:
-    path = Path(os.path.expanduser(str(options.output)))
-    if path.is_dir():
-        raise UserError(f"--output {path} is a folder. Name a file.")
-    inputs = map(os.path.expanduser, (*options.input, *options.datafiles))
-    if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in inputs):
-        raise UserError(f"--output {path} is the input, which would be lost. Name another file.")
-    predictions = _Predictions(options)
+@contextlib.contextmanager
+def _unwritable_explained(path: Path) -> Iterator[None]:
     try:
-        with whole_file(path) as stream:
-            count = predictions.write(stream, path.suffix.lower())
+        yield
     except OSError as error:
         raise UserError(f"Cannot write --output {path}: {error.strerror}. Name another place.") from None
+
+
+def _write_predictions(options: PredictOptions) -> int:
+    path = Path(os.path.expanduser(str(options.output)))
+    check_output = partial(check_replaceable, path, options)
+    with _unwritable_explained(path):
+        check_output()
+    predictions = _Predictions(options)
+    with _unwritable_explained(path), whole_file(path, before_replacing=check_output) as stream:
+        count = predictions.write(stream, path.suffix.lower())
     log.info("Wrote %s to %s", wording.counted(count, "prediction"), path)
     return count
 
