@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Sequence
+
+# The control characters, Unicode's two other line breaks, and the marks that turn the rest of a line around.
+_BREAKS_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def on_one_line(text: str) -> str:
+    """Returns the text with line breaks, tabs and other control characters spelt out as in Python."""
+    return _BREAKS_A_LINE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def quoted(text: str, most: int = 50) -> str:
@@ -16,7 +25,7 @@ def listed(names: Sequence[str], most: int = 8) -> str:
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    cells = [list(columns), *([str(cell) for cell in row] for row in rows)]
+    cells = [[on_one_line(str(cell)) for cell in row] for row in (columns, *rows)]
     widths = [max(len(row[index]) for row in cells) for index in range(len(columns))]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
