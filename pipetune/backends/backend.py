@@ -32,7 +32,7 @@ class InferenceJob:
     workload: Workload
     collator: Collator
     weights: Tensors
-    threads: int | None = None  # for an encoder on a CPU. None: one for each core
+    threads: int | None = None  # the most in any pool on a CPU. None: one for each core
 
 
 class Backend(Protocol):
@@ -65,11 +65,16 @@ class Backend(Protocol):
     def start(self, plan: Plan, job: Job, cluster: Cluster) -> Engine:
         """Loads the framework, and builds the model on the plan's devices."""
 
+    def plan_inference(self, job: InferenceJob) -> Plan:
+        """Returns the layout on which `start_inference` starts an engine."""
+        return self.plan(job.options, job.workload, Cluster())
+
     def start_inference(self, job: InferenceJob) -> tuple[InferenceEngine, str]:
         """An engine with the weights loaded, and where it runs. A back end may have a lighter one than `start`."""
         self.prepare(job.options)
-        plan = self.plan(job.options, job.workload, Cluster())
-        engine = self.start(plan, Job(job.options, job.collator.collate([], {}, plan.batching.shape)), Cluster())
+        plan = self.plan_inference(job)
+        filler = job.collator.collate([], {}, plan.batching.shape)
+        engine = self.start(plan, Job(job.options, filler, threads=job.threads), Cluster())
         engine.assign(WEIGHTS, job.weights)
         return engine, plan.headline
 

@@ -12,8 +12,7 @@ from pipetune.utilities.errors import UserError
 
 _EXAMPLE = '{"cluster": {"worker": ["host0:2222", "host1:2222"]}, "task": {"type": "worker", "index": 0}}'
 
-# Seconds without a heartbeat after which a worker counts as dead. Heartbeats go on while one is merely slow, but not
-# while it is paused, as when its machine is migrated or a debugger holds it.
+# Seconds without an answer after which a worker counts as dead. Answers go on while one is merely slow.
 SILENCE_OF_THE_DEAD = 100
 
 exit_waits_for_workers = threading.Event()  # set once a framework would hold this process until all others end too
@@ -26,7 +25,7 @@ class Cluster:
     index: int = 0
     size: int = 1
     poprun_replicas: int | None = None  # over all instances
-    chief_address: str = field(default="", compare=False)  # host:port, where TF_CONFIG gives it
+    addresses: tuple[str, ...] = field(default=(), compare=False)  # host:port of each, where TF_CONFIG gives them
 
     @property
     def is_chief(self) -> bool:
@@ -47,7 +46,7 @@ def _from_tf_config(text: str) -> Cluster:
         members = [(job, index) for job in ("chief", "worker") for index in range(len(jobs.get(job, ())))]
         if not others and all(isinstance(addresses, list) for addresses in jobs.values()):
             index = members.index((task["type"], int(task["index"])))
-            return Cluster(index, len(members), chief_address=jobs[members[0][0]][0])
+            return Cluster(index, len(members), addresses=tuple(str(jobs[job][number]) for job, number in members))
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
     if others:

@@ -50,6 +50,7 @@ class Job:
     loss: LossFunction | None = None
     rates: LearningRates | None = None
     shared_with_callbacks: bool = False  # users' callbacks may set the model's weights, or keep their values
+    threads: int | None = None  # the most in any pool on a CPU. None: one for each core
 
 
 class Lookahead(NamedTuple):
@@ -95,6 +96,7 @@ class InferenceEngine(Protocol):
 
     batching: Batching  # how the micro-batches that it is given must be made
     is_thread_safe: bool = False
+    framework: str | None = None  # the one that it runs on, if that cannot work after a fork
 
     def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Outputs]]:
         """Each micro-batch with its outputs, in order and without dropout."""

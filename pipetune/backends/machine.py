@@ -65,11 +65,6 @@ def this_machine() -> Machine:
     return Machine(_cores(), _memory())
 
 
-def cache_folder(kind: str) -> Path:
-    """Where compiled code of this kind is kept."""
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "pipetune", kind)
-
-
 def has_gpu() -> bool:
     """Whether NVIDIA's driver is here, and its cards are not all hidden. JAX says which can be used."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")

@@ -6,11 +6,12 @@ Going through `transformers` would import PyTorch wherever that is installed, wh
 from __future__ import annotations
 
 import json
+import os
 import re
 from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 from pipetune.data_utils.tokenizer_files import load_tokenizer
 from pipetune.utilities.errors import UserError
@@ -62,6 +63,9 @@ class Tokenizer:
         self._backend.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
         self.keeps_ends = self._settings["truncation_side"] == "left"  # of texts that are too long
         self.gives_types = "token_type_ids" in self._settings["model_input_names"]
+        # The library has one pool for the whole process, with a thread for each core. It does not survive a fork.
+        self.uses_all_cores = True
+        self._process = os.getpid()
 
     @property
     def vocabulary_size(self) -> int:
@@ -71,17 +75,23 @@ class Tokenizer:
     def unknown_id(self) -> int | None:
         return self._backend.token_to_id(self._settings.get("unk_token") or "")
 
+    def _encodings(self, texts: Sequence[str], *, with_offsets: bool) -> list[Any]:
+        if not self.uses_all_cores or self._process != os.getpid():
+            return [self._backend.encode(text, add_special_tokens=False) for text in texts]
+        encode_batch = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
+        return encode_batch(list(texts), add_special_tokens=False)
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each whole text, without special tokens."""
         try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            encodings = self._encodings(texts, with_offsets=False)
         except (TypeError, UnicodeError):
-            encodings = self._backend.encode_batch_fast(_valid_unicode(texts), add_special_tokens=False)
+            encodings = self._encodings(_valid_unicode(texts), with_offsets=False)
         return [encoding.ids for encoding in encodings]
 
     def offsets(self, texts: Sequence[str]) -> Iterator[list[tuple[int, int]]]:
         """For each text, the start and end character of each token that `encode` gives."""
-        for text, encoding in zip(texts, self._backend.encode_batch(_valid_unicode(texts), add_special_tokens=False)):
+        for text, encoding in zip(texts, self._encodings(_valid_unicode(texts), with_offsets=True)):
             # The tokenizer saw each pair of surrogates as one character, where the text has two.
             pairs = [pair.start() - earlier for earlier, pair in enumerate(_SURROGATE_PAIR.finditer(text))]
             yield [
@@ -114,8 +124,8 @@ class Tokenizer:
             )
         return Template(gaps, text_types)
 
-    def save(self, folder: Path, model_limit: int) -> None:
+    def save(self, folder: Path, max_length: int) -> None:
+        """Writes the files with which transformers cuts texts at `max_length` tokens, if it is asked to truncate."""
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
-        limit = min(self._settings.get("model_max_length") or model_limit, model_limit)
-        settings = json.dumps({**self._settings, "model_max_length": limit}, indent=2)
+        settings = json.dumps({**self._settings, "model_max_length": max_length}, indent=2)
         (folder / "tokenizer_config.json").write_text(settings + "\n", encoding="utf-8")

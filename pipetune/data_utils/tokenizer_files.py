@@ -10,6 +10,8 @@ import tokenizers
 
 from pipetune.data_utils import tokenizer_classes as classes
 from pipetune.data_utils.tokenizer_classes import NAMED_TOKENS, Json, added_token, text_of
+from pipetune.options.migrations import migrated_model_config
+from pipetune.options.publishing import without_paths
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import SETTINGS_KEY, ModelSource, read_json
 
@@ -133,13 +135,13 @@ def _build(source: ModelSource, path: Path, class_name: str, given: Json) -> tup
 def load_tokenizer(source: ModelSource) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """The tokenizer, and a tokenizer_config.json with which transformers makes the same one of its tokenizer.json."""
     config, given = _optional_json(source, "config.json"), _optional_json(source, "tokenizer_config.json")
-    exported: Mapping[str, Any] = config.get(SETTINGS_KEY) or {}
-    is_first_release = bool(exported) and not exported.get(FOLLOWS_TRANSFORMERS)
+    exported: Mapping[str, Any] = migrated_model_config(config, source.name).get(SETTINGS_KEY) or {}
+    is_as_written = not exported.get(FOLLOWS_TRANSFORMERS, True)
     stated = given.get("tokenizer_class") or config.get("tokenizer_class")
     class_name = str(stated or classes.CLASS_OF_MODEL_TYPE.get(config.get("model_type", ""), "")).replace("Fast", "")
-    path = _vocabulary_file(source, "" if is_first_release else class_name)
+    path = _vocabulary_file(source, "" if is_as_written else class_name)
     try:
-        if is_first_release and path.suffix == ".json":
+        if is_as_written and path.suffix == ".json":
             tokenizer, settings = _as_written(
                 path, {**given, "truncation_side": "right", "split_special_tokens": False}
             )
@@ -149,7 +151,7 @@ def load_tokenizer(source: ModelSource) -> tuple[tokenizers.Tokenizer, dict[str,
         raise
     except Exception as error:  # the library raises the bare class
         raise UserError(f"{path} is not a usable tokenizer ({error}). Download or copy it again.") from None
-    kept = {name: value for name, value in settings.items() if name not in _NOT_EXPORTED}
+    kept = {name: value for name, value in without_paths(settings).items() if name not in _NOT_EXPORTED}
     named: dict[str, Any] = {name: text_of(token) for name, token in kept.items() if name.endswith("_token")}
     extra = next(filter(None, map(settings.get, _EXTRA_TOKENS)), None)
     if extra and "extra_ids" in kept:  # or transformers would add T5's own beside them

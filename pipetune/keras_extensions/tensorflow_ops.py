@@ -51,6 +51,7 @@ class TensorFlowOps(Ops):
     asarray = staticmethod(tf.constant)
     astype = staticmethod(tf.cast)
     concatenate = staticmethod(tf.concat)
+    cumsum = staticmethod(tf.cumsum)
     one_hot = staticmethod(tf.one_hot)
     pad = staticmethod(tf.pad)
     reshape = staticmethod(tf.reshape)

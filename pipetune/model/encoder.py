@@ -21,17 +21,35 @@ HIDDEN = ("hidden",)
 
 
 def embeddings(scope: Scope[EncoderConfig], token_ids: Array, type_ids: Array, positions: Array) -> Array:
-    return embeddings_from_words(scope, scope.embed("word", token_ids, is_vocabulary=True), type_ids, positions)
+    words = scope.embed("word", token_ids, is_vocabulary=True)
+    return embeddings_from_words(scope, words, token_ids, type_ids, positions)
 
 
-def embeddings_from_words(scope: Scope[EncoderConfig], x: Array, type_ids: Array, positions: Array) -> Array:
+def position_ids(ops: Ops, config: EncoderConfig, token_ids: Array, positions: Array) -> Array:
+    """Returns each token's row of the position table, [tokens]. `positions` count from the start of each segment.
+
+    RoBERTa and its relatives do not count a padding token, even one that the text spells out. It gets a row of its own.
+    """
+    positions = ops.reshape(positions, [-1])
+    if not config.family.positions_follow_padding_id:
+        return positions
+    is_counted = 1 - ops.astype(ops.equal(ops.reshape(token_ids, [-1]), config.padding_id), "int32")
+    counts = ops.cumsum(is_counted, 0)
+    segment_starts = ops.arange(ops.shape(positions)[0]) - positions
+    counts_before_segment = ops.take(counts - is_counted, segment_starts)
+    return (counts - counts_before_segment) * is_counted + config.padding_id
+
+
+def embeddings_from_words(
+    scope: Scope[EncoderConfig], x: Array, token_ids: Array, type_ids: Array, positions: Array
+) -> Array:
     """x is each token's row of the word table, [tokens, width]."""
     ops, config = scope.ops, scope.config
     if config.token_types:
         # RoBERTa's table has one row, whatever types a tokenizer gives the second text.
         x = x + scope.embed("token_type", ops.minimum(type_ids, config.token_types - 1))
     if config.family.has_position_table:
-        x = x + scope.embed("position", positions + config.first_position)
+        x = x + scope.embed("position", position_ids(ops, config, token_ids, positions))
     x = scope.dropout(scope.layer_norm("norm", x, config.epsilon), config.hidden_dropout)
     return unflatten(ops, scope.dense("project", x) if "project_weight" in scope.weights else x, positions)
 

@@ -12,7 +12,7 @@ from pipetune.model.ops import Array, Function
 
 _NUMPYS_OWN = (
     "arange concatenate pad reshape tile transpose zeros_like abs clip equal exp expm1 log maximum minimum sqrt "
-    "cos sin split square tanh where all argmax max mean sum shape"
+    "cos sin split square tanh where all argmax cumsum max mean sum shape"
 )
 
 

@@ -49,6 +49,7 @@ class Ops(Protocol):
     # Over an axis. `argmax` gives int32, and `norm` spans the whole array. The last three work on the last axis.
     all: Function
     argmax: Function
+    cumsum: Function
     max: Function
     mean: Function
     norm: Function

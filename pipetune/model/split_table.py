@@ -38,8 +38,8 @@ def _look_up(scope: Scope[range], token_ids: Array, words: Array | None = None) 
     return rows if words is None else words + rows
 
 
-def _rest_of_embeddings(scope: Scope, words: Array, type_ids: Array, positions: Array) -> Array:
-    return embeddings_from_words(scope, flatten(scope.ops, words), type_ids, positions)
+def _rest_of_embeddings(scope: Scope, words: Array, token_ids: Array, type_ids: Array, positions: Array) -> Array:
+    return embeddings_from_words(scope, flatten(scope.ops, words), token_ids, type_ids, positions)
 
 
 def splittable_table(blocks: Sequence[Block]) -> Parameter | None:
@@ -61,9 +61,7 @@ def with_split_table(blocks: Sequence[Block], count: int) -> list[Block]:
         block = Block(f"words_{index}", "word table piece", _look_up, own, inputs, ["words"], {"piece": piece})
         pieces.append(replace(block, flops_per_token=2 * width, width=width, seeds=0))
     others = {role: parameter for role, parameter in blocks[0].parameters.items() if parameter is not table}
-    rest = replace(
-        blocks[0], function=_rest_of_embeddings, inputs=("words", "type_ids", "positions"), parameters=others
-    )
+    rest = replace(blocks[0], function=_rest_of_embeddings, inputs=("words", *blocks[0].inputs), parameters=others)
     return [*pieces, rest, *blocks[1:]]
 
 

@@ -7,10 +7,12 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections import abc
 from typing import Any, ContextManager, Iterable, Sequence, Union
 
 from pipetune.backends.engine import InferenceEngine
+from pipetune.backends.forks import claim_framework
 from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.tables.limits import MAX_CELL_CHARACTERS
 from pipetune.data_utils.tables.table import normalize_cell
@@ -64,9 +66,14 @@ class Predictor:
         self._engine: InferenceEngine | None = model.start()
         self._turn: ContextManager[Any] = contextlib.nullcontext() if self._engine.is_thread_safe else threading.Lock()
         self._warns = logging.getLevelName(model.options.logging) <= logging.WARNING
-        self._lock = threading.RLock()  # Ctrl-C can leave a `with` on the condition itself locked
-        self._is_closed, self._idle = False, threading.Condition(self._lock)
+        self._is_closed = False
+        self._make_lock()
         self._calls: list[tuple[int, int]] = []  # the process and the thread of each that has begun
+        _predictors.add(self)
+
+    def _make_lock(self) -> None:
+        self._lock = threading.RLock()  # Ctrl-C can leave a `with` on the condition itself locked
+        self._idle = threading.Condition(self._lock)
 
     def predict(self, text: str | Iterable[str], text_pair: str | Iterable[str] | None = None) -> list[dict[str, Any]]:
         """The rows of `pipetune.predict`: one for each text, in order, and so a list of one for a single text."""
@@ -83,6 +90,8 @@ class Predictor:
                 engine = None if self._is_closed else self._engine
             if engine is None:
                 raise UserError("This Predictor is closed. Make another with pipetune.load.")
+            if engine.framework:
+                claim_framework(engine.framework)
             return self._rows(columns, engine)
         finally:
             with self._lock, contextlib.suppress(ValueError):  # Ctrl-C came before it was noted
@@ -128,6 +137,19 @@ class Predictor:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+_predictors: weakref.WeakSet[Predictor] = weakref.WeakSet()
+
+
+def _unlock_after_fork() -> None:
+    """A thread that held a lock at the fork is not there to release it."""
+    for predictor in _predictors:
+        predictor._make_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 def load(model: PathLike, **options: Any) -> Predictor:

@@ -36,6 +36,25 @@ def test_each_family(tmp_path, family):
     assert_same_logits(small_classifier(tmp_path / "source", family), tmp_path / "onnx")
 
 
+@pytest.mark.parametrize("family", ["roberta", "mpnet"])
+def test_special_tokens_that_a_text_spells_out(tmp_path, family):
+    texts = ["Use <pad> to fill a row.", "<pad><pad>", "No such token", "a </s> b <s> c <mask> <pad> d <unk>", "<pad>"]
+    source = small_classifier(tmp_path / "source", family)
+    model, tokenizer = load(source)
+    assert tokenizer.pad_token_id in tokenizer(texts[0])["input_ids"]
+    expected = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits.detach().softmax(1)
+    assert main(["export", "--model", str(source), "--output", str(tmp_path / "onnx")]) == 0
+    engines = {
+        "kernels": (source, {}),
+        "NumPy": (source, {"fused_kernels": False}),
+        "JAX": (source, {"xla": True}),
+        "ONNX Runtime": (tmp_path / "onnx", {"fused_kernels": False}),
+    }
+    for name, (folder, options) in engines.items():
+        served = [list(row.values())[2:] for row in pipetune.predict(folder, text=texts, **options)]
+        np.testing.assert_allclose(served, expected, atol=1e-5, rtol=0, err_msg=name)
+
+
 @pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu"])
 def test_other_activations(tmp_path, activation):
     assert_same_logits(small_classifier(tmp_path / "source", "bert", hidden_act=activation), tmp_path / "onnx")

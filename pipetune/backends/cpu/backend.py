@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
 from pipetune.backends import machine
@@ -15,6 +16,7 @@ from pipetune.backends.cpu.layout import Planner
 from pipetune.backends.cpu.numpy_engine import NumpyEngine
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.engine import Engine, InferenceEngine, Job
+from pipetune.backends.forks import claim_framework
 from pipetune.backends.plan import Plan, Workload
 from pipetune.keras_extensions.tensorflow_start import import_tensorflow
 from pipetune.model.blocks import Block, model_width
@@ -72,6 +74,7 @@ class CpuBackend(Backend):
 
     def start(self, plan: Plan, job: Job, cluster: Cluster) -> Engine:
         assert isinstance(plan, CpuPlan)
+        claim_framework("TensorFlow")
         _choose_matrix_library(plan)
         tf = import_tensorflow()
         if sys.version_info < (3, 10):
@@ -83,6 +86,13 @@ class CpuBackend(Backend):
 
         return CpuEngine(plan, job, cluster)
 
+    def plan_inference(self, job: InferenceJob) -> Plan:
+        if not job.threads:
+            return super().plan_inference(job)
+        whole = machine.this_machine()
+        share = replace(whole, cores=min(whole.cores, job.threads))
+        return Planner(job.options, job.workload, share, Cluster()).plan()
+
     def start_inference(self, job: InferenceJob) -> tuple[InferenceEngine, str]:
         blocks, options = job.workload.blocks, job.options
         if options.precision not in ("auto", "float32") or not any(block.kind == "hid" for block in blocks):
@@ -93,7 +103,7 @@ class CpuBackend(Backend):
 
             kernels = KernelEngine(blocks, job.weights, threads)
             return kernels, f"cpu, {kernels.precision}, fused kernels, {wording.counted(threads, 'thread')}"
-        return NumpyEngine(blocks, job.weights), "cpu, float32, NumPy"
+        return NumpyEngine(blocks, job.weights, threads), "cpu, float32, NumPy"
 
     def runs_int8(self) -> bool:
         if not _can_compile_kernels():

@@ -16,14 +16,13 @@ import numpy as np
 import tensorflow as tf
 
 from pipetune.backends.cluster import Cluster
-from pipetune.backends.cpu import devices
+from pipetune.backends.cpu import devices, workers
 from pipetune.backends.cpu.arrays import untouched_zeros
 from pipetune.backends.cpu.implementations import Implementations
 from pipetune.backends.cpu.pipeline import Pipeline
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.cpu.stage import Values, cut_model
 from pipetune.backends.cpu.traced.programs import Program, spec_of
-from pipetune.backends.cpu.workers import Workers
 from pipetune.backends.engine import (
     WEIGHTS,
     Engine,
@@ -63,17 +62,19 @@ def _prompt_thread_switches() -> Iterator[None]:
 class CpuEngine(Engine):
     """An execution is one update: the pipeline drains, the gradients are summed and clipped, and the weights change."""
 
+    framework = "TensorFlow"
+
     def __init__(self, plan: CpuPlan, job: Job, cluster: Cluster) -> None:
         self._plan, self._job, self.batching = plan, job, plan.batching
         self._replicas = cluster.local_replicas(plan.batching.replicas)
-        devices.configure(plan, len(self._replicas))
-        self._workers = Workers() if cluster.size > 1 else None
+        devices.configure(plan, len(self._replicas), job.threads)
+        self._workers = workers.join(cluster) if cluster.size > 1 else None
         self._devices = devices.stage_devices(plan)
         placement = {block: self._devices[stage] for block, stage in plan.stage_of_block.items()}
         shapes = dict.fromkeys(job.filler.inputs, (None, None))
         self.model, variables = build_model(plan.blocks, _OPS, plan.precision, shapes, placement, untouched_zeros)
         self._weights: dict[str, tf.Variable] = {name: variable.value for name, variable in variables.items()}
-        self._implementations = Implementations(plan, len(self._replicas))
+        self._implementations = Implementations(plan, len(self._replicas), job.threads)
         graphs = cut_model(self.model, plan, self._implementations.block_passes)
         self._nodes = [node for graph in graphs for node in graph.nodes]
         self._pipeline = Pipeline(plan, graphs, [self._devices] * len(self._replicas))
@@ -90,7 +91,7 @@ class CpuEngine(Engine):
             self._updater = self._implementations.updater(job, self._weights, threads, sparse)
 
     def _sparse_tables(self) -> set[str]:
-        """The tables that are only looked up. Collectives need dense gradients."""
+        """The tables that are only looked up. The sum over workers needs dense gradients."""
         if self._workers:
             return set()
         uses = [(p.name, role in n.passes.sparse_roles) for n in self._nodes for role, p in n.block.parameters.items()]
@@ -152,7 +153,9 @@ class CpuEngine(Engine):
         with self._implementations.running():
             sums = self._pipeline.gradients(micro_batches, self._current_weights(), self._loss_gradient)
             totals = self._updater.totals(sums)
-        return dict(zip(totals, self._workers.sum(list(totals.values())))) if self._workers else totals
+        if not self._workers:
+            return totals
+        return dict(zip(totals, map(tf.convert_to_tensor, self._workers.sum(list(totals.values())))))
 
     def gradients(self, micro_batches: ByReplica) -> Gradients:
         scaled, scale = self._scaled_gradients(micro_batches), self._scale.value
@@ -160,7 +163,7 @@ class CpuEngine(Engine):
         return Gradients(self._loss_sums()["loss"], self._updater.norm(scaled) / scale, by_weight)
 
     def _over_workers(self, values: Sequence[float]) -> Sequence[float]:
-        return self._workers.sum([tf.constant(values, tf.float64)])[0].numpy().tolist() if self._workers else values
+        return self._workers.sum([np.array(values, np.float64)])[0].tolist() if self._workers else values
 
     def _loss_sums(self) -> dict[str, float]:
         steps = self._step_outfeed.dequeue()  # empty on a worker that a short update left without examples
@@ -244,5 +247,3 @@ class CpuEngine(Engine):
 
     def close(self) -> None:
         self._pipeline.threads.shutdown(wait=False)
-        if self._workers:
-            self._workers.close()

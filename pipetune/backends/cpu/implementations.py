@@ -62,8 +62,9 @@ class Updater(Protocol):
 class Implementations:
     """Makes the `BlockPasses` and the `Updater` that a plan calls for."""
 
-    def __init__(self, plan: CpuPlan, local_replicas: int) -> None:
-        self._plan, self._cores = plan, this_machine().cores
+    def __init__(self, plan: CpuPlan, local_replicas: int, threads: int | None = None) -> None:
+        self._plan = plan
+        self._cores = threads or this_machine().cores
         self.threads_at_work = min(self._cores, local_replicas * len(plan.stages))
         if plan.fused:
             _load_kernels("encoder")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, Sequence
 
+from pipetune.backends.cpu.blas import blas_limited_to
 from pipetune.backends.engine import InferenceEngine, Outputs
 from pipetune.data_utils.batches import Batching, MicroBatch
 from pipetune.model.blocks import Block, forward
@@ -16,11 +17,14 @@ class NumpyEngine(InferenceEngine):
 
     is_thread_safe = True
 
-    def __init__(self, blocks: Sequence[Block], weights: Tensors) -> None:
-        self._blocks, self._weights = blocks, dict(weights)
+    def __init__(self, blocks: Sequence[Block], weights: Tensors, threads: int = 1) -> None:
+        self._blocks = blocks
+        self._weights = dict(weights)
+        self._threads = threads
         self.batching = Batching()
 
     def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Outputs]]:
         for batch in batches:
-            arrays = forward(NumpyOps(), self._blocks, self._weights, batch.inputs)
+            with blas_limited_to(self._threads):
+                arrays = forward(NumpyOps(), self._blocks, self._weights, batch.inputs)
             yield batch, {name: arrays[name] for name in self._blocks[-1].outputs}

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, Mapping
 
+from pipetune.backends import caches
 from pipetune.backends.backend import Backend, Capabilities
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import Engine, Job
@@ -46,14 +47,15 @@ def _set_flags(options: Options) -> None:
     if ipu.use_ipu_model:
         flags[_EMULATOR_FLAG] = _EMULATOR_FLAG
     elif ipu.executable_cache_path or _CACHE_FLAG not in flags:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pipetune", "executables")
-        folder = Path(os.path.expanduser(ipu.executable_cache_path or default)).resolve()
+        folder = Path(os.path.expanduser(ipu.executable_cache_path or caches.cache_folder("executables"))).resolve()
         if len(str(folder).split()) > 1:
             raise UserError(
                 f"{_FLAGS} cannot hold {folder}. Give --ipu-config.executable-cache-path a path without spaces."
             )
-        flags[_CACHE_FLAG] = f"{_CACHE_FLAG}={folder}"
-        folder.mkdir(parents=True, exist_ok=True)
+        if ipu.executable_cache_path:
+            folder.mkdir(parents=True, exist_ok=True)
+        if ipu.executable_cache_path or caches.private_cache_folder("executables"):
+            flags[_CACHE_FLAG] = f"{_CACHE_FLAG}={folder}"
     wanted = " ".join(flags.values())
     if flags != _flags() and "tensorflow" in sys.modules and (ipu.use_ipu_model or ipu.executable_cache_path):
         raise UserError(

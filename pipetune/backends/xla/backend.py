@@ -66,6 +66,8 @@ class XlaBackend(Backend):
             log.info("Compiling one worker's share, without the sum over workers")
             batching = replace(plan.batching, replicas=plan.local_replicas)
             plan, cluster = replace(plan, hosts=1, batching=batching), Cluster()
+        if job.threads and plan.hardware.platform == "cpu":
+            runtime.start_cpu(job.threads)
         devices = runtime.devices_for(plan)
         from pipetune.backends.xla.engine import XlaEngine
 

@@ -48,6 +48,8 @@ _UNREPORTED = 3  # updates that are launched before the host asks for the figure
 class XlaEngine(Engine):
     """An execution lasts until the run needs the weights. Within it, the devices always have updates queued."""
 
+    framework = "JAX"
+
     def __init__(self, plan: XlaPlan, job: Job, cluster: Cluster, devices: Sequence[Sequence[Any]]) -> None:
         self._plan, self._job, self._cluster, self.batching = plan, job, cluster, plan.batching
         self._own_devices = devices[cluster.index]

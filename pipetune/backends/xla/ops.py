@@ -34,6 +34,7 @@ class JaxOps(Ops):
     asarray = staticmethod(jnp.asarray)
     astype = staticmethod(jnp.astype)
     concatenate = staticmethod(jnp.concatenate)
+    cumsum = staticmethod(jnp.cumsum)
     one_hot = staticmethod(jax.nn.one_hot)
     pad = staticmethod(jnp.pad)
     reshape = staticmethod(jnp.reshape)

@@ -7,9 +7,11 @@ import importlib.util
 import logging
 import os
 import re
+from pathlib import Path
 from typing import Any
 
-from pipetune.backends import machine
+from pipetune.backends import caches, machine
+from pipetune.backends.forks import claim_framework
 from pipetune.backends.xla.hardware import SLICES, Hardware
 from pipetune.backends.xla.plan import XlaPlan
 from pipetune.keras_extensions.tensorflow_start import collector_paused, native_noise_hidden
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _CPU_DEVICES = 8  # JAX fixes their number for the life of the process, and idle ones cost nothing
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+_POOL_SIZE = "PJRT_NPROC"  # XLA reads this variable as it starts
 _FIRST_WITH_BFLOAT16 = 8.0  # Ampere's compute capability
 
 
@@ -28,11 +31,26 @@ def cpu_devices_asked_for() -> int | None:
     return int(asked) if asked else None
 
 
+def _cache_folder(given: str | None) -> str | None:
+    """Returns where JAX may keep compiled programs, which it loads as machine code. A bucket has its own rules."""
+    if not given:
+        folder = caches.private_cache_folder("xla")
+        return str(folder) if folder else None
+    if "://" not in given:
+        try:
+            caches.check_private(Path(given))
+        except OSError as error:
+            caches.warn_of_unused_cache(str(error), "JAX_COMPILATION_CACHE_DIR")
+            return _cache_folder(None)
+    return given
+
+
 def import_jax(platform: str, cpu_devices: int = 1) -> Any:
     """JAX would otherwise start every platform that is installed: it would take the GPUs, and look for a TPU."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if log.isEnabledFor(logging.DEBUG) else "3")  # XLA's too
     if importlib.util.find_spec("jax") is None:
         raise UserError("JAX is not installed. Under Python 3.11 or later: pip install jax")
+    claim_framework("JAX")
     with collector_paused():
         import jax
 
@@ -40,9 +58,25 @@ def import_jax(platform: str, cpu_devices: int = 1) -> Any:
     if not cpu_devices_asked_for():
         with contextlib.suppress(RuntimeError):  # it has started already
             jax.config.update("jax_num_cpu_devices", max(_CPU_DEVICES, cpu_devices))
-    if not jax.config.jax_compilation_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", str(machine.cache_folder("xla")))
+    jax.config.update("jax_compilation_cache_dir", _cache_folder(jax.config.jax_compilation_cache_dir))
     return jax
+
+
+def start_cpu(threads: int) -> None:
+    """Starts JAX with pools of this size, unless it is running already."""
+    jax = import_jax("cpu")
+    if not cpu_devices_asked_for():
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", 1)  # a pool has at least a thread for each device
+    users_own = os.environ.get(_POOL_SIZE)
+    os.environ[_POOL_SIZE] = str(threads)
+    try:
+        with native_noise_hidden(show_on_failure=False):
+            jax.local_devices(backend="cpu")
+    finally:
+        del os.environ[_POOL_SIZE]
+        if users_own is not None:
+            os.environ[_POOL_SIZE] = users_own
 
 
 def local_devices(platform: str, cpu_devices: int = 1) -> list[Any]:

@@ -117,6 +117,9 @@ class OnnxOps:
     def sum(self, x: Symbol, axis: int, keepdims: bool = False) -> Symbol:
         return self._node("ReduceSum", x, _integers([axis]), keepdims=keepdims)
 
+    def cumsum(self, x: Symbol, axis: int) -> Symbol:
+        return self._node("CumSum", x, _integers(axis))
+
     def max(self, x: Symbol, axis: int) -> Symbol:
         return self._node("ReduceMax", x, axes=[axis], keepdims=False)
 

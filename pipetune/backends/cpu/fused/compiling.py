@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import getpass
 import logging
+import os
 import zlib
 from pathlib import Path
-from typing import Annotated, Any, Callable, get_type_hints
+from typing import Annotated, Any, Callable, Iterator, get_type_hints
 
 import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
 
+from pipetune.backends import caches
 from pipetune.utilities import arithmetic
 
 log = logging.getLogger(__name__)
@@ -35,7 +39,7 @@ _PLAIN_TYPES = {int: types.int64, float: types.float64, bool: types.boolean, typ
 _COMPILING = "Compiling the CPU kernels, which takes 15 to 30 s. Later runs reuse them"
 _NOT_SAVED = (
     "The compiled CPU kernels cannot be saved, so every run spends 15 to 30 s on them. "
-    "Set NUMBA_CACHE_DIR to a folder that is writable and has room."
+    "Set NUMBA_CACHE_DIR to a folder of your own that has room."
 )
 _SETTINGS: dict[str, Any] = {
     "error_model": "numpy",
@@ -57,12 +61,31 @@ def _say_once(level: int, message: str) -> None:
     log.log(level, message)
 
 
-def _cached(compile_it: Callable[..., Any], function: Callable[..., Any]) -> Any:
+@contextlib.contextmanager
+def _private_cache() -> Iterator[Path]:
+    """Points Numba at a private folder for a while. Its own choices follow the umask, and may be another user's."""
+    users_own = numba.config.CACHE_DIR
+    folder = caches.cache_folder("numba")
+    if users_own:  # which several users may share
+        folder = Path(users_own, f"pipetune-{os.geteuid() if os.name == 'posix' else getpass.getuser()}")
+    caches.make_private(folder)
+    numba.config.CACHE_DIR = str(folder)
     try:
-        return compile_it(cache=True)(function)
-    except Exception:  # a damaged file can raise anything; a fault of another kind comes again
-        numba.njit(cache=True)(function).recompile()  # with no signatures, this only empties its cache
-        return compile_it(cache=True)(function)
+        yield folder
+    finally:
+        numba.config.CACHE_DIR = users_own
+
+
+def _cached(compile_it: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    with _private_cache() as folder:
+        uncompiled = numba.njit(cache=True)(function)
+        if folder not in Path(uncompiled.stats.cache_path).parents:  # Numba has fallen back on a place of its own
+            raise OSError(f"{folder} cannot be written")
+        try:
+            return compile_it(cache=True)(function)
+        except Exception:  # a damaged file can raise anything; a fault of another kind comes again
+            uncompiled.recompile()  # with no signatures, this only empties its cache
+            return compile_it(cache=True)(function)
 
 
 def _numba_types(annotated: Any) -> list[Any]:
@@ -88,7 +111,10 @@ def kernel(function: Callable[..., Any]) -> Any:
         compiled = _cached(compile_it, function)
     except (OSError, RuntimeError) as error:  # the latter if no folder is writable
         log.debug("%s is not cached: %s", function.__name__, error)
-        _say_once(logging.WARNING, _NOT_SAVED)
+        if isinstance(error, caches.NotPrivate):
+            caches.warn_of_unused_cache(str(error), "NUMBA_CACHE_DIR")
+        else:
+            _say_once(logging.WARNING, _NOT_SAVED)
         return compile_it(cache=False)(function)
     if compiled.stats.cache_misses:
         _say_once(logging.INFO, _COMPILING)

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any, Sequence
@@ -16,12 +15,13 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from pipetune.backends.caches import private_cache_folder
 from pipetune.backends.cpu.serving import attention, products, rowwise, steps
 from pipetune.backends.cpu.serving.code import Code
 from pipetune.backends.cpu.serving.steps import Kernel, Step
 from pipetune.backends.cpu.serving.target import Target
-from pipetune.backends.machine import cache_folder
 from pipetune.utilities import arithmetic
+from pipetune.utilities.scratch import scratch_folder
 
 _RUN = "run_steps"
 _DIGEST_BYTES = 32
@@ -52,20 +52,24 @@ def machine_code(target: Target, machine: Any) -> bytes:
 
 
 def _cached_machine_code(target: Target, machine: Any) -> bytes:
-    """A file that is damaged, or a folder that cannot be written, only costs the compilation."""
+    """A file that is damaged, or a folder that cannot be written or trusted, only costs the compilation."""
+    cache = private_cache_folder("kernels")
+    if cache is None:
+        return machine_code(target, machine)
     sources = [path.read_bytes() for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(arithmetic.__file__)]]
     key = hashlib.sha256(b"".join([*sources, f"{target} {machine.triple} {llvmlite.__version__}".encode()]))
-    path = cache_folder("kernels") / key.hexdigest()[:32]
+    path = cache / key.hexdigest()[:32]
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     compiled = machine_code(target, machine)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # several workers may start at once
-            Path(folder, path.name).write_bytes(hashlib.sha256(compiled).digest() + compiled)
-            Path(folder, path.name).replace(path)
+    # Several workers may start at once.
+    with contextlib.suppress(OSError), scratch_folder(cache) as folder:
+        written = folder / path.name
+        written.write_bytes(hashlib.sha256(compiled).digest() + compiled)
+        written.chmod(0o600)
+        written.replace(path)
     return compiled
 
 

@@ -12,6 +12,7 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from pipetune.backends.cpu.blas import blas_limited_to
 from pipetune.backends.cpu.serving.compiling import Kernels, kernels_for
 from pipetune.backends.cpu.serving.encoder import EncoderPass, Layer, Workspace, product_step, quantising_step
 from pipetune.backends.cpu.serving.packed import Arena, Buffer, PackedMatrix, zeros
@@ -139,7 +140,8 @@ class KernelEngine(InferenceEngine):
 
     def _forward(self, batch: MicroBatch, cores: _Cores, most_threads: int) -> Outputs:
         arrays = dict(batch.inputs)
-        with cores.taken(most_threads) as threads:
+        # NumPy's attention calls BLAS, whose pool would come on top of this engine's own threads.
+        with cores.taken(most_threads) as threads, blas_limited_to(1):
             for blocks, layers in self._runs:
                 if layers:
                     arrays["hidden"] = self._encode(layers, arrays, cores, threads)
@@ -180,5 +182,7 @@ class KernelEngine(InferenceEngine):
             yield done, outputs.result()
 
     def close(self) -> None:
+        if self._cores.process != os.getpid():  # the pools are the parent's, and their locks may be held
+            return
         self._cores.pool.shutdown(wait=False, cancel_futures=True)
         self._cores.helpers.shutdown(wait=False)
