@@ -21,7 +21,9 @@ from pipetune.data_utils.formats.in_memory import with_tables_saved
 from pipetune.options.training import Options
 from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.errors import UserError, is_disk_full
-from pipetune.utilities.writing import PARTIAL_SUFFIX, to_json, whole_file
+from pipetune.utilities.model_source import VALIDATION_TEXTS
+from pipetune.utilities.scratch import SCRATCH_PREFIX
+from pipetune.utilities.writing import to_json, whole_file
 
 _LOCK = ".lock"
 _FOLDS_DATA = "folds.json"
@@ -39,6 +41,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.resamples = self.path / "resamples.json"
         self.predictions = self.path / "predictions"
+        self.validation_texts = self.path / VALIDATION_TEXTS  # on which `export --int8` checks the answers
         self.folds_data = self.path / _FOLDS_DATA  # digests of the data that a cross-validation began with
 
     @property
@@ -78,9 +81,13 @@ class RunFolder:
             raise UserError(
                 f"{self.path} already holds a run, which is never overwritten. Choose another --run-dir.{advice}"
             )
-        leftovers = (_LOCK, self.config.name + PARTIAL_SUFFIX)
-        if self.path.exists() and (self.path.is_file() or any(p.name not in leftovers for p in self.path.iterdir())):
+        if self.path.exists() and (self.path.is_file() or not all(map(_is_leftover, self.path.iterdir()))):
             raise UserError(f"--run-dir {self.path} is not an empty folder. Name a new one, or use --output-dir.")
+
+
+def _is_leftover(path: Path) -> bool:
+    """Returns True for what a run leaves if it is killed before its config is written."""
+    return path.name == _LOCK or path.name.startswith(SCRATCH_PREFIX)
 
 
 def _new_folder(options: Options, task_name: str) -> Path:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+from pathlib import Path
+from typing import Callable
 
 from pipetune.backends.backend import InferenceJob
 from pipetune.backends.engine import InferenceEngine
@@ -12,9 +15,10 @@ from pipetune.model.weights import Tensors
 from pipetune.options.inference import LoadOptions
 from pipetune.options.roles import flags_foreign_to
 from pipetune.serving.onnx import stored_weights
-from pipetune.serving.onnx.runtime import RuntimeEngine, graph_in
+from pipetune.serving.onnx.runtime import RuntimeEngine
 from pipetune.tasks.registry import TASKS
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.model_source import GRAPH, ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +35,24 @@ class Model:
         if foreign:
             raise UserError(f"{foreign} cannot be used here, where {options.model} does {task}. Leave it out.")
         self.inference = TASKS[task].inference(options, pretrained)
-        self.graph = graph_in(pretrained.folder)
+        if options.threads:
+            pretrained.tokenizer.uses_all_cores = False
+
+    @functools.cached_property
+    def graph(self) -> Path | None:
+        """The graph of an ONNX model. From the Hub, this fetches it, or else the weights."""
+        options = self.options
+        source = ModelSource(self.pretrained.pinned_names["model"])
+        graph = source.onnx_graph()
         layout = options.backend in ("auto", "cpu") and options.precision in ("auto", "float32") and not options.xla
-        if self.graph and not layout:
+        if graph and not layout:
             raise UserError(
                 f"{options.model} is an ONNX folder, which runs on the CPU in its own precision. Leave out --backend, "
                 "--precision and --xla, or give --model the model that it was exported from."
             )
+        if graph and graph.name == GRAPH and not source.folder:
+            source.minor_json(stored_weights.INDEX)  # which puts it beside the graph, if `export` wrote that
+        return graph
 
     def start(self) -> InferenceEngine:
         engine, place = self._start()
@@ -47,7 +62,11 @@ class Model:
     def start_runtime(self) -> InferenceEngine:
         """ONNX Runtime on the graph, whoever wrote it."""
         assert self.graph
-        return RuntimeEngine(self.graph, self.inference.workload.blocks[-1], self.options.threads)
+        return RuntimeEngine(self.graph, self.inference.workload.blocks, self.options.threads)
+
+    def runtimes(self) -> dict[str, Callable[[], InferenceEngine]]:
+        """Returns the ways to start an ONNX model, by their names in messages."""
+        return {"ONNX Runtime": self.start_runtime, "pipetune.load": self.start}
 
     def _start(self) -> tuple[InferenceEngine, str]:
         options, inference = self.options, self.inference

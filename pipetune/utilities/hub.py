@@ -130,6 +130,19 @@ def download(
     return Path(cached)
 
 
+def has_file(repository: str, filename: str, *, revision: str | None = None) -> bool:
+    """Returns True if a model is known to have the file, without downloading it."""
+    import huggingface_hub
+
+    with contextlib.suppress(HubError), _errors_explained():
+        cached = huggingface_hub.try_to_load_from_cache(repository, filename, revision=revision)
+        if cached is not None or is_offline():
+            return isinstance(cached, str)
+        _check_hub_answers(repository, "model")
+        return huggingface_hub.file_exists(repository, filename, revision=revision)
+    return False
+
+
 def list_files(repository: str, *, kind: str = "model", revision: str | None = None) -> list[str]:
     """Offline, these are the files in the cache."""
     import huggingface_hub

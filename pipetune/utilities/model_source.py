@@ -11,11 +11,20 @@ from typing import Any
 
 from pipetune.utilities import hub
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.wording import listed
 
 log = logging.getLogger(__name__)
 
 SETTINGS_KEY = "pipetune"  # in an export's config.json
 TRAINED_PART = "trained"  # a checkpoint has this file in place of the model's, if some weights are frozen
+VALIDATION_TEXTS = "validation_texts.jsonl"  # in a run folder, beside its model
+GRAPH = "model.onnx"
+
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_USUAL_GRAPHS = GRAPH, f"onnx/{GRAPH}"
+_GRAPH_DATA_SUFFIXES = "_data", ".data"  # of the file with a large graph's weights, from Optimum and from PyTorch
 
 
 def refuse_partial_checkpoint(folder: Path, given: str) -> None:
@@ -97,10 +106,58 @@ class ModelSource:
         if not self.folder and hub.is_offline():
             raise self._unavailable(filename, f"{hub.NOT_CACHED}. Unset that for one run")
 
+    def _has(self, filename: str) -> bool:
+        if self.folder:
+            return (self.folder / filename).is_file()
+        repository, revision = hub.split_name(self.name)
+        return hub.has_file(repository, filename, revision=self.commit or revision)
+
+    def _graph_names(self) -> list[str]:
+        """Returns the ONNX graph of the usual name, or else all that a folder has."""
+        usual = next(filter(self._has, _USUAL_GRAPHS), None)
+        folder = self.folder
+        if usual or not folder:
+            return [usual] if usual else []
+        graphs = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
+        return [graph.relative_to(folder).as_posix() for graph in graphs]
+
+    def onnx_graph(self) -> Path | None:
+        """Returns the graph of an ONNX model. A model that also has the weights themselves is not one."""
+        if self.find(_WEIGHTS) or self.find(_WEIGHTS_INDEX):
+            return None
+        names = self._graph_names()
+        if len(names) > 1:
+            raise UserError(f"{self.name} holds {listed(names)}. Name the one to use {GRAPH}.")
+        if not names:
+            return None
+        for data in filter(self._has, (names[0] + suffix for suffix in _GRAPH_DATA_SUFFIXES)):
+            self.find(data)
+        return self.find(names[0])
+
+    def _refuse_adapter(self) -> None:
+        path = self.find(_ADAPTER_CONFIG) if self._has(_ADAPTER_CONFIG) else None
+        if path is None:
+            return
+        base = read_json(path).get("base_model_name_or_path") or "the model that it was trained on"
+        what = f"{self.option} {self.name} is a PEFT adapter, which holds only changes to {base}."
+        above = self.folder.resolve().parent if self.folder else None
+        if above and (above / _WEIGHTS).is_file() and (above / "config.json").is_file():
+            raise UserError(f"{what} Give the whole model in {above}.")
+        raise UserError(
+            f"{what} Merge the two with `peft.PeftModel.from_pretrained(BASE_MODEL, ADAPTER).merge_and_unload()"
+            f".save_pretrained(FOLDER)`, save the tokenizer there too, and give that folder to {self.option}."
+        )
+
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")
         if path:
             return read_json(path)
+        self._refuse_adapter()
+        if self.folder and self._graph_names():
+            raise UserError(
+                f"{self.option} {self.name} has an ONNX graph, but no config.json. Give the folder that has the "
+                "model's config.json and tokenizer, or copy those here."
+            )
         if self.folder:
             raise UserError(
                 f"{self.option} {self.name} has no config.json. Give the folder of a model, or of a finished run."
@@ -112,19 +169,21 @@ class ModelSource:
         )
 
     def weight_files(self) -> list[Path]:
-        single = self.find("model.safetensors")
+        single = self.find(_WEIGHTS)
         if single:
             return [single]
-        index = self.find("model.safetensors.index.json")
-        if index is None and self.folder and any(self.folder.glob("*.onnx")):
-            raise UserError(
-                f"{self.name} is an ONNX folder, which can only predict. Give {self.option} the model that it was "
-                "exported from."
-            )
+        index = self.find(_WEIGHTS_INDEX)
         if index is None:
             if self.folder:
                 refuse_partial_checkpoint(self.folder, f"{self.option} {self.name}")
-            self.check_cached("model.safetensors")
+            self._refuse_adapter()
+            if self._graph_names():
+                kind = "folder" if self.folder else "model"
+                raise UserError(
+                    f"{self.name} is an ONNX {kind}, which can only predict: it has no {_WEIGHTS}. Give {self.option} "
+                    "the model that it was exported from."
+                )
+            self.check_cached(_WEIGHTS)
             raise UserError(
                 f"{self.name} has no model.safetensors. Weights in a pickle (pytorch_model.bin) can run code, so they "
                 "are never loaded. If you trust the model, convert it with transformers, as in "

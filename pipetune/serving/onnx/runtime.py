@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,26 +12,16 @@ from pipetune.backends.engine import InferenceEngine, Outputs
 from pipetune.backends.machine import this_machine
 from pipetune.data_utils.batches import Batching, MicroBatch
 from pipetune.model.blocks import Block
-from pipetune.model.encoder import classifier, mean_over_groups
+from pipetune.model.encoder import classifier, mean_over_groups, position_ids
 from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.token_heads import shapes_per_token
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.memory import released_afterwards
 from pipetune.utilities.wording import counted, listed
 
-GRAPH = "model.onnx"
 _INPUTS = "input_ids", "attention_mask", "token_type_ids", "position_ids", "groups", "queries", "documents"
 _TYPES = {"tensor(int64)": np.int64, "tensor(int32)": np.int32}
 _FATAL = 4  # its level of logging. Errors come as exceptions anyway
-
-
-def graph_in(folder: Path | None) -> Path | None:
-    """The graph of an ONNX folder. A folder that also has the weights themselves is not one."""
-    graphs = [] if folder is None or any(folder.glob("model.safetensors*")) else sorted(folder.glob("*.onnx"))
-    usual = [graph for graph in graphs if graph.name == GRAPH]
-    if len(graphs) > 1 and not usual:
-        raise UserError(f"{folder} holds {listed([graph.name for graph in graphs])}. Name the one to use {GRAPH}.")
-    return next(iter(usual or graphs), None)
 
 
 class RuntimeEngine(InferenceEngine):
@@ -39,8 +29,10 @@ class RuntimeEngine(InferenceEngine):
 
     is_thread_safe = True
 
-    def __init__(self, graph: Path, head: Block, threads: int | None = None) -> None:
-        """`head` is the one that the config calls for."""
+    def __init__(self, graph: Path, blocks: Sequence[Block], threads: int | None = None) -> None:
+        """`blocks` are those that the config calls for."""
+        head = blocks[-1]
+        self._config = blocks[0].config
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers from the import on
         import onnxruntime
 
@@ -68,7 +60,10 @@ class RuntimeEngine(InferenceEngine):
 
     def _outputs(self, arrays: dict[str, np.ndarray]) -> Outputs:
         usual = {"input_ids": arrays["token_ids"], "token_type_ids": arrays["type_ids"]}
-        named = {**arrays, **usual, "attention_mask": arrays["segments"] > 0, "position_ids": arrays["positions"]}
+        named = {**arrays, **usual, "attention_mask": arrays["segments"] > 0}
+        if "position_ids" in self._inputs:
+            rows = position_ids(NumpyOps(), self._config, arrays["token_ids"], arrays["positions"])  # type: ignore[arg-type]
+            named["position_ids"] = rows.reshape(arrays["positions"].shape)
         try:
             feed = {name: named[name].astype(kind) for name, kind in self._inputs.items()}
             outputs = dict(zip(self._ranks, self._session.run(list(self._ranks), feed)))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 
 from pipetune.model.blocks import Block, forward, parameters_of
 from pipetune.model.encoder import classifier
-from pipetune.model.families import EncoderConfig
 from pipetune.model.quantised import Quantised
 from pipetune.model.token_heads import shapes_per_token
 from pipetune.model.weights import Tensors
@@ -21,14 +20,11 @@ from pipetune.serving.onnx.stored_weights import SCALES, is_transposed
 _ROWS, _LENGTH = "batch_size", "sequence_length"
 
 
-def _weights(graph: Graph, blocks: Sequence[Block], tensors: Tensors, int8: bool) -> dict[str, Any]:
-    """In int8 are the layers' matrices and the word table. The rest is small, and a head is sensitive."""
+def _weights(graph: Graph, blocks: Sequence[Block], tensors: Tensors, in_int8: Collection[str]) -> dict[str, Any]:
     used = {parameter.name: parameter for parameter in parameters_of(blocks) if parameter.has_effect}
-    layers = [block for block in blocks if block.kind == "hid"]
-    large = {p.name for p in parameters_of(layers) if p.kind == "matrix"} | {blocks[0].parameters["word"].name}
     weights: dict[str, Any] = {}
     for name, value in tensors:
-        if int8 and name in large:
+        if name in in_int8:
             quantised = Quantised.of(value)
             values = quantised.values.T if is_transposed(used[name], "int8") else quantised.values
             weights[name] = Int8Weight(graph.weight(name, values), graph.weight(name + SCALES, quantised.scales))
@@ -37,15 +33,11 @@ def _weights(graph: Graph, blocks: Sequence[Block], tensors: Tensors, int8: bool
     return weights
 
 
-def _inputs(graph: Graph, ops: Any, config: EncoderConfig, takes_types: bool) -> dict[str, Any]:
+def _inputs(graph: Graph, ops: Any, takes_types: bool) -> dict[str, Any]:
     """Each row is one segment, and its padding another."""
     ids, mask = (graph.input(name, [_ROWS, _LENGTH]) for name in ("input_ids", "attention_mask"))
     zeros = ids * 0
-    if config.family.positions_follow_padding_id:
-        is_token = ops.astype(~ops.equal(ids, config.padding_id), "int32")
-        positions = graph.node("CumSum", is_token, np.array(1)) * is_token - 1
-    else:
-        positions = zeros + ops.arange(ops.shape(ids)[1])
+    positions = zeros + ops.arange(ops.shape(ids)[1])
     return {
         "token_ids": ids,
         "type_ids": graph.input("token_type_ids", [_ROWS, _LENGTH]) if takes_types else zeros,
@@ -56,18 +48,20 @@ def _inputs(graph: Graph, ops: Any, config: EncoderConfig, takes_types: bool) ->
     }
 
 
-def write_graph(path: Path, blocks: Sequence[Block], tensors: Tensors, *, takes_types: bool, int8: bool) -> None:
-    """`takes_types` says whether the tokenizer gives `token_type_ids`."""
+def write_graph(
+    path: Path, blocks: Sequence[Block], tensors: Tensors, *, takes_types: bool, in_int8: Collection[str]
+) -> None:
+    """`takes_types` says whether the tokenizer gives `token_type_ids`. `in_int8` names matrices and tables."""
     *body, head = blocks
     if head.function is classifier:  # a caller averages the windows of a long text, as with transformers
         head = replace(head, inputs=head.inputs[:1])
     graph = Graph()
     ops = OnnxOps(graph)
-    inputs = _inputs(graph, ops, blocks[0].config, takes_types)
+    inputs = _inputs(graph, ops, takes_types)
     if "documents" in head.inputs:  # as model/cedr.py describes them
         widths = {"groups": 1, "queries": head.config.query_length, "documents": "document_length"}
         inputs.update({name: graph.input(name, [_ROWS, width]) for name, width in widths.items()})
-    arrays = forward(ops, [*body, head], _weights(graph, blocks, tensors, int8), inputs)
+    arrays = forward(ops, [*body, head], _weights(graph, blocks, tensors, in_int8), inputs)
     outputs: dict[str, Symbol] = {name: arrays[name] for name in head.outputs}
     for name, logits in outputs.items():
         if shapes_per_token(head):
