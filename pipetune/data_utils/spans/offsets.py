@@ -13,6 +13,7 @@ _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
 )
 _JOINER = "\u200d"
+_FIRST_SEARCH_RADIUS = 256  # characters
 
 
 def _attaches(character: str) -> bool:
@@ -40,7 +41,11 @@ def token_spans(text: str, offsets: Sequence[tuple[int, int]]) -> np.ndarray:
 
 def covering(spans: np.ndarray, start: int, end: int) -> range:
     """The tokens or words that overlap these characters."""
-    return range(int(spans[:, 1].searchsorted(start, "right")), int(spans[:, 0].searchsorted(end, "left")))
+    # To search for a number of another type, NumPy would first convert the whole column.
+    offset_type = spans.dtype.type
+    first = spans[:, 1].searchsorted(offset_type(start), "right")
+    stop = spans[:, 0].searchsorted(offset_type(end), "left")
+    return range(int(first), int(stop))
 
 
 def _is_letter(character: str) -> bool:
@@ -86,8 +91,23 @@ def occurrences(text: str, part: str) -> list[tuple[int, int]]:
     return inside_words
 
 
+def _nearest_exact(text: str, part: str, stated: int) -> tuple[int, int] | None:
+    """Returns the nearest exact occurrence as whole words. The search widens, so its cost follows the distance."""
+    pattern = re.compile(re.escape(part))
+    radius = _FIRST_SEARCH_RADIUS
+    while radius < len(text):
+        matches = pattern.finditer(text, max(0, stated - radius), stated + radius + len(part))
+        found = [match.span() for match in matches if not cuts_a_word(text, match.span())]
+        if found:
+            return min(found, key=lambda span: abs(span[0] - stated))
+        radius *= 4
+    return None
+
+
 def find_again(text: str, part: str, stated: int) -> tuple[int, int] | None:
     """Where `part` is, nearest to the offset that a file states. It must have no outer spaces."""
     if stated >= 0 and text.startswith(part, stated):
         return stated, stated + len(part)
-    return min(occurrences(text, part), key=lambda span: abs(span[0] - stated), default=None)
+    stated = min(max(stated, 0), len(text))
+    nearby = _nearest_exact(text, part, stated)
+    return nearby or min(occurrences(text, part), key=lambda span: abs(span[0] - stated), default=None)

@@ -33,7 +33,8 @@ def _looked_up(texts: Sequence[Text], training: Sequence[Text], per_word: bool) 
 
 
 def _marked(text: Text, entities: Sequence[Span], right: Sequence[Span], around: Span | None) -> Highlighted:
-    marks = [Mark(*text.characters(each), "right" if each in right else "wrong", each.label) for each in entities]
+    agreed = set(right)
+    marks = [Mark(*text.characters(each), "right" if each in agreed else "wrong", each.label) for each in entities]
     return highlighted(text.document.text, marks, text.characters(around)[0] if around else 0)
 
 
