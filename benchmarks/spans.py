@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
@@ -16,7 +17,9 @@ from benchmarks.samples import Rows
 from pipetune.options.training import DEFAULT_READER
 from pipetune.tasks.question_answering import metrics
 
-_EPOCHS, _RATE = 6, 5e-4
+_EPOCHS = 6
+_RATE = 5e-4
+_SMALL_SET_SEEDS = 1984, 1, 2
 
 
 def _scores(records: Sequence[dict[str, Any]], answers: Sequence[str]) -> dict[str, float]:
@@ -33,6 +36,16 @@ class Spans(Recipes):
         results = self._train("WNUT 17", split_files(self._data / "tokens/wnut17", **names))
         for split in ("validation", "test"):
             yield "WNUT 17", f"{split} F1", f"{results[split]['f1']:.4f}"
+
+    def small_tagger(self) -> Iterator[Row]:
+        """The development file is the test file here, so it chooses nothing."""
+        folder = self._data / "tokens/wnut17"
+        sentences = re.split(r"\n\s*\n", (folder / "wnut17train.conll").read_text(encoding="utf-8"))
+        train = self._runs / "wnut-300.conll"
+        train.write_text("\n\n".join(sentences[:300]) + "\n", encoding="utf-8")
+        files = {"data.train_file": str(train), "data.test_file": str(folder / "emerging.dev.conll")}
+        runs = [self._train(f"WNUT 17, 300 sentences {seed}", {**files, "seed": seed}) for seed in _SMALL_SET_SEEDS]
+        yield "300 sentences of WNUT 17", "development F1", spread([run["test"]["f1"] for run in runs])
 
     def published_reader(self) -> Iterator[Row]:
         """We read the official file, and the peer its questions as flat rows."""
@@ -65,7 +78,7 @@ class Spans(Recipes):
             yield from ((name, metric, spread([run[metric] for run in own])) for metric in metrics.NAMES)
 
 
-PARTS = "wnut", "published_reader", "trained_reader"
+PARTS = "wnut", "small_tagger", "published_reader", "trained_reader"
 
 
 def main() -> None:

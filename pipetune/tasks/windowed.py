@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Workload
 from pipetune.data_utils.batches import Collator, encoder_inputs, prediction_batches
+from pipetune.data_utils.chunking import bounded_chunks
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.packing import Row, Shape
 from pipetune.data_utils.spans.windows import Windows, encode_windows, room_for_text
@@ -48,9 +49,12 @@ def window_inputs(
     return inputs, held, starts
 
 
-def in_chunks(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
-    """The first is read at once, so that a mistake at the start of a file shows before the model loads."""
-    chunks = iter(lambda: list(islice(rows, _CHUNK_ROWS)), [])
+def in_chunks(rows: Iterator[_Row], characters_of: Callable[[_Row], int]) -> Iterator[list[_Row]]:
+    """Returns the rows in chunks that are bounded both in rows and in characters.
+
+    The first chunk is read at once, so that a mistake at the start of a file shows before the model loads.
+    """
+    chunks = bounded_chunks(rows, _CHUNK_ROWS, characters_of)
     return chain([next(chunks)], chunks)
 
 
@@ -149,4 +153,4 @@ class WindowedEncoder:
             "label2id": {name: index for index, name in enumerate(names)},
             "problem_type": None,
         }
-        self.pretrained.export(folder, tensors, config, {**self.settings, **settings}, self.config.max_length)
+        self.pretrained.export(folder, tensors, config, {**self.settings, **settings}, self.max_length)

@@ -35,6 +35,7 @@ class Document:
     words: list[tuple[int, int]] | None = None  # their characters
     tags: list[str] | None = None
     spans: list[Span] | None = None  # in characters. They may overlap
+    group: str | None = None  # its cell in `data.group_column`
 
     @property
     def is_labelled(self) -> bool:
@@ -158,7 +159,7 @@ def document_of(record: Record, number: int, options: FileFormatOptions, tally: 
 
 
 def read_documents(
-    paths: Sequence[str], options: FileFormatOptions, split: str | None, *, labels: str
+    paths: Sequence[str], options: FileFormatOptions, split: str | None, *, labels: str, group_column: str | None = None
 ) -> Iterator[Document]:
     """`labels` is required, optional or ignored. If they are required, a text without any is left out."""
     tally, kept, last = Tally(), 0, None
@@ -176,8 +177,9 @@ def read_documents(
             if labels == "required":
                 texts = [name for name, value in last.fields.items() if value == document.text]
                 given = options.text_columns, options.label_column
-                last.count_unused_prose([*texts, last.name(_TEXTS, given[0]), last.name(MARKS, given[1])], tally)
-            yield document
+                used = [*texts, last.name(_TEXTS, given[0]), last.name(MARKS, given[1]), group_column]
+                last.count_unused_prose(used, tally)
+            yield replace(document, group=last.group(group_column))
     if last is None:
         raise UserError(f"{', '.join(paths)} has no rows. Export it again, or name another file.")
     if not kept and (last.is_from_word_lines or len(last.fields) == 1):

@@ -31,6 +31,7 @@ class Question:
     answers: list[str] | None = None  # any of them is right
     starts: Sequence[int | None] = ()  # of each answer, as the file states it
     article: str = ""
+    group: str | None = None  # its cell in `data.group_column`
 
 
 def _parts(record: Record, name: str) -> list[dict[str, Any]]:
@@ -45,17 +46,19 @@ def is_header(record: Record) -> bool:
     return list(record.fields) == ["header"] and isinstance(record.fields["header"], dict)
 
 
-def flattened(records: Iterable[Record]) -> Iterator[Record]:
+def flattened(records: Iterable[Record], group_column: str | None = None) -> Iterator[Record]:
     """One for each question, where SQuAD has articles of paragraphs of questions."""
     for record in records:
         name = record.name(("paragraphs", "qas"))
         if name is None:
             yield record
             continue
-        shared = {key: value for key, value in record.fields.items() if key in ("title", "context")}
+        inherited = ["title", "context", record.name((), [group_column]) if group_column else None]
+        shared = {key: value for key, value in record.fields.items() if key in inherited}
         unit = "question" if name.casefold() == "qas" else "paragraph"
         parts = enumerate(_parts(record, name), 1)
-        yield from flattened(Record(f"{record.place}, {unit} {number}", {**shared, **part}) for number, part in parts)
+        inner = (Record(f"{record.place}, {unit} {number}", {**shared, **part}) for number, part in parts)
+        yield from flattened(inner, group_column)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -139,12 +142,12 @@ def answer_span(question: Question, tally: Tally) -> tuple[int, int] | None:
 
 
 def read_questions(
-    paths: Sequence[str], options: FileFormatOptions, split: str | None, *, labels: str
+    paths: Sequence[str], options: FileFormatOptions, split: str | None, *, labels: str, group_column: str | None = None
 ) -> Iterator[Question]:
     """`labels` is required, optional or ignored. If they are required, a question without any is left out."""
     tally, kept, last = Tally(), 0, None
     records = (record for path in paths for record in read_records(path, options, split, of_words=False))
-    for number, last in enumerate(flattened(records)):
+    for number, last in enumerate(flattened(records, group_column)):
         if is_header(last) or (labels == "required" and not any(map(cell_text, last.fields.values()))):
             continue
         question = question_of(last, number, options, labels=labels != "ignored")
@@ -155,8 +158,9 @@ def read_questions(
         else:
             kept += 1
             if labels == "required":
-                last.count_unused_prose([*_text_names(last, options), last.name(_ANSWERS, options.label_column)], tally)
-            yield question
+                used = [*_text_names(last, options), last.name(_ANSWERS, options.label_column), group_column]
+                last.count_unused_prose(used, tally)
+            yield replace(question, group=last.group(group_column))
     if last is None:
         raise UserError(f"{', '.join(paths)} has no questions. Export it again, or name another file.")
     if not kept:

@@ -41,6 +41,7 @@ class Record(NamedTuple):
     place: str
     fields: dict[str, Any]
     is_from_word_lines: bool = False
+    first_row: dict[str, Any] | None = None  # the cells of a sentence's first word, in a table with a word a row
 
     def name(self, usual: tuple[str, ...], given: Sequence[str] = ()) -> str | None:
         """Of the field that an option has `given`, or else of the first of the `usual` ones that it has."""
@@ -60,6 +61,12 @@ class Record(NamedTuple):
         # MRQA's scorer goes by `qid`, though a question may keep its source's `id` too.
         usual = ("qid", "id") if "detected_answers" in self.fields else ("id", "qid", "questionid", "uid", "guid")
         return cell_text(self.get(usual, given)).strip()
+
+    def group(self, column: str | None) -> str | None:
+        """Returns its cell in the group column, or None if no such column is named or there."""
+        cells = Record(self.place, self.first_row or {}) if self.is_from_word_lines else self
+        name = cells.name((), [column]) if column else None
+        return None if name is None else cell_text(cells.fields[name]).strip()
 
     def count_unused_prose(self, used: Collection[str | None], tally: Tally) -> None:
         """`used` has the names of the fields that were read."""
@@ -147,11 +154,15 @@ def _table_values(table: Table) -> tuple[Origin, Iterator[tuple[int, Any]]]:
     return table.origin, ((number, dict(zip(titles, cells))) for number, cells in table.rows)
 
 
-def _from_words(origin: Origin, sentences: Iterator[Sentence], options: FileFormatOptions) -> Iterator[Record]:
+def _from_words(
+    origin: Origin, sentence: Sentence, options: FileFormatOptions, first_row: dict[str, Any] | None = None
+) -> Record:
     # Under the names that the options give, since those have already chosen the columns.
-    (words_name, *_), (tags_name, *_) = options.text_columns or ["tokens"], options.label_column or ["tags"]
-    for number, words, tags in sentences:
-        yield Record(origin.at(number), {words_name: words, tags_name: tags}, is_from_word_lines=True)
+    words_name = options.text_columns[0] if options.text_columns else "tokens"
+    tags_name = options.label_column[0] if options.label_column else "tags"
+    number, words, tags = sentence
+    fields = {words_name: words, tags_name: tags}
+    return Record(origin.at(number), fields, is_from_word_lines=True, first_row=first_row)
 
 
 def _last_annotations(origin: Origin, rows: Iterator[_Numbered]) -> Generator[_Numbered, None, None]:
@@ -184,7 +195,7 @@ def read_records(path: str, options: FileFormatOptions, split: str | None, *, of
         origin, values = _json_values(path, encoding_of(path, options.encoding), options, split)
     elif encoding and of_words and conll.is_conll(path, encoding, options):
         sentences = conll.read_conll(path, encoding_of(path, options.encoding), options)
-        yield from _from_words(Origin(path), sentences, options)
+        yield from (_from_words(Origin(path), sentence, options) for sentence in sentences)
         return
     elif encoding and of_words and _has_a_text_a_line(path, encoding, options):
         origin, values = _table_values(text_lines.read_plain_lines(path, encoding_of(path, options.encoding)))
@@ -195,7 +206,8 @@ def read_records(path: str, options: FileFormatOptions, split: str | None, *, of
     head = list(islice(rows, 100))
     rows = chain(head, rows)  # type: ignore[assignment]
     if of_words and word_rows.has_a_word_a_row([fields for _, fields in head]):
-        yield from _from_words(origin, word_rows.read_word_rows(origin, rows, options), options)
+        for sentence, first_row in word_rows.read_word_rows(origin, rows, options):
+            yield _from_words(origin, sentence, options, first_row)
         return
     if of_words and head and {"id", "annotation_id"} <= head[0][1].keys():
         rows = _last_annotations(origin, rows)

@@ -29,7 +29,11 @@ class Windows:
     examples: Examples
     by_text: list[list[Window]]
     tokens: list[np.ndarray]  # of each text: [tokens, 2], their characters
-    cut_questions: int = 0
+    is_question_cut: list[bool]  # of each text
+
+    @property
+    def cut_questions(self) -> int:
+        return sum(self.is_question_cut)
 
     def place(self, window: Window, tokens: range) -> slice:
         """Where some of the window's `tokens` are among those of all examples."""
@@ -54,7 +58,11 @@ def encode_windows(
     """A question comes before its text in every window, and is cut at half of the room."""
     template = tokenizer.template(1 if questions is None else 2)
     whole_room, special_lead = max_length - template.special_tokens, sum(len(ids) for ids, _ in template.gaps[:-1])
-    parts, by_text, tokens, count, cut_questions = [], [], [], 0, 0
+    parts = []
+    by_text = []
+    tokens = []
+    is_question_cut = []
+    count = 0
     for chunk_start in range(0, len(texts), _TEXTS_PER_CHUNK):
         chunk = slice(chunk_start, chunk_start + _TEXTS_PER_CHUNK)
         different = list(dict.fromkeys(texts[chunk]))  # a context has several questions
@@ -74,6 +82,6 @@ def encode_windows(
                 count += 1
             by_text.append(windows)
             tokens.append(own_spans)
-            cut_questions += len(question) < len(whole_question)
+            is_question_cut.append(len(question) < len(whole_question))
         parts.append(Examples.from_segments([[segment] for segment in segments], [len(ids) for ids, _ in segments]))
-    return Windows(Examples.concatenate(parts), by_text, tokens, cut_questions)
+    return Windows(Examples.concatenate(parts), by_text, tokens, is_question_cut)

@@ -52,8 +52,11 @@ def has_a_word_a_row(records: Sequence[dict[str, Any]]) -> bool:
 
 def read_word_rows(
     origin: Origin, rows: Iterator[tuple[int, dict[str, Any]]], options: FileFormatOptions
-) -> Iterator[Sentence]:
-    """A sentence ends where a column that numbers them has a new value, or else at an empty row."""
+) -> Iterator[tuple[Sentence, dict[str, Any]]]:
+    """Yields each sentence with the cells of its first row.
+
+    A sentence ends where a column that numbers them has a new value, or else at an empty row.
+    """
     head = list(islice(rows, SAMPLED_LINES))
     names, columns = _columns([fields for _, fields in head])
     given = [name * (name != str(number)) for number, name in enumerate(names, 1)]  # a number stands in for none
@@ -65,16 +68,19 @@ def read_word_rows(
     start, previous, current = 0, head[0][0], ""
     words: list[str] = []
     tags: list[str] = []
+    first_row: dict[str, Any] = {}
     for number, fields in chain(head, rows):
         own_word, own_tag, mark = (cell_text(fields.get(name or "")).strip() for name in (word, tag, sentence))
         is_empty = not (own_word or own_tag) or bool(DOCUMENT_MARKER.match(own_word))
         if words and (mark not in ("", current) or (has_gaps and (is_empty or number > previous + 1))):
-            yield start, words, tags if tag else None
+            yield (start, words, tags if tag else None), first_row
             words, tags = [], []
         previous, current = number, mark or current
         if not is_empty:
-            start = start if words else number
+            if not words:
+                start = number
+                first_row = fields
             words.append(own_word)
             tags.append(own_tag)
     if words:
-        yield start, words, tags if tag else None
+        yield (start, words, tags if tag else None), first_row

@@ -19,6 +19,7 @@ from pipetune.tasks.question_answering import metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator
 from pipetune.tasks.question_answering.reader import PURPOSE, USUAL_ANSWER_LENGTH, USUAL_LENGTH, Reader, encode
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
+from pipetune.tasks.truncation import stream_dropping_if_unused
 from pipetune.tasks.windowed import WindowedEncoder, in_chunks
 
 
@@ -52,7 +53,8 @@ class AnsweringInference(Inference):
 
     def open(self, options: EvaluateOptions) -> Input:
         labels = "ignored" if isinstance(options, PredictOptions) else "required"
-        chunks = in_chunks(read_questions(options.input, options, None, labels=labels))
+        questions = read_questions(options.input, options, None, labels=labels)
+        chunks = in_chunks(questions, lambda each: len(each.question) + len(each.context))
         return Input(None, partial(self._predictions, chunks), partial(self._scores, chunks))
 
     def _answers(self, questions: Sequence[Question], engine: InferenceEngine) -> Answers:
@@ -60,7 +62,8 @@ class AnsweringInference(Inference):
         windows = encode(reader.encoder, questions)
         logits = reader.logits(windows, engine)
         answers = map(reader.answer, questions, reader.candidates(questions, windows, logits))
-        return Answers(list(outputs.prediction_rows(questions, answers)), windows.cut_questions, logits)
+        rows = outputs.prediction_rows(questions, answers, windows.is_question_cut)
+        return Answers(list(rows), windows.cut_questions, logits)
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers:
         rows = zip(texts.ids, *texts.texts)
@@ -80,7 +83,7 @@ class AnsweringInference(Inference):
     def _predictions(
         self, chunks: Iterator[list[Question]], engine: InferenceEngine, on_progress: OnProgress
     ) -> Iterator[dict[str, Any]]:
-        return (row for _, row in self._answered(chunks, engine, on_progress))
+        return stream_dropping_if_unused(row for _, row in self._answered(chunks, engine, on_progress))
 
     def _scores(
         self, chunks: Iterator[list[Question]], engine: InferenceEngine, on_progress: OnProgress

@@ -23,7 +23,8 @@ _WORDS = "river", "stone", "house", "paper", "cold", "open", "morning", "train",
 
 
 def question_keys(questions: Sequence[Question]) -> RowKeys:
-    return RowKeys.of(text_keys([each.question for each in questions], [each.context for each in questions]))
+    texts = text_keys([each.question for each in questions], [each.context for each in questions])
+    return RowKeys.of(texts, [each.group or "" for each in questions])
 
 
 def clusters(questions: Sequence[Question]) -> list[str]:

@@ -1,4 +1,4 @@
-"""SQuAD's exact match and F1 (Rajpurkar et al. 2016 and 2018), and the threshold for giving no answer."""
+"""SQuAD's exact match and F1 (Rajpurkar et al. 2016 and 2018)."""
 
 from __future__ import annotations
 
@@ -40,15 +40,3 @@ def details(rows: np.ndarray, has_answer: np.ndarray) -> dict[str, dict[str, flo
         return {}
     parts = {"has_answer": rows[has_answer], "no_answer": rows[~has_answer]}
     return {name: {"rows": len(own), **score(own)} for name, own in parts.items()}
-
-
-def best_threshold(doubts: np.ndarray, gains: np.ndarray) -> float:
-    """Questions up to this doubt are answered. `gains` are each one's F1 if it is answered, less that if it is not."""
-    is_finite = np.isfinite(doubts)
-    levels, level_of = np.unique(doubts[is_finite], return_inverse=True)
-    if not len(levels):
-        return 0.0
-    thresholds = np.concatenate([levels[:1] - 1, (levels[:-1] + levels[1:]) / 2, levels[-1:] + 1])
-    totals = np.concatenate([[0], np.bincount(level_of, gains[is_finite]).cumsum()])
-    # Of equally good ones, the nearest to where the model itself draws the line.
-    return float(min(thresholds[totals >= totals.max() - 1e-9], key=abs))

@@ -7,14 +7,17 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence, TextIO
 
 from pipetune.data_utils.spans.questions import Question
 from pipetune.tasks.question_answering.reader import Answer
+from pipetune.tasks.truncation import TRUNCATED
 from pipetune.utilities.writing import to_json, write_rows
 
 log = logging.getLogger(__name__)
 
 
-def prediction_rows(questions: Sequence[Question], answers: Iterable[Answer]) -> Iterator[dict[str, Any]]:
-    for question, (text, start, end, score) in zip(questions, answers):
-        yield {"id": question.id, "prediction": text, "start": start, "end": end, "score": score}
+def prediction_rows(
+    questions: Sequence[Question], answers: Iterable[Answer], is_question_cut: Sequence[bool]
+) -> Iterator[dict[str, Any]]:
+    for question, (text, start, end, score), is_cut in zip(questions, answers, is_question_cut):
+        yield {"id": question.id, "prediction": text, "start": start, "end": end, "score": score, TRUNCATED: is_cut}
 
 
 def write(stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import numpy as np
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.history import History
 from pipetune.data_utils.order import ShuffleSampler
+from pipetune.data_utils.spans.questions import Question
 from pipetune.data_utils.spans.splits import cluster_keys
 from pipetune.data_utils.spans.tally import Tally
 from pipetune.model.pretrained import Pretrained
@@ -35,6 +35,7 @@ from pipetune.tasks.question_answering.scorer import AnsweringScorer
 from pipetune.tasks.question_answering.targets import find_targets
 from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
+from pipetune.tasks.truncation import drop_if_unused
 from pipetune.tasks.windowed import WindowedEncoder
 from pipetune.utilities.analysis import ErrorAnalysis, Findings
 from pipetune.utilities.errors import UserError
@@ -43,8 +44,6 @@ from pipetune.utilities.wording import counted
 from pipetune.utilities.writing import whole_file
 
 log = logging.getLogger(__name__)
-
-_CHOSE_THE_THRESHOLD = "These rows chose the threshold for giving no answer, so their scores are a little optimistic."
 
 
 class AnsweringTask(Task):
@@ -100,11 +99,8 @@ class AnsweringTask(Task):
             log.info("%s no answer, so the model learns to give none", without)
         trained = {(each.question, each.context) for each in data.train}
         for name, questions in data.held_out.items():
-            if (
-                self._reader.threshold is None
-                and self._is_labelled(name)
-                and not all(each.answers for each in questions)
-            ):
+            has_unanswerable = not all(each.answers for each in self._labelled_questions(name))
+            if has_unanswerable and self._reader.threshold is None:
                 log.warning("%s has questions without an answer, but this model has not learnt to give none", name)
             shared = sum((each.question, each.context) in trained for each in questions)
             checks.warn_of_shared_count(name, shared, len(questions))
@@ -118,24 +114,21 @@ class AnsweringTask(Task):
             if not name.startswith("test")
         }
 
-    def _is_labelled(self, split: str) -> bool:
-        """A test file's column of answers may be there, and empty."""
-        answers = [each.answers for each in self._data.held_out[split]]
-        return None not in answers and (any(answers) or not split.startswith("test"))
+    def _labelled_rows(self, split: str) -> list[int]:
+        """Returns the numbers of the questions to score. A test file's column of answers may be there, and empty."""
+        questions = self._data.held_out[split]
+        if split.startswith("test") and not any(each.answers for each in questions):
+            return []
+        return [row for row, each in enumerate(questions) if each.answers is not None]
+
+    def _labelled_questions(self, split: str) -> list[Question]:
+        return [self._data.held_out[split][row] for row in self._labelled_rows(split)]
 
     def _answers(self, split: str, candidates: list[Candidate]) -> list[Answer]:
         return list(map(self._reader.answer, self._data.held_out[split], candidates))
 
-    def _scored(self, split: str, candidates: list[Candidate]) -> Evaluation:
-        questions = self._data.held_out[split]
-        if not self._is_labelled(split):
-            return Evaluation(len(questions), {}, candidates)
-        scores = analysis.row_scores(questions, [answer.text for answer in self._answers(split, candidates)])
-        details = metrics.details(scores, np.array([bool(each.answers) for each in questions]))
-        return Evaluation(len(questions), metrics.score(scores), candidates, details, scores)
-
     def scorer(self, split: str) -> AnsweringScorer:
-        questions = self._data.held_out[split]
+        questions = self._labelled_questions(split)
         contents = [(each.question, each.context, each.answers) for each in questions]
         keys = question_keys(questions)
         rows = ScoredRows.of(contents, keys, self.split_record.learnt, cluster_keys(clusters(questions)))
@@ -148,29 +141,33 @@ class AnsweringTask(Task):
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         windows = self._windows[split]
         logits = self._reader.logits(windows, engine)
-        return self._scored(split, self._reader.candidates(self._data.held_out[split], windows, logits))
+        candidates = self._reader.candidates(self._data.held_out[split], windows, logits)
+        questions = self._labelled_questions(split)
+        if not questions:
+            return Evaluation(len(candidates), {}, candidates)
+        answers = self._answers(split, candidates)
+        scores = analysis.row_scores(questions, [answers[row].text for row in self._labelled_rows(split)])
+        details = metrics.details(scores, np.array([bool(each.answers) for each in questions]))
+        return Evaluation(len(questions), metrics.score(scores), candidates, details, scores)
 
     def after_training(
         self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
     ) -> tuple[Evaluation | None, Findings]:
-        findings, questions = Findings(), self._data.held_out.get("validation", [])
-        if validation and self._learns_to_abstain and len({bool(each.answers) for each in questions}) == 2:
-            spans = [each.context[own.start : own.end] for each, own in zip(questions, validation.outputs)]
-            gains = analysis.row_scores(questions, spans) - analysis.row_scores(questions, [""] * len(questions))
-            threshold = metrics.best_threshold(np.array([own.doubt for own in validation.outputs]), gains[:, 0])
-            self._reader = replace(self._reader, threshold=threshold)
-            findings.notes["validation"] = [_CHOSE_THE_THRESHOLD]
-            validation = self._scored("validation", validation.outputs)
+        findings = Findings()
         if self._reader.threshold is not None:
             findings.recorded["no_answer_threshold"] = self._reader.threshold
         return validation, findings
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
         answers = self._answers(split, evaluation.outputs)
-        return analysis.analyse(self._data.held_out[split], answers, is_scored=bool(evaluation.metrics))
+        rows = self._labelled_rows(split) or range(len(answers))
+        questions = [self._data.held_out[split][row] for row in rows]
+        return analysis.analyse(questions, [answers[row] for row in rows], is_scored=bool(evaluation.metrics))
 
     def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
-        rows = list(outputs.prediction_rows(self._data.held_out[split], self._answers(split, evaluation.outputs)))
+        answers = self._answers(split, evaluation.outputs)
+        is_cut = self._windows[split].is_question_cut
+        rows = drop_if_unused(list(outputs.prediction_rows(self._data.held_out[split], answers, is_cut)))
         for suffix in (".csv", ".json"):
             with whole_file(run_folder / "predictions" / f"{split}{suffix}") as stream:
                 outputs.write(stream, rows, suffix)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 from typing import Any, Iterable, Iterator, Mapping, TextIO
 
@@ -9,6 +10,7 @@ from pipetune.backends.engine import InferenceEngine
 from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.spans.documents import Document, read_documents
+from pipetune.data_utils.spans.tags import Span
 from pipetune.data_utils.spans.tally import Tally
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
@@ -18,7 +20,8 @@ from pipetune.tasks.token_classification import outputs
 from pipetune.tasks.token_classification.collator import TaggingCollator
 from pipetune.tasks.token_classification.metrics import Comparison
 from pipetune.tasks.token_classification.tag_set import TagSet
-from pipetune.tasks.token_classification.tagger import PURPOSE, USUAL_LENGTH, Tagged, Tagger, Text
+from pipetune.tasks.token_classification.tagger import PURPOSE, USUAL_LENGTH, Tagged, Tagger, Text, type_counts
+from pipetune.tasks.token_classification.type_names import check_type_names, warn_of_unknown_types
 from pipetune.tasks.windowed import WindowedEncoder, in_chunks
 
 
@@ -42,8 +45,10 @@ class TaggingInference(Inference):
 
     def open(self, options: EvaluateOptions) -> Input:
         labels = "ignored" if isinstance(options, PredictOptions) else "required"
-        chunks = in_chunks(read_documents(options.input, options, None, labels=labels))
-        return Input(None, partial(self._predictions, chunks), partial(self._scores, chunks))
+        documents = read_documents(options.input, options, None, labels=labels)
+        chunks = in_chunks(documents, lambda document: len(document.text))
+        source = ", ".join(options.input)
+        return Input(None, partial(self._predictions, chunks), partial(self._scores, chunks, source))
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers:
         documents = [Document(name, texts.source, text) for name, text in zip(texts.ids, texts.texts[0])]
@@ -68,13 +73,19 @@ class TaggingInference(Inference):
             yield from outputs.prediction_rows(texts, predictions)
 
     def _scores(
-        self, chunks: Iterator[list[Document]], engine: InferenceEngine, on_progress: OnProgress
+        self, chunks: Iterator[list[Document]], source: str, engine: InferenceEngine, on_progress: OnProgress
     ) -> dict[str, Any]:
-        compared = Comparison(
-            (text.entities or (), tagged.entities, len(text.words))
-            for chunk in self._tagged(chunks, engine, on_progress)
-            for text, tagged in zip(*chunk)
-        )
+        counts: Counter[str] = Counter()
+
+        def rows() -> Iterator[tuple[list[Span], list[Span], int]]:
+            for texts, predictions in self._tagged(chunks, engine, on_progress):
+                counts.update(type_counts(texts))
+                for text, tagged in zip(texts, predictions):
+                    yield text.entities or [], tagged.entities, len(text.words)
+
+        compared = Comparison(rows())
+        check_type_names(self._tagger.tags, counts, source)
+        warn_of_unknown_types(self._tagger.tags, counts, source)
         return {"rows": compared.rows, **compared.score(), **compared.details()}
 
     def write(self, stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:

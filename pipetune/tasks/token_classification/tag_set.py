@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Iterable, Mapping, Sequence
 
+from pipetune.data_utils.labels.names import NameMatcher
 from pipetune.data_utils.spans.documents import Document
 from pipetune.data_utils.spans.tags import OUTSIDE, entities_of, is_entity_tag, tag_every_word
 from pipetune.utilities.model_source import SETTINGS_KEY
@@ -40,6 +42,19 @@ class TagSet:
     @property
     def types(self) -> set[str]:
         return {entity.label for entity in entities_of(self.names, per_word=self.per_word)}
+
+    @cached_property
+    def _sorted_types(self) -> list[str]:
+        return sorted(self.types)
+
+    @cached_property
+    def _matcher(self) -> NameMatcher:
+        return NameMatcher(self._sorted_types)
+
+    def own_spelling(self, type_name: str) -> str:
+        """Returns the model's name for a file's type, such as PER for per. A type that it lacks stays as it is."""
+        index = self._matcher.by_name(type_name)
+        return type_name if index is None else self._sorted_types[index]
 
 
 def types_in(documents: Iterable[Document], *, per_word: bool) -> set[str]:

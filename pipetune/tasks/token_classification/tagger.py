@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Tagged(NamedTuple):
     scores: list[float]  # of each: the mean probability of its words' tags
 
 
+def type_counts(texts: Iterable[Text]) -> Counter[str]:
+    """Returns the number of labelled entities of each type."""
+    return Counter(entity.label for text in texts for entity in text.entities or ())
+
+
 def _in_words(document: Document, words: np.ndarray, tally: Tally) -> list[Span]:
     """A word has one tag, so of spans that overlap the longest is kept."""
     entities, is_taken = [], np.zeros(len(words), bool)
@@ -89,6 +95,8 @@ class Tagger:
                 entities: list[Span] | None = entities_of(document.tags, per_word=self.tags.per_word)
             else:
                 entities = None if document.spans is None else _in_words(document, words, tally)
+            if entities:
+                entities = [each._replace(label=self.tags.own_spelling(each.label)) for each in entities]
             texts.append(Text(document, words, entities))
         return Encoded(texts, windows)
 
@@ -107,6 +115,12 @@ class Tagger:
             for own, place in windows.best_places(number):
                 targets[place] = tags[own.start : own.stop]
         return targets
+
+    def prior_bias(self, encoded: Encoded) -> np.ndarray:
+        """Returns the logits of a model that knows how common each tag is. Half a token more keeps each finite."""
+        targets = self.targets(encoded)
+        counts = np.bincount(targets[targets != UNTAGGED], minlength=len(self.tags.names)) + 0.5
+        return np.log(counts / counts.mean()).astype(np.float32)
 
     def logits(self, encoded: Encoded, engine: InferenceEngine) -> np.ndarray:
         return self.encoder.logits(encoded.windows, TaggingCollator(encoded.windows.examples), self.blocks[-1], engine)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Sequence
 
 import numpy as np
 
-from pipetune.backends.engine import Engine
+from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.history import History
 from pipetune.data_utils.labels.names import near_duplicates
@@ -19,17 +18,19 @@ from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.data_utils.spans.documents import Document, read_documents
 from pipetune.data_utils.spans.splits import Splits, load_splits
 from pipetune.data_utils.spans.tally import Tally
+from pipetune.model.blocks import model_width
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.weights import Tensors
+from pipetune.model.weights import InitialWeights, Tensors
 from pipetune.options.training import Options
-from pipetune.tasks import checks
+from pipetune.tasks import checks, small_sets
 from pipetune.tasks.scorer import ScoredRows
-from pipetune.tasks.task import DataAccess, Evaluation, Task
+from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
 from pipetune.tasks.token_classification import analysis, metrics, outputs
 from pipetune.tasks.token_classification.collator import TaggingCollator, tagging_loss
 from pipetune.tasks.token_classification.scorer import TaggingScorer
-from pipetune.tasks.token_classification.tag_set import TagSet, types_in
-from pipetune.tasks.token_classification.tagger import PURPOSE, USUAL_LENGTH, Tagger
+from pipetune.tasks.token_classification.tag_set import TagSet
+from pipetune.tasks.token_classification.tagger import PURPOSE, USUAL_LENGTH, Tagger, Text, type_counts
+from pipetune.tasks.token_classification.type_names import check_type_names, warn_of_unknown_types
 from pipetune.tasks.windowed import WindowedEncoder
 from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.errors import UserError
@@ -46,7 +47,7 @@ def _texts(documents: Sequence[Document]) -> list[str]:
 
 
 def _keys(documents: Sequence[Document]) -> RowKeys:
-    return RowKeys.of(text_keys(_texts(documents)))
+    return RowKeys.of(text_keys(_texts(documents)), [document.group or "" for document in documents])
 
 
 def _read(options: Options, access: DataAccess, history: History) -> Splits[Document]:
@@ -74,6 +75,13 @@ def _choose_tags(options: Options, pretrained: Pretrained, train: list[Document]
     return (own, True) if own and own.can_learn(wanted) else (wanted, False)
 
 
+def _labelled_rows(texts: Sequence[Text]) -> list[int]:
+    """Returns the numbers of the texts to score. A text without words needs no label."""
+    if not any(text.document.is_labelled for text in texts):
+        return []
+    return [row for row, text in enumerate(texts) if text.document.is_labelled or not len(text.words)]
+
+
 class TaggingTask(Task):
     """Entities, or a tag for every word, from tagged words or from spans of characters."""
 
@@ -98,6 +106,39 @@ class TaggingTask(Task):
             self.samplers = [ShuffleSampler(np.arange(len(train.windows.examples)))]
             self.token_lengths = np.array(list(map(len, train.windows.tokens)))
         self.resolved_options = {**encoder.settings, **({"data.hub_dataset": data.hub_name} if data.hub_name else {})}
+        self._starts_from_priors = False
+        if train:
+            self._choose_recipe(options, len(train.windows.examples), keeps_head=keeps_head)
+        if not options.resume:  # its files were accepted when it began, and it cannot change them
+            self._check_type_names()
+
+    def _check_type_names(self) -> None:
+        for name in self._data.held_out:
+            if name in self._data.sources:
+                check_type_names(self._tagger.tags, type_counts(self._encoded[name].texts), self._data.sources[name])
+
+    def _choose_recipe(self, options: Options, windows: int, *, keeps_head: bool) -> None:
+        if options.head_start == "probe":
+            raise UserError("--head-start probe is for classifiers. For tags, use priors or random.")
+        needs_own_recipe = small_sets.is_small(windows) and not keeps_head
+        if needs_own_recipe:
+            width = model_width(self.workload.blocks)
+            self.resolved_options.update(small_sets.small_set_options(options, windows, width))
+        head_start = options.head_start or ("priors" if needs_own_recipe else "random")
+        self.resolved_options["head_start"] = head_start
+        self._starts_from_priors = head_start == "priors"
+        if "validation" in self._encoded and small_sets.is_small(windows):
+            entities = sum(type_counts(self._encoded["validation"].texts).values())
+            if entities < small_sets.FEWEST_TO_CHOOSE_AN_EPOCH:
+                found = counted(entities, "entity", "entities")
+                self.why_last_weights = f"validation has {found}, which is too few to choose an epoch by"
+
+    def before_training(self, engine: Engine, start: InitialWeights, on_host: HostEngine) -> None:
+        """From equal logits, the first updates would bend the whole encoder towards the commonest tag."""
+        bias = self.workload.blocks[-1].parameters["output_bias"]
+        if self._starts_from_priors and bias.name in start.new:
+            log.info("The head starts from how common each tag is")
+            engine.assign(WEIGHTS, [(bias.name, self._tagger.prior_bias(self._encoded["train"]))])
 
     def describe(self) -> None:
         if not self._encoded:
@@ -106,7 +147,7 @@ class TaggingTask(Task):
         windows = {name: each.windows for name, each in self._encoded.items()}
         self._tagger.encoder.describe(self.name, windows, [document.text for document in data.train])
         if data.train:
-            counts = Counter(entity.label for text in self._encoded["train"].texts for entity in text.entities or ())
+            counts = type_counts(self._encoded["train"].texts)
             kinds = counted(len(counts), *(("tag",) if tags.per_word else ("type of entity", "types of entity")))
             shown = ", ".join(f"{name} {count:,}" for name, count in counts.most_common(12))
             log.info("%s%s: %s", kinds, ", one for every word" if tags.per_word else "", shown)
@@ -115,9 +156,7 @@ class TaggingTask(Task):
         self._tally.report()
         trained = {document.text for document in data.train}
         for name, documents in data.held_out.items():
-            unknown = sorted(types_in(documents, per_word=tags.per_word) - tags.types)
-            if unknown:
-                log.warning("%s has %s, which the model has no tag for, and so will miss", name, listed(unknown))
+            warn_of_unknown_types(tags, type_counts(self._encoded[name].texts), name)
             shared = sum(document.text in trained for document in documents)
             checks.warn_of_shared_count(name, shared, len(documents))
 
@@ -134,13 +173,16 @@ class TaggingTask(Task):
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         encoded = self._encoded[split]
         predictions = self._tagger.decode(encoded, self._tagger.logits(encoded, engine))
-        if not all(text.document.is_labelled or not len(text.words) for text in encoded.texts):
+        rows = _labelled_rows(encoded.texts)
+        if not rows:
             return Evaluation(len(predictions), {}, predictions)
-        compared = analysis.comparison(encoded.texts, [tagged.entities for tagged in predictions])
-        return Evaluation(len(predictions), compared.score(), predictions, compared.details(), compared.counts_by_row())
+        texts = [encoded.texts[row] for row in rows]
+        compared = analysis.comparison(texts, [predictions[row].entities for row in rows])
+        return Evaluation(len(rows), compared.score(), predictions, compared.details(), compared.counts_by_row())
 
     def scorer(self, split: str) -> TaggingScorer:
-        texts = self._encoded[split].texts
+        all_texts = self._encoded[split].texts
+        texts = [all_texts[row] for row in _labelled_rows(all_texts)]
         documents = [text.document for text in texts]
         contents = [(document.text, document.tags, document.spans) for document in documents]
         rows = ScoredRows.of(contents, _keys(documents), self.split_record.learnt)
@@ -150,9 +192,15 @@ class TaggingTask(Task):
         return [_texts(self._data.held_out[split])]
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
-        texts, training = self._encoded[split].texts, self._encoded["train"].texts if self._data.train else []
-        settings = {"per_word": self._tagger.tags.per_word, "is_scored": bool(evaluation.metrics)}
-        return analysis.analyse(texts, evaluation.outputs, training, **settings)
+        texts = self._encoded[split].texts
+        rows = _labelled_rows(texts) or range(len(texts))
+        return analysis.analyse(
+            [texts[row] for row in rows],
+            [evaluation.outputs[row] for row in rows],
+            self._encoded["train"].texts if self._data.train else [],
+            per_word=self._tagger.tags.per_word,
+            is_scored=bool(evaluation.metrics),
+        )
 
     def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
         for suffix in (".csv", ".jsonl"):

@@ -7,6 +7,7 @@ import pandas
 import pytest
 
 import pipetune
+from pipetune.data_utils.history import NO_HISTORY
 from pipetune.data_utils.spans.questions import Question, answer_span
 from pipetune.data_utils.spans.tally import Tally
 from pipetune.tasks.question_answering.loading import load_questions
@@ -52,7 +53,8 @@ SAVERS = {
 
 
 def load(path, **changes):
-    return load_questions(pipetune.load_options(**{"data.train_file": path, "do_validation": False, **changes}), "all")
+    options = pipetune.load_options(**{"data.train_file": path, "do_validation": False, **changes})
+    return load_questions(options, "all", NO_HISTORY)
 
 
 @pytest.mark.parametrize("name", SAVERS)

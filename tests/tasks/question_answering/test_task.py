@@ -1,6 +1,7 @@
 """Question answering, from a file to answers."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from pipetune.run.setup import set_up
 from pipetune.tasks.question_answering import metrics
 from pipetune.tasks.question_answering.reader import encode
 from tests import kit
+from tests.data_utils.spans.test_documents import lines_of, saved
 
 
 @pytest.fixture(scope="module")
@@ -25,15 +27,14 @@ def run(module_options, tmp_path_factory):
     return pipetune.train(module_options(**data, **learns)), data
 
 
-def test_it_learns_and_evaluate_gives_its_scores_again_with_the_fitted_threshold(run):
+def test_it_learns_and_evaluate_gives_its_scores_again(run):
     results, data = run
     model, validation = results["run_dir"], data["data.validation_file"]
     assert results["validation"]["f1"] > results["baselines"]["validation"]["Never answering"]["f1"] + 0.2
     kit.assert_same_scores(pipetune.evaluate(model, validation), results["validation"])
-    assert "chose the threshold" in results["notes"]["validation"][0]
     others = [pipetune.evaluate(model, validation, no_answer_threshold=value) for value in (-99, 0, 99)]
     assert (others[0]["no_answer"]["f1"], others[0]["has_answer"]["f1"], others[2]["no_answer"]["f1"]) == (1, 0, 0)
-    assert all(results["validation"]["f1"] >= each["f1"] for each in others)
+    kit.assert_same_scores(others[1], results["validation"])
     assert '<mark class="wrong">' in Path(model, "report.html").read_text()
 
 
@@ -106,9 +107,35 @@ def test_squads_scores(prediction, answers, scores):
     assert metrics.row_scores(prediction, answers) == pytest.approx(scores)
 
 
-def test_the_threshold_is_the_best_one_and_splits_no_tie():
-    doubts, gains = np.array([-3, 1, 1, 2, 5, np.inf]), np.array([1, 1, -1, 0.5, -1, 0])
-    assert metrics.best_threshold(doubts, gains) == 3.5
+def test_no_threshold_is_fitted_but_a_stored_one_decides(run, tmp_path):
+    results, data = run
+    folder = shutil.copytree(Path(results["run_dir"], "model"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    assert config["pipetune"]["no_answer_threshold"] == 0
+    config["pipetune"]["no_answer_threshold"] = -99
+    (folder / "config.json").write_text(json.dumps(config))
+    assert {row["prediction"] for row in pipetune.predict(folder, data["data.validation_file"])} == {""}
+
+
+def test_a_cut_question_is_marked_by_every_route(run, options, tmp_path):
+    model = run[0]["run_dir"]
+    questions = ["the", "the " * 9]
+    path = kit.write_rows(tmp_path / "new.csv", [{"question": each, "context": "red river"} for each in questions])
+    for rows in (pipetune.predict(model, path), pipetune.predict(model, text=questions, text_pair=["red river"] * 2)):
+        assert [row["truncated"] for row in rows] == [False, True]
+    assert "truncated" not in pipetune.predict(model, run[1]["data.validation_file"])[0]
+    folder = Path(pipetune.train(options(**run[1], **{"data.test_file": path}))["run_dir"], "predictions")
+    assert [row["truncated"].lower() for row in kit.read_rows(folder / "test.csv")] == ["false", "true"]
+    assert "truncated" not in kit.read_rows(folder / "validation.csv")[0]
+
+
+def test_the_labelled_rows_of_a_test_file_are_scored(run, options, tmp_path):
+    results, data = run
+    records = [{"question": "the", "context": "red river"}, *kit.read_rows(data["data.validation_file"])]
+    files = {**data, "data.test_file": saved(tmp_path, "test.jsonl", lines_of(records))}
+    scored = pipetune.train(options(**files, model=results["run_dir"], do_training=False))
+    kit.assert_same_scores(scored["test"], results["validation"])
+    assert len(kit.read_rows(Path(scored["run_dir"], "predictions/test.csv"))) == len(records)
 
 
 def reference_answer(model, tokenizer, question, context):

@@ -92,6 +92,16 @@ def test_a_head_is_kept_only_for_tags_that_it_has(run, options, tmp_path):
     assert (new_weights("place"), new_weights("thing")) == ([], ["classifier.weight", "classifier.bias"])
 
 
+def test_the_labelled_rows_of_a_test_file_are_scored(run, options, tmp_path):
+    results, data = run
+    labelled = [{"tokens": each.text.split(), "tags": each.tags} for each in read(data["data.validation_file"])]
+    records = [{"tokens": ["red", "river"], "tags": None}, *labelled]
+    files = {**data, "data.test_file": saved(tmp_path, "test.jsonl", lines_of(records))}
+    scored = pipetune.train(options(**files, model=results["run_dir"], do_training=False))
+    kit.assert_same_scores(scored["test"], results["validation"])
+    assert len(Path(scored["run_dir"], "predictions/test.jsonl").read_text().splitlines()) == len(records)
+
+
 def test_a_resample_counts_a_text_as_often_as_it_is_drawn():
     right, missed = entities_of(["B-a", "O"]), []
     texts = [(right, right, 2), (right, missed, 2), (missed, missed, 3)]
