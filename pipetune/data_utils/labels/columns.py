@@ -356,6 +356,9 @@ def choose_columns(table: Table, spec: ColumnSpec) -> Columns:
         labels = _best_named(table, named_labels, spec.label_tiers[:2])[:1] or table.answers[:1]
     if not labels and spec.labels == "optional":
         labels = _holding_classes(table, free(*groups), spec)
+        if not labels and len(spec.given_labels) > 1 and named_labels:
+            problem = f"{table.origin.name} is not scored, since {_titles(table, named_labels)} does not name"
+            log.warning("%s the classes. Write them as %s.", problem, listed(spec.given_labels))
     if not spec.preferred_texts:
         unused = sorted({*free(), *spills} - {*texts, *labels, *ids, *groups})
         announce_unused(table, unused, spec.text_flag, is_told=is_told)
