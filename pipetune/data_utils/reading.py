@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import zlib
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -46,7 +47,8 @@ class ColumnChoice:
         texts, labels = list(map(title, columns.texts)), list(map(title, columns.labels))
         by_name = [*texts, *labels] == [table.names[column] for column in (*columns.texts, *columns.labels)]
         id_title = None if columns.id is None else title(columns.id)
-        return cls(header_digest(table.names), texts, labels, id_title, unpacked_name(path).suffix.lower(), by_name)
+        suffix = "" if os.path.isdir(path) else unpacked_name(path).suffix.lower()  # a folder's is part of its name
+        return cls(header_digest(table.names), texts, labels, id_title, suffix, by_name)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from pipetune.model.blocks import Block, parameters_of
 from pipetune.model.families import EncoderConfig
 from pipetune.model.weights import InitialWeights, SafetensorsStore, Tensors, TensorStore, comparable_name, save_tensors
 from pipetune.options.migrations import migrated_model_config
+from pipetune.options.publishing import without_paths
 from pipetune.options.training import ENCODER_TASKS, Options, Pooling
 from pipetune.utilities import hub
 from pipetune.utilities.arithmetic import round_up
@@ -229,7 +230,7 @@ class Pretrained:
         self, folder: Path, tensors: Tensors, config: Mapping[str, Any], settings: Mapping[str, Any], model_limit: int
     ) -> None:
         """Writes a Hugging Face folder, with `config` on top of the model's own."""
-        kept = {key: value for key, value in self.config.items() if key not in _STALE_CONFIG_KEYS}
+        kept = {key: value for key, value in without_paths(self.config).items() if key not in _STALE_CONFIG_KEYS}
         ours = {
             "dtype": "float32",
             SETTINGS_KEY: {"format_version": FORMAT_VERSION, FOLLOWS_TRANSFORMERS: True, **settings},

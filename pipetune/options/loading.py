@@ -98,7 +98,11 @@ def load_options(config: str | os.PathLike[str] | None = None, **overrides: Any)
     check_purpose(overlay(values, translate_keys(given)))
     if config is not None:
         validate(Options, values, str(path))
-    return validate(Options, overlay(_giving_way(values, given), translate_keys(given)))
+    options = validate(Options, overlay(_giving_way(values, given), translate_keys(given)))
+    if options.enable_wandb and given.get("name") and not options.wandb_run_name:
+        # Only a name that was typed may leave the machine. Any other may be that of a config file.
+        return replaced(options, {"wandb_run_name": options.name})
+    return options
 
 
 def as_options(options: Options | Mapping[str, Any] | str | os.PathLike[str] | None) -> Options:

@@ -53,7 +53,7 @@ def _keeping_table(value: Any, as_text: Any) -> str:
 
 
 def _any_case(choices: Any, **synonyms: str) -> BeforeValidator:
-    """Accepts the members of the `Literal` `choices` in any case, and `synonyms` for them."""
+    """Accepts the members of the `Literal` `choices` in any case, and Graphcore's `synonyms` for them."""
     spellings = {**{name.lower(): name for name in get_args(choices)}, **synonyms}
     return BeforeValidator(lambda value: spellings.get(value.lower(), value) if isinstance(value, str) else value)
 
@@ -77,7 +77,7 @@ _Optimizer = Literal["AdamW", "LAMB", "SGD"]
 _Schedule = Literal["fill_drain", "1f1b", "sequential"]
 OneOrMore = Annotated[List[str], BeforeValidator(_as_list)]
 FilesOrTables = Annotated[List[Annotated[str, WrapValidator(_keeping_table)]], BeforeValidator(_as_list)]
-GlueTaskName = Annotated[_GlueTask, _any_case(_GlueTask, **{"sst-2": "sst2", "sts-b": "stsb"})]
+GlueTaskName = Annotated[_GlueTask, _any_case(_GlueTask)]
 LogLevel = Annotated[_Level, _any_case(_Level)]
 LongTexts = Literal["head", "head_tail", "windows"]
 Pooling = Literal["first", "mean"]
@@ -509,6 +509,7 @@ class Options(Section):
     enable_wandb: bool = Output(False, "Log to wandb; offline if there is no login or no network.")
     wandb_entity_name: Optional[str] = Wandb(None, "The wandb team. Unset: your default.")
     wandb_project_name: Optional[str] = Wandb(None, "The wandb project. Unset: WANDB_PROJECT, or pipetune.")
+    wandb_run_name: Optional[str] = Wandb(None, "The wandb run's name. Unset: --name, or one that wandb makes up.")
     wandb_tags: OneOrMore = Wandb(list, "Tags for the wandb run.")
     wandb_log_texts: bool = Wandb(False, "Also send example texts, row ids, class names and paths to wandb.")
 

@@ -12,6 +12,7 @@ import zlib
 from typing import Any, Iterator, Mapping, Sequence
 
 from pipetune.backends.engine import WEIGHTS, Engine
+from pipetune.data_utils.read_columns import with_read_columns
 from pipetune.keras_extensions.callbacks.stock import Logged, check_callbacks
 from pipetune.model.weights import InitialWeights, checksum_of
 from pipetune.options.loading import as_options
@@ -139,13 +140,14 @@ def _write_beginning(setup: Setup, folder: RunFolder, *, is_resumed: bool) -> No
 
     A resumed run writes that last, since the version that it states may promise the other files.
     """
+    config = with_read_columns(setup.config, setup.options, setup.task.reading)
     if not is_resumed:
-        folder.write_config(setup.config)
+        folder.write_config(config)
     split_files.write_splits(folder.path, setup.history, setup.task.split_record)
     if "validation" in setup.task.splits:
         split_files.write_validation_texts(folder.path, setup.task.input_texts("validation"))
     if is_resumed:
-        folder.write_config(setup.config)
+        folder.write_config(config)
 
 
 def _cross_fitter(setup: Setup, start: Checkpoint | InitialWeights) -> CrossFitter | None:

@@ -27,6 +27,7 @@ from pipetune.data_utils.batches import Collator, prediction_batches
 from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.history import SplitRecord
 from pipetune.data_utils.order import Sampler
+from pipetune.data_utils.reading import Reading
 from pipetune.model.ops import Array, Ops
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights, Tensors
@@ -78,6 +79,7 @@ class Task(Protocol):
     token_lengths: np.ndarray  # of the training examples, before any are cut
     resolved_options: dict[str, Any]  # what the task chose for options that were left unset, by dotted name
     changed_by_export: Collection[str] = ()  # tensors that a checkpoint must also keep as they are
+    reading: Reading | None = None  # the columns that were chosen, if the examples are the rows of a table
     folds: np.ndarray | None = None  # `Dataset.folds`, if the task can be cross-validated
     split_record: SplitRecord = SplitRecord()
     why_last_weights: str = ""  # the reason, if the validation rows should not choose the weights to export

@@ -1,6 +1,7 @@
 """A table in memory is stored with only the columns that are read or kept, and its copy gives the same examples."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +93,11 @@ def test_a_copy_has_the_examples_and_no_other_column(tmp_path, case):
     assert columns is None or list(json.loads(stored)[0]) == columns
     again = pipetune.load_options(**given, **{"data.train_file": tmp_path / name})
     assert examples_and_reading(again)[0] == examples != []
+
+
+@pytest.mark.parametrize(("case", "given"), [("numbered", BY_NUMBER), ("sentences", TAGS), ("questions", ANSWERS)])
+def test_a_run_stores_no_unused_column_and_resumes(options, case, given):
+    files = {"data.train_file": CASES[case][0], "data.validation_file": []}
+    run = Path(pipetune.train(options(**given, **files, stop_after_updates=1))["run_dir"])
+    assert "secret" not in (run / "data/train_file.json").read_text()
+    assert pipetune.train({"resume": run})["finished"]

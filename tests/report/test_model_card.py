@@ -1,5 +1,6 @@
 """The model card, and that a saved model says nothing of the disk that it was trained on."""
 
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import pipetune
+from pipetune import cli
 from pipetune.report.model_card import model_card
 from tests import kit
 
@@ -43,6 +45,20 @@ def options(home, files):
 def test_a_saved_model_names_no_folder(options, home, task):
     results = pipetune.train(options(**TASKS[task](home), name="canary_run", total_num_train_samples=8))
     assert files_with_canaries(Path(results["run_dir"], "model")) == []
+
+
+def test_paths_in_the_starting_models_files_reach_neither_a_saved_model_nor_an_onnx_folder(options, home):
+    notes = {"_name_or_path": "canary", "name_or_path": "canary", "full_tokenizer_file": "canary", "by": str(home)}
+    classifier = {"architectures": ["BertForSequenceClassification"], "id2label": {0: "blue", 1: "green", 2: "red"}}
+    start = kit.write_small_bert(home / "canary_start", outputs=3, **classifier, **notes)
+    Path(start, "tokenizer_config.json").write_text(json.dumps(notes))
+    for row in kit.made_up_rows(9, 1):
+        (home / "texts.canary" / row["label"]).mkdir(parents=True, exist_ok=True)
+        (home / "texts.canary" / row["label"] / f"{row['id']}.txt").write_text(row["text"])
+    results = pipetune.train(options(model=start, **{"data.train_file": home / "texts.canary"}))
+    assert files_with_canaries(Path(results["run_dir"], "model")) == []
+    assert cli.main(["export", "--model", start, "--output", str(home / "onnx")]) == 0
+    assert files_with_canaries(home / "onnx") == []
 
 
 def card(results, **given):

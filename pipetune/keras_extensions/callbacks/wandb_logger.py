@@ -132,7 +132,7 @@ class WandbLogger(RunCallback):
         limits = {"finish_timeout": FINISH_SECONDS} if "finish_timeout" in wandb.Settings.model_fields else {}
         private = {} if options.wandb_log_texts else _PRIVATE_SETTINGS
         # The folder is named after the data. Without a name, wandb makes one up.
-        name = self._folder.resolve().name if options.wandb_log_texts else self._config.get("name")
+        name = options.wandb_run_name or (self._folder.resolve().name if options.wandb_log_texts else None)
         tags = [*filter(None, environment.get("WANDB_TAGS", "").split(",")), *options.wandb_tags]
         fresh = environment.get("WANDB_RESUME") or ("allow" if mode == "online" else None)
         self._run = self._own_run = wandb.init(

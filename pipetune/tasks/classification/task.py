@@ -92,6 +92,7 @@ class ClassificationTask(Task):
 
         self.name = dataset.name
         self.folds = dataset.folds
+        self.reading = dataset.reading
         self.splits = list(self._held_out)
         self.metric_names = metrics.metric_names(dataset.labels, dataset.metrics)
         self.workload = classifier.workload([*([examples] if phases else []), *self._held_out.values()])

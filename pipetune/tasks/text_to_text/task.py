@@ -70,6 +70,7 @@ class TextToTextTask(Task):
         self.name, self.splits = dataset.name, list(dataset.held_out)
         self.folds = dataset.folds
         self.split_record = dataset.split_record(history)
+        self.reading = dataset.reading
         self.collator, self.loss, self.initial_weights = collator, token_loss, model.initial_weights
         self.token_lengths = collator.sources.full_lengths
         ends = np.cumsum([len(split) for split in dataset.phases])

@@ -59,7 +59,7 @@ def run(module_options):
 
     folder = module_options.folder / "run"
     tracking = {"enable_wandb": True, "wandb_tags": ["a"], "wandb_project_name": "mine", "enable_tensorboard": True}
-    tracking["wandb_log_texts"] = True
+    tracking.update(wandb_log_texts=True, name="typed")
     options = module_options(**tracking, num_epochs=2, run_dir=folder, **{"validation.every": 3})
     with pytest.raises(ZeroDivisionError):
         pipetune.train(options, [keras.callbacks.LambdaCallback(on_train_batch_end=crash)])
@@ -72,6 +72,7 @@ def test_wandb_gets_every_record_once_and_the_results(run):
     assert {(start.run_id, start.project, tuple(start.tags)) for start in starts} == {
         (starts[0].run_id, "mine", ("a",))
     }
+    assert {start.display_name for start in starts} == {"typed"}
     assert values(starts[0].config.update)["global_batch"]["size"] == 8
 
     for theirs, ours in [
