@@ -5,7 +5,7 @@ IPU_VENV ?= .venv-ipu
 TPU_VENV ?= .venv-tpu
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install test lint test-ipu test-tpu benchmark docs
+.PHONY: quickstart install test test-all lint test-ipu test-tpu benchmark docs
 
 quickstart: install
 	$(BIN)/pipetune train --config quickstart.yml
@@ -13,7 +13,11 @@ quickstart: install
 install: $(VENV)/installed
 
 test: $(VENV)/installed-for-tests
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not tpu'
+
+test-all: $(VENV)/installed-for-tests $(IPU_VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(MAKE) test-ipu
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .

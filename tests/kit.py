@@ -365,6 +365,11 @@ def assert_identical(actual, expected):
     assert_close(actual, expected, relative=0)
 
 
+def saved_models_scores(results, split):
+    """Returns the scores that `evaluate` should give, which are others than the cross-fitted ones."""
+    return results.get("in_sample", {}).get(split, results[split])
+
+
 def assert_same_scores(evaluated, reported):
     """All that results.json has for a split. Another packing rounds differently."""
     flat, expected = dict(nested.flatten(evaluated)), dict(nested.flatten(reported))

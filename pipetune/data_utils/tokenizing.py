@@ -87,7 +87,8 @@ def encode_texts(
     if long_texts == "head" and tokenizer.keeps_ends:
         long_texts = "tail"
     parts = []
-    for rows in bounded_chunks(zip(*columns), _ROWS_PER_CHUNK, lambda row: sum(map(len, row))):
+    chunks = list(bounded_chunks(zip(*columns), _ROWS_PER_CHUNK, lambda row: sum(map(len, row))))
+    for rows in chunks or [[]]:
         chunk = list(zip(*rows))
         examples = []
         full_lengths = []

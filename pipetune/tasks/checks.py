@@ -91,9 +91,7 @@ def warn_of_shared_rows(name: str, held_out: Split, training: Sequence[Split]) -
 def warn_of_shared_count(name: str, count: int, rows: int) -> None:
     if count:
         shared = f"{count:,} of the {rows:,} {name} rows"
-        log.warning(
-            "%s have the text of a training row, which flatters the score; any others are also scored alone", shared
-        )
+        log.warning("%s have the text of a training row, which flatters the score", shared)
 
 
 def check_vocabulary(token_ids: np.ndarray, vocabulary: int, source: str, model_name: str) -> None:

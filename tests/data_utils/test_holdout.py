@@ -38,7 +38,7 @@ def test_nothing_is_held_out_unless_it_is_wanted_and_possible(tmp_path, caplog):
         path, validation_fraction=0.5, test_file=path, run={"do_validation": False, "do_test": False}
     ).held_out
     assert not load(save_labels(tmp_path, "ab"), validation_fraction=0.5).held_out
-    assert "too few rows" in warnings_in(caplog)
+    assert "too few different texts" in warnings_in(caplog)
 
 
 def test_a_phase_on_the_validation_file_leaves_a_share_of_it_untrained(tmp_path):

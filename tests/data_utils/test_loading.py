@@ -10,8 +10,8 @@ from tests.data_utils.file_samples import TICKETS_CSV, labels_of, load, refusal,
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 
 
-@pytest.mark.parametrize("cells", [["", ""], ["-1", "-1"], ["?", "?"], ["a", ""]])
-def test_test_rows_without_all_their_labels_are_kept_unscored(tmp_path, cells):
+@pytest.mark.parametrize("cells", [["", ""], ["-1", "-1"], ["?", "?"]])
+def test_test_rows_without_labels_are_kept_unscored(tmp_path, cells):
     dataset = load(save_labels(tmp_path, "ab"), test_file=save_labels(tmp_path, cells, "test.csv"))
     test = dataset.held_out["test"]
     assert (dataset.labels.names, test.ids, test.targets) == (("a", "b"), ["0", "1"], None)

@@ -19,7 +19,7 @@ def write(path, rows, *, header=True, encoding="utf-8", **dialect):
 def trained_on(options, path, changes=(), **data):
     files = {"train_file": path, "validation_file": path, **data}
     results = pipetune.train(options(**dict(changes), **{f"data.{name}": value for name, value in files.items()}))
-    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], path), results["validation"])
+    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], path), kit.saved_models_scores(results, "validation"))
     return results
 
 

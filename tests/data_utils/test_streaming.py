@@ -8,6 +8,7 @@ import pytest
 from pipetune.data_utils.dataset import LabelSpace
 from pipetune.data_utils.reading import Reading
 from pipetune.data_utils.streaming import stream_split
+from pipetune.options.migrations import migrated_model_config
 from pipetune.options.training import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from tests.data_utils.file_samples import TICKETS, TICKETS_CSV, as_csv, save, save_labels, streamed_texts, warnings_in
@@ -63,14 +64,14 @@ def test_prose_with_a_comma_in_every_line_is_not_cut(tmp_path):
 
 
 def test_the_trained_columns_are_preferred(tmp_path):
+    def texts(*names):
+        """The first release stored just the names of the text columns."""
+        config = migrated_model_config({"pipetune": {"format_version": 1, "text_columns": list(names)}}, "model")
+        return chunks(path, trained=Reading.of_export(config["pipetune"]), text_count=len(names))[0].texts
+
     path = save(tmp_path, "text,pros,cons\nnot this one,good things,bad things\n")
-    assert chunks(path, trained=Reading.of_export({"text_columns": ["cons", "pros"]}), text_count=2)[0].texts == [
-        ["bad things"],
-        ["good things"],
-    ]
-    assert chunks(path, trained=Reading.of_export({"text_columns": ["absent"]}), text_count=1)[0].texts == [
-        ["not this one"]
-    ]
+    assert texts("cons", "pros") == [["bad things"], ["good things"]]
+    assert texts("absent") == [["not this one"]]
 
 
 def test_a_model_of_pairs_needs_two_columns(tmp_path):

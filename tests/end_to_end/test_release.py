@@ -38,6 +38,10 @@ def assert_recorded_weights(run_dir, folder, name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_twenty_updates_give_the_releases_weights(name, capsys):
     as_its_config_is_read = {"data.scale_targets": False} if name.startswith("regression") else {}
+    rates = "optimizer_opts.learning_rate"
+    as_its_config_is_read[f"{rates}.head_learning_rate"] = RECIPES[name][f"{rates}.max_learning_rate"]
+    if name.startswith("multi_label"):
+        as_its_config_is_read["head_start"] = "random"
     results = pipetune.train({**RECIPES[name], **as_its_config_is_read})
     assert results["train"]["updates"] == 20
     (layout,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Layout:"))

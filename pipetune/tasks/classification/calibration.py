@@ -49,8 +49,7 @@ def temperature(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> 
         return _summed_loss(labels, targets, scaled) + (log_temperature / _PRIOR_DEVIATION) ** 2 / 2
 
     best = optimize.minimize_scalar(cost, bounds=_LOG_TEMPERATURES, method="bounded").x
-    mistakes = _mistakes(labels, targets, logits)
-    return float(f"{np.exp(best * mistakes / (mistakes + _MISTAKES_TO_TRUST)):.4g}")
+    return float(f"{np.exp(best):.4g}")
 
 
 def _thresholds(targets: np.ndarray, logits: np.ndarray) -> tuple[float, ...]:
@@ -72,7 +71,10 @@ def calibrated(
     labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, soft_targets: np.ndarray | None = None
 ) -> LabelSpace:
     """`labels`, with what is fitted on these rows. The temperature follows any `soft_targets`, not their verdicts."""
-    divisor = temperature(labels, targets if soft_targets is None else soft_targets, logits)
+    followed = targets if soft_targets is None else soft_targets
+    mistakes = _mistakes(labels, followed, logits)
+    trust = mistakes / (mistakes + _MISTAKES_TO_TRUST)
+    divisor = float(f"{temperature(labels, followed, logits) ** trust:.4g}")
     has_thresholds = labels.problem == "multi_label" and targets.any()
     thresholds = _thresholds(targets, logits / divisor) if has_thresholds else None
     return replace(labels, temperature=divisor, thresholds=thresholds)

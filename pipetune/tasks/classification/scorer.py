@@ -75,6 +75,9 @@ class ClassificationScorer(Scorer):
     def calibrated(self, outcomes: np.ndarray, fitted_on: np.ndarray) -> np.ndarray:
         if not self.calibrates:
             return outcomes
+        if self.labels.problem == "single_label":
+            # A temperature alone changes no decision. With the saved one, `evaluate` gives the same scores again.
+            fitted_on = np.arange(len(outcomes))
         soft_targets = None if self.soft_targets is None else self.soft_targets[fitted_on]
         fitted = calibration.calibrated(self.labels, self.targets[fitted_on], outcomes[fitted_on], soft_targets)
         return calibration.applied(fitted, outcomes)

@@ -60,7 +60,9 @@ def test_prodigy_s_rejected_rows_are_left_out_and_counted(caplog):
 
 def test_a_rejected_test_row_is_predicted_and_not_scored_against_its_label():
     test = load(CASES / "late_header.csv", test_file=CASES / "prodigy_reject.jsonl").held_out["test"]
-    assert (len(test), test.targets) == (24, None)
+    records = map(json.loads, (CASES / "prodigy_reject.jsonl").read_text(encoding="utf-8").splitlines())
+    assert test.has_label.tolist() == [record["answer"] == "accept" for record in records]
+    assert len(test.labelled()) < len(test) == 24
 
 
 def test_prodigy_s_other_interfaces(tmp_path):

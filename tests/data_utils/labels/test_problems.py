@@ -14,13 +14,13 @@ from tests.data_utils.file_samples import labels_of, load, refusal, save, save_l
         (["1.5", "2", "-2.5e-1"], [1.5, 2, -0.25]),
         (["1,5", "2", "4,25"], [1.5, 2, 4.25]),
         (["−0,5", "１.５"], [-0.5, 1.5]),
-        (["1,234.5", "1.234,5"], [1234.5, 1234.5]),
+        (["1,234.5", "1.234,5", "2"], [1234.5, 1234.5, 2]),
     ],
 )
 def test_amounts(tmp_path, cells, amounts):
     dataset = load(save_labels(tmp_path, cells))
     assert (dataset.labels.problem, labels_of(dataset)) == ("regression", amounts)
-    assert dataset.phases[0].targets.dtype == np.float32
+    assert dataset.phases[0].targets.dtype == np.float64
 
 
 @pytest.mark.parametrize(

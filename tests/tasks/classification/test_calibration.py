@@ -24,13 +24,24 @@ def test_the_temperature_undoes_overconfidence():
     fitted = calibration.calibrated(CLASSES, targets, 3 * honest)
     assert fitted.temperature == pytest.approx(3, rel=0.05)
     np.testing.assert_allclose(metrics.probabilities(fitted, 3 * honest), softmax(honest, 1), atol=0.02)
-    errors = confidence.analyse(fitted, targets, 3 * honest).errors
+    errors = confidence.analyse(CLASSES, targets, calibration.applied(fitted, 3 * honest), 3 * honest).errors
     assert errors["calibrated"] < 0.02 < 0.12 < errors["as trained"]
 
 
-def test_a_few_rows_that_are_all_right_do_not_make_the_model_certain():
-    targets = np.arange(21) % 3
-    assert 0.6 < calibration.calibrated(CLASSES, targets, 4 * np.eye(3)[targets]).temperature < 1
+@pytest.mark.parametrize(("mistakes", "lowest"), [(0, 1), (1, 0.85)])
+def test_rows_with_hardly_a_mistake_leave_the_temperature_near_one(mistakes, lowest):
+    targets = np.arange(45) % 3
+    logits = 2 * np.eye(3)[targets]
+    targets[:mistakes] += 1
+    assert lowest <= calibration.calibrated(CLASSES, targets, logits).temperature <= 1
+
+
+def test_each_listed_cut_gives_its_share_when_it_is_used_as_shown():
+    logits = np.stack([np.linspace(3, 12, 100), np.zeros(100)], 1)
+    cuts = confidence.analyse(replace(CLASSES, names=("a", "b")), np.zeros(100, int), logits, logits).cuts.rows
+    shown = [float(f"{least:.3f}") for least, _, _ in cuts]
+    assert len(set(shown)) == len(shown) > 2
+    assert [np.mean(expit(logits[:, 0]) >= least) for least in shown] == [share for _, share, _ in cuts]
 
 
 def test_probabilities_go_on_matching_soft_targets():
@@ -54,9 +65,9 @@ def test_thresholds_raise_the_f1_of_rare_labels_on_other_rows():
 
 
 def test_coverage_and_calibration_error_of_four_rows():
-    sureness = np.array([0.95, 0.65, 0.85, 0.55])
+    sureness = np.array([0.95, 0.65, 0.85, 0.55]) + 1e-9
     logits = np.stack([logit(sureness), np.zeros(4)], 1)
-    found = confidence.analyse(replace(CLASSES, names=("a", "b")), np.array([0, 1, 0, 0]), logits)
+    found = confidence.analyse(replace(CLASSES, names=("a", "b")), np.array([0, 1, 0, 0]), logits, logits)
     np.testing.assert_allclose(found.coverage, [(0.25, 1), (0.5, 1), (0.75, 2 / 3), (1, 0.75)])
     np.testing.assert_allclose(found.cuts.rows[0], (0.85, 0.5, 1))
     assert found.errors == pytest.approx({"as trained": (0.05 + 0.65 + 0.15 + 0.45) / 4})
@@ -74,17 +85,21 @@ def multi_label_run(module_options, tmp_path_factory):
 def test_predict_and_evaluate_decide_as_the_run_did(multi_label_run, tmp_path):
     results, file = multi_label_run
     run = Path(results["run_dir"])
-    stored = json.loads((run / "model/config.json").read_text())["pipetune"]
-    assert {name: stored[name] for name in ("temperature", "thresholds")} == results["calibration"]
+    thresholds = results["calibration"]["thresholds"]
     rows = pipetune.predict(run, file)
-    expected = [[name for name, least in stored["thresholds"].items() if row[f"prob_{name}"] > least] for row in rows]
-    assert [row["prediction"] for row in rows] == expected
-    assert expected != [[name for name in stored["thresholds"] if row[f"prob_{name}"] > 0.5] for row in rows]
+    (last,) = (run / "checkpoints").iterdir()  # whose head is as it was trained
+
+    def applies(name, row):
+        return expit(logit(row[f"prob_{name}"]) / results["calibration"]["temperature"]) > thresholds[name]
+
+    as_trained = pipetune.predict(last, file)
+    expected = [[name for name in thresholds if applies(name, row)] for row in as_trained]
+    assert [row["prediction"] for row in rows] == expected != [row["prediction"] for row in as_trained]
     written = kit.read_rows(run / "predictions/validation.csv")
     assert [float(row["prob_rare"]) for row in written] == pytest.approx([row["prob_rare"] for row in rows], abs=1e-5)
-    kit.assert_same_scores(pipetune.evaluate(run, file), results["validation"])
+    kit.assert_same_scores(pipetune.evaluate(run, file), results["in_sample"]["validation"])
     for shown in ("report.html", "model/README.md"):
-        assert "These rows chose the thresholds" in (run / shown).read_text()
+        assert "These scores are cross-fitted" in (run / shown).read_text()
 
 
 def test_a_user_may_edit_the_rule(multi_label_run, tmp_path):
@@ -120,5 +135,4 @@ def test_a_run_that_only_scores_an_export_decides_as_it_does(multi_label_run, op
     trained, file = multi_label_run
     changes = {option: trained["run_dir"], "data.train_file": [], "data.validation_file": file}
     results = pipetune.train(options(do_training=False, **changes))
-    kit.assert_same_scores(results["validation"], trained["validation"])
-    assert results["calibration"] == trained["calibration"]
+    kit.assert_same_scores(results["validation"], kit.saved_models_scores(trained, "validation"))

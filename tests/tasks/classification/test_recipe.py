@@ -46,8 +46,9 @@ def test_the_probe_is_scikit_learns(problem):
 
 def test_what_is_chosen(options, encoder, files, tmp_path):
     def chosen(**changes):
-        own = set_up(options(**{**LEFT_TO_US, **changes})).options
-        return own.pooling, own.head_start, own.data.train_on_held_out, own.exports_best
+        setup = set_up(options(**{**LEFT_TO_US, **changes}))
+        own = setup.options
+        return own.pooling, own.head_start, own.data.train_on_held_out, setup.exports_best
 
     sets = {"data.train_file": kit.write_rows(tmp_path / "sets.csv", kit.made_up_rows(40, 0, ("a", "b;c", "a;c")))}
     given_rows = {"data.validation_file": files["validation_file"]}
@@ -56,8 +57,9 @@ def test_what_is_chosen(options, encoder, files, tmp_path):
     assert chosen(model=encoder, **given_rows) == ("mean", "probe", False, True)
     assert chosen(model=encoder, **sets) == ("mean", "priors", False, True)
     assert chosen(model=encoder, pooling="first") == chosen() == ("first", "random", False, True)
-    assert chosen(**sets)[1] == "priors"
-    assert chosen(**sets, **{RATE: 1e-4})[1] == "random"
+    assert chosen(**sets)[1] == chosen(**sets, **{RATE: 1e-4})[1] == "priors"
+    assert chosen(model=encoder, **{"validation.export": "best"})[3]
+    assert not chosen(**{"validation.export": "last", "validation.patience": 2})[3]
 
 
 def test_a_head_from_priors_predicts_the_shares(options, tmp_path):
@@ -69,15 +71,15 @@ def test_a_head_from_priors_predicts_the_shares(options, tmp_path):
 
 
 def test_the_probe_and_the_last_fit_keep_to_balanced_sampling(options, encoder, tmp_path):
-    """The texts are all alike, so the head can learn nothing but the classes' shares."""
-    rows = [{"text": "cold river", "label": "b" if index % 10 else "a"} for index in range(400)]
+    """The texts differ only in a word that the model does not know, so it can learn only the classes' shares."""
+    rows = [{"text": f"cold river x{index}", "label": "b" if index % 10 else "a"} for index in range(400)]
     changes = {"data.train_file": kit.write_rows(tmp_path / "rows.csv", rows), "data.balanced_sampling": True}
     changes = {**LEFT_TO_US, **changes, "model": encoder, "data.text_columns": "text", "data.calibrate": False}
     assert set_up(options(**changes)).options.num_epochs == 10  # of 72 rows, not 3 of 360
     results = pipetune.train(options(**{**changes, "num_epochs": 1, RATE: 1e-9}))
     assert results["trained_on_held_out"]
     assert results["validation"]["loss"] == pytest.approx(np.log(2), abs=0.02)
-    assert pipetune.predict(results["run_dir"], text=["cold river"])[0]["prob_a"] == pytest.approx(0.5, abs=0.02)
+    assert pipetune.predict(results["run_dir"], text=["cold river x"])[0]["prob_a"] == pytest.approx(0.5, abs=0.02)
 
 
 def test_the_head_learns_a_later_phase_in_that_phase_alone(options, encoder, tmp_path):
@@ -112,7 +114,10 @@ def test_the_probe_has_not_seen_the_held_out_rows(run, tmp_path):
     """With other texts in those rows, training ends in the same weights, and only the last fit differs."""
     options = pipetune.load_options(run / "config.yml")
     held = {row["id"] for row in kit.read_rows(run / "predictions/validation.csv")}
-    rows = [{**row, "text": "cold"} if row["id"] in held else row for row in kit.read_rows(options.data.train_file[0])]
+    rows = [
+        {**row, "text": f"cold {row['id']}"} if row["id"] in held else row
+        for row in kit.read_rows(options.data.train_file[0])
+    ]
     changes = {"data.train_file": kit.write_rows(tmp_path / "rows.csv", rows), "run_dir": tmp_path / "run"}
     pipetune.train(pipetune.load_options(run / "config.yml", **changes))
     kit.assert_identical(*(kit.weights_in(next(own.glob("checkpoints/*"))) for own in (run, tmp_path / "run")))
@@ -144,14 +149,13 @@ def test_an_added_layer_that_another_trainer_has_changed_is_kept(run, options, t
     assert (setup.options.pooling, setup.workload.blocks[-3].name) == ("first", "hid_3")
 
 
-def test_train_on_held_out_changes_nothing_where_it_has_no_effect():
-    assert pipetune.load_options(
-        "glue_tiny.yml", **{"validation.every": "epoch", "data.train_on_held_out": True}
-    ).exports_best
+def test_train_on_held_out_changes_nothing_where_it_has_no_effect(model):
+    changes = {"validation.every": "epoch", "data.train_on_held_out": True, "generated_dataset": True}
+    assert set_up(pipetune.load_options(model=model, **changes)).exports_best
 
 
-@pytest.mark.parametrize(("epochs", "every", "chose"), [(2, "epoch", True), (1, "epoch", False), (2, "end", False)])
-def test_a_run_says_when_the_validation_rows_chose_the_weights(options, capsys, epochs, every, chose):
-    run = Path(pipetune.train(options(num_epochs=epochs, **{"validation.every": every}))["run_dir"])
-    shown = [capsys.readouterr().out, *((run / name).read_text() for name in ("report.html", "model/README.md"))]
-    assert ["chose the best of several weights" in text for text in shown] == [chose] * 3
+@pytest.mark.parametrize(("epochs", "every"), [(1, "epoch"), (2, "end")])
+def test_where_no_epoch_was_chosen_the_scores_are_the_saved_models_own(options, files, epochs, every):
+    results = pipetune.train(options(num_epochs=epochs, **{"validation.every": every}))
+    assert "in_sample" not in results and "notes" not in results
+    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], files["validation_file"]), results["validation"])
