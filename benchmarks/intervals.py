@@ -76,6 +76,14 @@ def classes(random, rows, noise, *, weights, grouping=_alone) -> Sample:
     return classifier_sample("single_label", targets, np.eye(len(weights), dtype=np.float32)[decisions], groups)
 
 
+def stratified_classes(random, rows, noise, *, class_count) -> Sample:
+    """A classifier on a split with equally many rows of each class. Its guesses favour the first classes."""
+    targets = np.arange(rows) % class_count
+    guesses = (class_count * random.random(rows) ** 2).astype(int)
+    decisions = np.where(random.random(rows) < noise, guesses, targets)
+    return classifier_sample("single_label", targets, np.eye(class_count, dtype=np.float32)[decisions], np.arange(rows))
+
+
 def labels(random, rows, noise, *, shares, grouping=_alone) -> Sample:
     """A classifier of several labels that sometimes guesses all those of a row."""
     groups, row_noise = grouping(random, rows, noise)
@@ -194,6 +202,8 @@ CASES = {
     "ten uneven classes": Case(partial(classes, weights=1 / np.arange(1, 11)), ["macro_f1"]),
     "five classes, grouped": Case(partial(classes, weights=[1] * 5, grouping=_customers), ["macro_f1"]),
     "77 classes": Case(partial(classes, weights=[1] * 77), ["macro_f1"]),
+    "12 classes, stratified": Case(partial(stratified_classes, class_count=12), ["macro_f1"]),
+    "200 classes, stratified": Case(partial(stratified_classes, class_count=200), ["macro_f1"]),
     "eight labels": Case(partial(labels, shares=_LABEL_SHARES), ["micro_f1", "macro_f1"]),
     "eight labels, grouped": Case(partial(labels, shares=_LABEL_SHARES, grouping=_customers), ["micro_f1"]),
     **{shape: Case(partial(numbers, shape=shape), _CORRELATIONS) for shape in _SHAPES},

@@ -101,7 +101,8 @@ def _macro_f1_interval(true: sparse.csr_matrix, predicted: sparse.csr_matrix, gr
 
     f1_without_cell = (hits[cells.col] - cell_hits) / (sizes[cells.col] - cells.data)
     changes = np.bincount(cells.row, f1_without_cell - f1[cells.col], group_count) / class_count
-    unbiased = np.clip(f1.mean() - (group_count - 1) * changes.mean(), 0, 1)
+    # The jackknife's bias is that of a random sample. A split by class has less, so the interval spans both means.
+    means = (f1.mean(), f1.mean() - (group_count - 1) * changes.mean())
     variance = (group_count - 1) * changes.var()
 
     # The extra group falls on the class where it counts most, or evenly on all.
@@ -111,8 +112,8 @@ def _macro_f1_interval(true: sparse.csr_matrix, predicted: sparse.csr_matrix, gr
     even_weight = extra_size / (sizes.sum() + extra_size)
     fall = max(np.max(class_weights * f1), even_weight * f1.mean())
     rise = max(np.max(class_weights * (1 - f1)), even_weight * (1 - f1.mean()))
-    low = _beta_quantile(TAIL, unbiased - fall, variance + fall**2)
-    high = _beta_quantile(1 - TAIL, unbiased + rise, variance + rise**2)
+    low = _beta_quantile(TAIL, min(means) - fall, variance + fall**2)
+    high = _beta_quantile(1 - TAIL, max(means) + rise, variance + rise**2)
     return low, high
 
 
@@ -259,4 +260,4 @@ def confidence_interval(name: str, scorer: Scorer, outcomes: np.ndarray) -> tupl
     # A score that is biased, or smoothed as BLEU is, can lie outside the limits.
     score = scorer.scores(outcomes, np.arange(len(groups)), [name])[name]
     low, high = interval
-    return min(low, score), max(high, score)
+    return float(min(low, score)), float(max(high, score))

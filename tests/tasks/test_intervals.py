@@ -89,6 +89,7 @@ def test_no_interval_is_given_where_no_method_has_the_coverage():
         ("two classes, grouped", "accuracy", 0.05, 200),
         ("a rare class", "matthews_correlation", 0.05, 60),
         ("ten uneven classes", "macro_f1", 0.01, 200),
+        ("200 classes, stratified", "macro_f1", 0.6, 1000),
         ("eight labels", "micro_f1", 0.01, 60),
         ("rare blunders", "pearson", 0.01, 60),
         ("log-normal, equal errors", "pearson", 0.05, 20),
@@ -99,7 +100,7 @@ def test_no_interval_is_given_where_no_method_has_the_coverage():
         ("garbled sentences", "bleu", 0.01, 60),
     ],
 )
-def test_the_interval_covers_the_truth_where_a_plain_bootstrap_does_not(case, metric, noise, rows):
+def test_the_interval_covers_the_truth_in_hard_cases(case, metric, noise, rows):
     one_metric = simulation.CASES[case]._replace(metrics=[metric])
     [coverage] = simulation.simulate(one_metric, noise, [rows], np.random.default_rng(0))
     assert coverage.given >= 50
