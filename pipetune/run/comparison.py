@@ -24,12 +24,11 @@ _DATA_SOURCES = (
     "data.hub_dataset",
     "data.train_file",
     "data.validation_file",
-    "data.test_file",
     "data.label_column",
     "qrels",
     "valid_run",
-    "test_run",
 )
+_TEST_SOURCES = ("glue_task", "data.hub_dataset", "data.test_file", "data.label_column", "qrels", "test_run")
 
 
 def _is_split_off(run: StoredRun, split: str) -> bool:
@@ -44,11 +43,16 @@ def _same_data(first: StoredRun, second: StoredRun, split: str) -> bool | None:
     digests = [run.row_digests.get(split) for run in (first, second)]
     if all(digests) and digests[0] == digests[1]:
         return True
-    if first.data_digest and second.data_digest and not split.startswith("test"):
-        return first.data_digest == second.data_digest
+    is_test = split.startswith("test")
+    sources = _TEST_SOURCES if is_test else _DATA_SOURCES
+    has_same_sources = all(first.settings[name] == second.settings[name] for name in sources)
+    if first.data_digest and second.data_digest and not is_test:
+        if first.data_digest != second.data_digest:
+            return False
+        return True if has_same_sources else None  # that digest is of the texts, which another file may label anew
     if all(digests) and not (_is_split_off(first, split) or _is_split_off(second, split)):
         return False
-    return None if all(first.settings[name] == second.settings[name] for name in _DATA_SOURCES) else False
+    return None if has_same_sources else False
 
 
 @dataclass
@@ -206,7 +210,7 @@ def _caveats(best: Sequence[Score], other: Sequence[Score], found: Difference) -
     elif {score.digests for score in best} != {score.digests for score in other}:
         yield (
             "The runs were scored on different rows, so some of a difference comes from the rows. Give them the same "
-            "--data.split-seed."
+            "files and the same --data.split-seed."
         )
     elif has_seeds:
         yield "The runs were scored on the same rows, so the test is paired."
@@ -248,7 +252,7 @@ def _against_the_best(groups: Sequence[Group], split: str, metric: str) -> Itera
         caveats = list(_caveats(best_scores, scores, found))
         if not group.same_data(best, split):
             found = Difference(found.value, None)
-            caveats.append("A run of an earlier release has stored too little to show that the data was the same.")
+            caveats.append("The runs have stored too little to show that the data was the same.")
         margin = found.margin
         interval = "-" if margin is None else f"{found.value - margin:+.4f} to {found.value + margin:+.4f}"
         rows.append([group.label, f"{found.value:+.4f}", interval, _verdict(found)])

@@ -91,6 +91,29 @@ def test_runs_on_different_data_are_not_tested_against_each_other(runs, compared
     assert "B has the best" not in output and "B -0." not in output
 
 
+def test_another_file_of_the_same_texts_is_not_taken_to_have_the_same_labels(runs, compared):
+    output = compared(*runs(50), *runs(90, first_row=1, **{"data.train_file": "relabelled.csv"}))
+    assert "A -0.4000 - cannot tell" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["validation", "cross_validation"])
+def test_trained_runs_are_tested_on_their_own_data_set_alone(options, tmp_path, compared, split):
+    def train(name, seed, rate):
+        changes = {"data.train_file": str(tmp_path / name), "data.validation_file": [], "data.test_file": []}
+        changes.update({"folds": 2} if split == "cross_validation" else {"data.validation_fraction": 0.3})
+        return pipetune.train(options(**changes, seed=seed, num_epochs=6, **{RATE: rate}))["run_dir"]
+
+    kit.write_rows(tmp_path / "tickets.csv", kit.made_up_rows(150, seed=1))
+    kit.write_rows(tmp_path / "reviews.csv", kit.made_up_rows(30, seed=2))
+    learning = [train("tickets.csv", seed, 3e-3) for seed in range(3)]
+    idle = [train("tickets.csv", seed, 1e-9) for seed in range(3)]
+    elsewhere = train("reviews.csv", 0, 3e-3)
+    output = compared(*learning, *idle, elsewhere)
+    assert f"On {split}, the scores are of different data sets (A, B | C)" in output
+    assert "A has the best accuracy" in output and "more than noise" in output and "FAILED" in output
+
+
 def test_a_changed_file_is_not_taken_for_another_seed(run, compared):
     output = compared(run(50, seed=1), run(90, seed=2, first_row=1, results={"data_digest": "reviews"}))
     assert "A 1 0.5000 0.5000 B 1 0.9000 0.1000" in output and "different data sets" in output
