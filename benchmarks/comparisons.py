@@ -70,8 +70,14 @@ class _Rows:
 @functools.lru_cache(maxsize=None)
 def times_drawn(rows: int) -> np.ndarray:
     """Returns [resamples, rows]: how often a run's bootstrap draws each row."""
-    counts = bootstrap(range(rows), np.arange(rows), lambda drawn: dict(enumerate(np.bincount(drawn, minlength=rows))))
-    return np.array(list(counts.scores.values())).T
+    counts = []
+
+    def count(drawn: np.ndarray) -> dict[str, float]:
+        counts.append(np.bincount(drawn, minlength=rows))
+        return {}
+
+    bootstrap(range(rows), np.arange(rows), count)
+    return np.array(counts, float)
 
 
 def _weighted_scores(metric: str, sample: Sample, weights: np.ndarray) -> np.ndarray:
@@ -80,7 +86,9 @@ def _weighted_scores(metric: str, sample: Sample, weights: np.ndarray) -> np.nda
     ratio = scorer.ratio(outcomes, metric)
     if ratio is not None:
         return weights @ ratio.numerators / np.maximum(weights @ ratio.denominators, 0.5)
-    x, y = scorer.targets_and_decisions(outcomes)
+    answers = scorer.targets_and_decisions(outcomes)
+    assert answers is not None
+    x, y = answers
     if metric == "macro_f1":
         true = np.eye(outcomes.shape[1])[x]
         sizes = weights @ (true + outcomes) / 2
@@ -121,7 +129,7 @@ def misses(metric: str, pair: tuple[Recipe, Recipe], row_count: int, trials: int
         for recipe in pair:
             noises = random.choice(recipe.noises, FEWEST_SEEDS)
             groups.append([_stored_score(metric, rows.answered(noise, recipe.luck)) for noise in noises])
-        found = difference(*groups)
+        found = difference(groups[0], groups[1])
         if found.margin is not None:
             given += 1
             missed += abs(found.value - truth) > found.margin

@@ -18,6 +18,8 @@ from scipy import stats
 
 from benchmarks.harness import print_table
 from pipetune.data_utils.dataset import LabelSpace
+from pipetune.data_utils.trec import Candidates
+from pipetune.options.training import Problem
 from pipetune.tasks.classification.scorer import ClassificationScorer
 from pipetune.tasks.intervals import confidence_interval
 from pipetune.tasks.question_answering.scorer import AnsweringScorer
@@ -36,6 +38,7 @@ MOST_TRIALS = 1000
 FEWEST_GIVEN = 30  # a share of fewer intervals says little
 
 Sample = Tuple[Scorer, np.ndarray]
+Grouping = Callable[[np.random.Generator, int, float], Tuple[np.ndarray, np.ndarray]]
 
 
 class _CountedTextScorer(TextScorer):
@@ -50,7 +53,7 @@ def scored_rows(groups: np.ndarray) -> ScoredRows:
     return ScoredRows(range(len(groups)), groups, np.zeros(len(groups), bool))
 
 
-def classifier_sample(problem: str, targets: np.ndarray, logits: np.ndarray, groups: np.ndarray) -> Sample:
+def classifier_sample(problem: Problem, targets: np.ndarray, logits: np.ndarray, groups: np.ndarray) -> Sample:
     """Returns a classifier's scorer and outcomes. Of two classes, F1 is that of the second."""
     label_space = LabelSpace(problem, tuple(map(str, range(logits.shape[1]))))
     return ClassificationScorer(scored_rows(groups), label_space, targets), logits
@@ -68,7 +71,9 @@ def _customers(random: np.random.Generator, rows: int, noise: float) -> tuple[np
     return groups, by_group[groups]
 
 
-def classes(random, rows, noise, *, weights, grouping=_alone) -> Sample:
+def classes(
+    random: np.random.Generator, rows: int, noise: float, *, weights: Sequence[float], grouping: Grouping = _alone
+) -> Sample:
     """A classifier that sometimes guesses, in proportion to the classes' weights."""
     groups, row_noise = grouping(random, rows, noise)
     targets, guesses = random.choice(len(weights), (2, rows), p=np.divide(weights, np.sum(weights)))
@@ -76,7 +81,7 @@ def classes(random, rows, noise, *, weights, grouping=_alone) -> Sample:
     return classifier_sample("single_label", targets, np.eye(len(weights), dtype=np.float32)[decisions], groups)
 
 
-def stratified_classes(random, rows, noise, *, class_count) -> Sample:
+def stratified_classes(random: np.random.Generator, rows: int, noise: float, *, class_count: int) -> Sample:
     """A classifier on a split with equally many rows of each class. Its guesses favour the first classes."""
     targets = np.arange(rows) % class_count
     guesses = (class_count * random.random(rows) ** 2).astype(int)
@@ -84,7 +89,9 @@ def stratified_classes(random, rows, noise, *, class_count) -> Sample:
     return classifier_sample("single_label", targets, np.eye(class_count, dtype=np.float32)[decisions], np.arange(rows))
 
 
-def labels(random, rows, noise, *, shares, grouping=_alone) -> Sample:
+def labels(
+    random: np.random.Generator, rows: int, noise: float, *, shares: np.ndarray, grouping: Grouping = _alone
+) -> Sample:
     """A classifier of several labels that sometimes guesses all those of a row."""
     groups, row_noise = grouping(random, rows, noise)
     targets, guesses = random.random((2, rows, len(shares))) < shares
@@ -92,7 +99,7 @@ def labels(random, rows, noise, *, shares, grouping=_alone) -> Sample:
     return classifier_sample("multi_label", targets.astype(np.float32), decisions - 0.5, groups)
 
 
-def numbers(random, rows, noise, *, shape, grouping=_alone) -> Sample:
+def numbers(random: np.random.Generator, rows: int, noise: float, *, shape: str, grouping: Grouping = _alone) -> Sample:
     """A regression whose targets and errors have the named shape."""
     groups, row_noise = grouping(random, rows, noise)
     targets, errors = random.normal(size=(2, rows))
@@ -119,7 +126,9 @@ def numbers(random, rows, noise, *, shape, grouping=_alone) -> Sample:
     return classifier_sample("regression", targets, predictions[:, None], groups)
 
 
-def entities(random, rows, noise, *, per_sentence, grouping=_alone) -> Sample:
+def entities(
+    random: np.random.Generator, rows: int, noise: float, *, per_sentence: float, grouping: Grouping = _alone
+) -> Sample:
     """A tagger that sometimes misses or mistypes all the entities of a sentence, or invents one."""
     groups, row_noise = grouping(random, rows, noise)
     true = random.geometric(1 / (1 + per_sentence), rows) - 1
@@ -131,7 +140,7 @@ def entities(random, rows, noise, *, per_sentence, grouping=_alone) -> Sample:
     return TaggingScorer(scored_rows(groups), texts=(), per_word=False), outcomes
 
 
-def answers(random, rows, noise, *, grouping=_alone) -> Sample:
+def answers(random: np.random.Generator, rows: int, noise: float, *, grouping: Grouping = _alone) -> Sample:
     """A question-answering model whose wrong answers sometimes overlap the right ones."""
     groups, row_noise = grouping(random, rows, noise)
     is_exact = random.random(rows) >= row_noise
@@ -140,7 +149,7 @@ def answers(random, rows, noise, *, grouping=_alone) -> Sample:
     return AnsweringScorer(scored_rows(groups), questions=()), outcomes
 
 
-def rankings(random, rows, noise, *, relevant) -> Sample:
+def rankings(random: np.random.Generator, rows: int, noise: float, *, relevant: int) -> Sample:
     """A ranker of 20 candidates a query, of which the first few are the relevant ones."""
     is_relevant = np.arange(20) < relevant
     scores = is_relevant + np.sqrt(4 * noise) * random.normal(size=(rows, 20))
@@ -154,10 +163,19 @@ def rankings(random, rows, noise, *, relevant) -> Sample:
         "mrr": 1 / ranks[hits.argmax(1)],
     }
     outcomes = np.column_stack([by_measure[name] for name in MEASURES])
-    return RankingScorer(scored_rows(np.arange(rows)), qrels={}, candidates=None, queries=()), outcomes
+    candidates = Candidates("", pairs=[], lines=[], first_stage=None)
+    return RankingScorer(scored_rows(np.arange(rows)), qrels={}, candidates=candidates, queries=()), outcomes
 
 
-def texts(random, rows, noise, *, words, whole_texts=False, grouping=_alone) -> Sample:
+def texts(
+    random: np.random.Generator,
+    rows: int,
+    noise: float,
+    *,
+    words: int,
+    whole_texts: bool = False,
+    grouping: Grouping = _alone,
+) -> Sample:
     """A writer of texts of about so many words. It gets single words wrong, or else cuts and garbles whole texts."""
     groups, row_noise = grouping(random, rows, noise)
     reference_lengths = np.ceil(words * random.lognormal(0, 0.6, rows)).astype(int)
@@ -199,7 +217,7 @@ CASES = {
     "a rare class": Case(partial(classes, weights=[9, 1]), [*_BINARY, "macro_f1"]),
     "two classes, grouped": Case(partial(classes, weights=[2, 1], grouping=_customers), _BINARY),
     "three classes": Case(partial(classes, weights=[1, 1, 1]), ["macro_f1"]),
-    "ten uneven classes": Case(partial(classes, weights=1 / np.arange(1, 11)), ["macro_f1"]),
+    "ten uneven classes": Case(partial(classes, weights=[1 / rank for rank in range(1, 11)]), ["macro_f1"]),
     "five classes, grouped": Case(partial(classes, weights=[1] * 5, grouping=_customers), ["macro_f1"]),
     "77 classes": Case(partial(classes, weights=[1] * 77), ["macro_f1"]),
     "12 classes, stratified": Case(partial(stratified_classes, class_count=12), ["macro_f1"]),

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Callable, Sequence, Tuple
+from typing import Callable, Sequence, Tuple, TypeVar
 
 import numpy as np
 from scipy import sparse, stats
@@ -19,6 +19,7 @@ from scipy import sparse, stats
 from pipetune.tasks.scorer import Ratio, Scorer
 
 Interval = Tuple[float, float]
+_Terms = TypeVar("_Terms", np.ndarray, sparse.csr_matrix)
 
 TAIL = 0.025  # the chance that the truth is beyond each limit
 FEWEST_GROUPS = 15  # for the scores that are no ratios
@@ -73,7 +74,7 @@ def _ratio_interval(ratio: Ratio, groups: np.ndarray) -> Interval | None:
     return limit(TAIL, extra_score=0), limit(1 - TAIL, extra_score=1)
 
 
-def _group_sums(terms: np.ndarray | sparse.csr_matrix, groups: np.ndarray) -> np.ndarray | sparse.csr_matrix:
+def _group_sums(terms: _Terms, groups: np.ndarray) -> _Terms:
     """Turns [rows, terms] into [groups, terms]."""
     rows = np.arange(len(groups))
     return sparse.csr_matrix((np.ones(len(groups)), (groups, rows))) @ terms
