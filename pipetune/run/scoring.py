@@ -14,6 +14,8 @@ from pipetune.tasks.task import LOWER_IS_BETTER
 from pipetune.utilities.analysis import Resamples, bootstrap
 
 _FEWEST_ROWS_TO_FAIL = 10  # on fewer, a good model may well do no better than the trivial answer
+_SURELY_NO_GUESS = 0.001
+_PERHAPS_NO_GUESS = 0.02
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Learning:
     metric: str
     score: float
     trivial: Baseline
-    has_failed: bool  # it is no better than the trivial answer
+    has_failed: bool  # it is no better than the trivial answer, or hardly
     is_shown: bool  # it is better by more than the noise of the rows, as far as that is known
 
     @classmethod
@@ -77,11 +79,12 @@ class Learning:
         assert metric not in LOWER_IS_BETTER
         score = scorer.scores(scored.outcomes, np.arange(len(scored.outcomes)), [metric])[metric]
         to_beat = trivial.scores[metric]
-        if scorer.beats_chance(scored.outcomes):
-            return cls(metric, score, trivial, has_failed=False, is_shown=True)
-        if score > to_beat and not math.isclose(score, to_beat):
-            interval = confidence_interval(metric, scorer, scored.outcomes)
-            return cls(metric, score, trivial, has_failed=False, is_shown=interval is None or interval[0] > to_beat)
+        chance = scorer.chance_of_guessing(scored.outcomes)
+        low, _ = confidence_interval(metric, scorer, scored.outcomes) or (score, score)
+        is_shown = chance < _SURELY_NO_GUESS or low > to_beat
+        # Half of the way down a 95% interval is about one standard error. A guess is often ahead by less than that.
+        is_ahead = (score + low) / 2 > to_beat
         could_be_beaten = not math.isclose(to_beat, 100 if metric == "bleu" else 1)
-        has_failed = could_be_beaten and len(scored.outcomes) >= _FEWEST_ROWS_TO_FAIL
-        return cls(metric, score, trivial, has_failed=has_failed, is_shown=False)
+        has_enough_rows = len(scored.outcomes) >= _FEWEST_ROWS_TO_FAIL
+        has_failed = could_be_beaten and has_enough_rows and not is_ahead and chance > _PERHAPS_NO_GUESS
+        return cls(metric, score, trivial, has_failed, is_shown)

@@ -13,12 +13,12 @@ import numpy as np
 from pipetune.data_utils.history import History, SplitRecord
 from pipetune.data_utils.row_keys import NO_KEYS
 from pipetune.options.training import Options
+from pipetune.run.folder import RunFolder
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.writing import FORMAT_VERSION, whole_file, write_rows
 
-# These stand beside the model, and not in it, since they tell which texts it was trained on.
+# It stands beside the model, and not in it, since it tells which texts it was trained on.
 SPLITS = "splits.npz"
-VALIDATION_TEXTS = "validation_texts.jsonl"
 
 _MOST_TEXTS = 500
 _LEVELS_BELOW_A_RUN = 3  # as in RUN/checkpoints/update-N/model.safetensors
@@ -90,5 +90,5 @@ def write_validation_texts(folder: Path, columns: Sequence[Sequence[str]]) -> No
     count = len(columns[0])
     rows = np.unique(np.linspace(0, count - 1, min(count, _MOST_TEXTS)).astype(int)).tolist()
     names = ("text", "text_pair")
-    with whole_file(folder / VALIDATION_TEXTS) as stream:
+    with whole_file(RunFolder(folder).validation_texts) as stream:
         write_rows(stream, ({name: texts[row] for name, texts in zip(names, columns)} for row in rows), ".jsonl")

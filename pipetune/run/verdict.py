@@ -24,7 +24,7 @@ def _doubt_about_learning(split: str, learning: Learning) -> list[str]:
     compared = f'{learning.metric} is {_shown(learning.score)}, and that of "{learning.trivial.name}" is'
     compared += f" {_shown(learning.trivial.scores[learning.metric])}"
     if learning.has_failed:
-        return [f"The model has learnt nothing. On the {split} rows its {compared}."]
+        return [f"The model has learnt nothing, as far as the {split} rows can tell: its {compared}."]
     if not learning.is_shown:
         return [f"The {split} rows cannot show that the model has learnt anything: its {compared}."]
     return []

@@ -82,9 +82,9 @@ class Scorer(Protocol):
     def trivial(self) -> Baseline:
         """Returns the baseline that a model must beat to have learnt anything."""
 
-    def beats_chance(self, outcomes: np.ndarray) -> bool:
-        """Returns True if the outcomes show learning that the leading metric may miss, such as a rare class found."""
-        return False
+    def chance_of_guessing(self, outcomes: np.ndarray) -> float:
+        """Returns a p-value for learning that the leading metric may miss, such as a rare class that is found."""
+        return 1.0
 
     def calibrated(self, outcomes: np.ndarray, fitted_on: np.ndarray) -> np.ndarray:
         """Returns all rows' outcomes under the thresholds and the temperature that the rows `fitted_on` choose."""

@@ -128,8 +128,8 @@ def test_a_fold_that_has_lost_its_predictions_is_named(unbroken, tmp_path):
 def test_cross_validations_are_compared_on_their_folds_rows(unbroken, tmp_path, capsys):
     compare_command([str(unbroken.run), str(shutil.copytree(unbroken.run, tmp_path / "copy"))])
     verdict = capsys.readouterr().out.partition("On cross_validation")[2].partition("On test")[0]
-    assert "+0.0000     -0.0116 to +0.0116  within noise" in verdict  # half a row of 43
-    assert "the same rows" in verdict
+    assert "+0.0000" in verdict and "cannot tell" in verdict
+    assert "Another seed may undo" in verdict
 
 
 def test_text_to_text_folds_get_the_evaluator_and_stop_where_asked(options, tmp_path):

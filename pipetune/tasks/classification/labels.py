@@ -14,7 +14,7 @@ from pipetune.data_utils.labels.names import NameMatcher
 from pipetune.options.training import Problem
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.model_source import SETTINGS_KEY
-from pipetune.utilities.wording import listed
+from pipetune.utilities.wording import listed, on_one_line
 
 _PROBLEM_TYPES: dict[Problem, str] = {
     "single_label": "single_label_classification",
@@ -199,4 +199,4 @@ def describe_targets(labels: LabelSpace, targets: np.ndarray) -> str:
         entries[_CLASSES_SHOWN // 2 : -_CLASSES_SHOWN // 2] = ["..."]
     line = f"{len(counts)} {'labels' if labels.problem == 'multi_label' else 'classes'}: {', '.join(entries)}"
     is_binary = labels.problem == "single_label" and len(counts) == 2
-    return f"{line}; F1 is that of '{labels.names[f1_class(labels)]}'" if is_binary else line
+    return on_one_line(f"{line}; F1 is that of '{labels.names[f1_class(labels)]}'" if is_binary else line)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
@@ -12,8 +11,6 @@ from pipetune.data_utils.dataset import LabelSpace
 from pipetune.tasks.classification import baselines, calibration, metrics
 from pipetune.tasks.classification.labels import f1_class
 from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer
-
-_CHANCE_LEVEL = 0.001  # the probability that guessing counts as learning
 
 
 @dataclass
@@ -56,12 +53,12 @@ class ClassificationScorer(Scorer):
             scores.update(pearson=0.0, spearman=0.0)
         return Baseline(baselines.CONSTANT_NAMES[self.labels.problem], scores)
 
-    def beats_chance(self, outcomes: np.ndarray) -> bool:
-        """Tests whether more rows are right than if the same decisions were dealt out to the rows at random."""
+    def chance_of_guessing(self, outcomes: np.ndarray) -> float:
+        """Tests whether some class is found more often than if the decisions were dealt out to the rows at random."""
         from scipy import stats
 
         if self.labels.problem != "single_label":
-            return False
+            return 1.0
         _, first_rows = np.unique(self.rows.groups, return_index=True)  # copies of a row are no further evidence
         targets = self.targets[first_rows]
         decisions = outcomes[first_rows].argmax(1)
@@ -70,7 +67,7 @@ class ClassificationScorer(Scorer):
         true = np.bincount(targets, minlength=len(self.labels.names))[classes]
         predicted = np.bincount(decisions)[classes]
         chances = stats.hypergeom.sf(hits - 1, len(targets), true, predicted)  # Fisher's exact test of each class
-        return bool(chances.min(initial=math.inf) * len(classes) < _CHANCE_LEVEL)
+        return min(1.0, float(chances.min()) * len(classes))
 
     def calibrated(self, outcomes: np.ndarray, fitted_on: np.ndarray) -> np.ndarray:
         if not self.calibrates:
