@@ -20,6 +20,3 @@ optimizer_opts:
     schedule_name: constant
     max_learning_rate: 2e-5
     head_learning_rate: 1e-3
-
-validation:
-  metric: ndcg_at_20

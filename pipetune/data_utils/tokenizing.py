@@ -43,7 +43,7 @@ def _windows_of_both(texts: Sequence[list[_Token]], budget: int) -> list[Sequenc
     ]
 
 
-def _truncate(
+def fit_to_budget(
     texts: Sequence[list[_Token]], budget: int, long_texts: str, max_windows: int | None
 ) -> tuple[list[Sequence[list[_Token]]], bool]:
     """Returns the tokens of each text in each segment, and whether any are lost."""
@@ -94,7 +94,7 @@ def encode_texts(
         full_lengths = []
         are_cut = []
         for texts in zip(*map(tokenizer.encode, chunk)):
-            segments, is_cut = _truncate(texts, budget, long_texts, max_windows)
+            segments, is_cut = fit_to_budget(texts, budget, long_texts, max_windows)
             examples.append([template.fill(segment) for segment in segments])
             full_lengths.append(sum(map(len, texts)) + template.special_tokens)
             are_cut.append(is_cut)
@@ -102,7 +102,7 @@ def encode_texts(
         if keep_offsets:
             offsets = []
             for spans in zip(*map(tokenizer.offsets, chunk)):
-                span_segments, _ = _truncate(spans, budget, long_texts, max_windows)
+                span_segments, _ = fit_to_budget(spans, budget, long_texts, max_windows)
                 offsets += [token for segment in span_segments for token in template.fill_offsets(segment)]
             part = replace(part, offsets=np.array(offsets, np.int32).reshape(-1, 3))
         parts.append(part)

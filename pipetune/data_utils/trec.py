@@ -111,6 +111,13 @@ def _meaning_of_third_field(path: str, pairs: Sequence[tuple[str, str]], values:
     return "score"
 
 
+def is_run(path: str) -> bool:
+    """Returns whether a text file begins with a line of a TREC run."""
+    _, first_line = next(filled_lines(path), (0, ""))
+    fields = _split(first_line)
+    return len(fields) == 6 and fields[1] == "Q0"
+
+
 def read_candidates(path: str) -> Candidates:
     """A TREC run, MS MARCO's `query document rank`, or plain pairs. As in trec_eval, a TREC run's rank is ignored."""
     seen: dict[tuple[str, str], int] = {}

@@ -10,6 +10,7 @@ from typing import Literal, Optional
 from pydantic import NonNegativeInt, PositiveInt
 
 from pipetune.options.fields import (
+    ROW_TASKS,
     Answering,
     BackendName,
     Layout,
@@ -18,7 +19,6 @@ from pipetune.options.fields import (
     Recipe,
     Section,
     Spans,
-    Table,
     TextToText,
 )
 from pipetune.options.training import (
@@ -52,19 +52,25 @@ class LoadOptions(_Model):
     """A saved model, where to run it, and any departures from how it was trained."""
 
     max_seq_length: Optional[PositiveInt] = Recipe(None, "Tokens per example. Unset: as in training.")
-    long_texts: Optional[LongTexts] = Table(None, "Unset: as in training.")
+    long_texts: Optional[LongTexts] = Recipe(None, "Unset: as in training.", tasks=[*ROW_TASKS, "ranking"])
     max_windows: Optional[PositiveInt] = Recipe(None, "Unset: as in training.", tasks=["classification"])
     ranker: Optional[RankerName] = Ranking(None, "Checked against the model, which knows its own head.")
+    max_query_length: Optional[PositiveInt] = Ranking(None, "Tokens kept of a query. Unset: as in training.")
+    max_document_length: Optional[PositiveInt] = Ranking(
+        None, "Tokens kept of a document, over all its chunks. Unset: as in training."
+    )
     backend: Literal["auto", BackendName] = Layout("auto", "Where to run.")
     precision: Literal["auto", Precision] = Layout("auto", "As for train.")
     xla: Optional[bool] = Layout(None, "As for train.")
     fused_kernels: bool = Layout(True, "As for train.", backends=["cpu"])
     threads: Optional[PositiveInt] = Layout(
-        None, "For an encoder on a CPU. Unset: one for each core.", backends=["cpu"], le=1024
+        None, "The most threads in any pool on a CPU. Unset: one for each core.", backends=["cpu"], le=1024
     )
 
     prefix: Optional[str] = TextToText(None, "Put before every source. Unset: as in training.", group="Text to text")
-    max_target_length: Optional[PositiveInt] = TextToText(None, "Tokens to generate at most. Unset: as in training.")
+    max_target_length: Optional[PositiveInt] = TextToText(
+        None, "Tokens to generate at most. Unset: as in training, or 512."
+    )
     num_beams: Optional[PositiveInt] = TextToText(None, "The width of the search. Unset: as in training.", le=64)
 
     doc_stride: Optional[NonNegativeInt] = Spans(
@@ -74,7 +80,9 @@ class LoadOptions(_Model):
     )
     max_answer_length: Optional[PositiveInt] = Answering(None, "Tokens of an answer. Unset: as in training, or 30.")
     no_answer_threshold: Optional[float] = Answering(
-        None, "Give no answer if its logits lead the best span's by more than this. Unset: as fitted, or always answer."
+        None,
+        "Give no answer if its logits lead the best span's by more than this. Unset: the model's, which is 0 if it "
+        "learnt to give none.",
     )
 
     def as_run_options(self) -> Options:
@@ -103,9 +111,7 @@ class PredictOptions(EvaluateOptions):
         None, "The .csv, .tsv or .jsonl file, or the TREC run, to write. Unset: standard output.", group="Predict"
     )
     overwrite: bool = Output(False, "Let --output replace a file that does not hold earlier predictions.")
-    keep_columns: OneOrMore = Output(
-        list, "Input columns to copy into the predictions.", tasks=["classification", "text_to_text"]
-    )
+    keep_columns: OneOrMore = Output(list, "Input columns to copy into the predictions.", tasks=[*ROW_TASKS, "ranking"])
     text: OneOrMore = Recipe(list, "One or more texts, in place of --input.", verbatim=True)
     text_pair: OneOrMore = Recipe(
         list,

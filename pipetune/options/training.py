@@ -69,7 +69,6 @@ DEFAULT_MODEL, DEFAULT_T5 = "sentence-transformers/all-MiniLM-L6-v2", "google/fl
 MULTILINGUAL_T5 = "bigscience/mt0-small"
 DEFAULT_TAGGER = "distilbert/distilbert-base-uncased"
 DEFAULT_READER = "distilbert/distilbert-base-cased-distilled-squad"
-DOCUMENT_LENGTH, TARGET_LENGTH = 800, 128
 
 _GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"]
 _Level = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
@@ -93,7 +92,7 @@ ENCODER_TASKS = ["classification", "ranking", *SPAN_TASKS]
 
 Training = partial(Recipe, needs=["do_training"])
 DataFile = partial(Recipe, input_path=True, resumable=True)  # it may move, because a resume compares the contents
-Reads = partial(Files, resumable=True)  # a resume compares the examples that come of it
+Reads = partial(Recipe, resumable=True)  # a resume compares the examples that come of it
 ReadsLabels = partial(Reads, tasks=CLASSIFICATION)
 Benchmark = partial(Recipe, tasks=[*ROW_TASKS, "question_answering"], source="glue")
 Folds = partial(Table, source="files", needs=["do_training"])
@@ -129,7 +128,7 @@ class FileFormatOptions(Section):
 
     text_columns: OneOrMore = Reads(list, "One text column, or two for pairs: names, or numbers from 1.", max_length=2)
     label_column: OneOrMore = Reads(list, "The label column, or one column of 0 to 1 per label.")
-    id_column: Optional[str] = Files(None, "The column that names each row in predictions.")
+    id_column: Optional[str] = Recipe(None, "The column that names each row in predictions.")
     header: Optional[bool] = Reads(None, "Whether the first row holds column names. Unset: detected.")
     delimiter: Optional[str] = Reads(None, "The character between cells, or 'tab'. Unset: detected.")
     encoding: Optional[str] = Reads(None, "The text encoding, such as cp1251. Unset: detected.")
@@ -366,12 +365,14 @@ class Options(Section):
     )
     dropout: Optional[float] = Training(None, "Overrides all the model's dropout rates.", ge=0, lt=1)
     max_seq_length: Optional[PositiveInt] = Recipe(
-        None, "Tokens per example. Unset: the model's limit; 512 for T5, at most 512 for tags and 384 for answers."
+        None, "Tokens per example. Unset: the model's limit; 2,048 for T5, at most 512 for tags and 384 for answers."
     )
-    long_texts: Optional[LongTexts] = Table(
+    long_texts: Optional[LongTexts] = Recipe(
         None,
         "What to keep of a longer text: its start, both ends, or all of it in windows whose logits are averaged. "
-        "Unset: windows for a classifier of your own texts, unless you lower max_seq_length; otherwise head.",
+        "Unset: windows for a ranker, and for a classifier of your own texts unless you lower max_seq_length; "
+        "otherwise head.",
+        tasks=[*ROW_TASKS, "ranking"],
     )
     max_windows: Optional[PositiveInt] = Recipe(
         None, "Read at most so many windows, and of a pair only of the longer text. Unset: all.", tasks=CLASSIFICATION
@@ -420,13 +421,19 @@ class Options(Section):
         None, "A TREC run to re-rank after training, and to score if it is judged.", needs=["do_test"]
     )
     pairs_per_epoch: PositiveInt = Ranking(512, "Pairs are drawn without end; this many count as an epoch.")
-    max_query_length: Optional[PositiveInt] = Ranking(None, "Tokens kept of a query. Unset: 20; 64 for vanilla_bert.")
-    max_document_length: PositiveInt = Ranking(DOCUMENT_LENGTH, "Tokens kept of a document, over all its chunks.")
+    max_query_length: Optional[PositiveInt] = Ranking(
+        None, "Tokens kept of a query. Unset: all; for a CEDR head, up to a quarter of max_seq_length."
+    )
+    max_document_length: Optional[PositiveInt] = Ranking(
+        None, "Tokens kept of a document, over all its chunks. Unset: all."
+    )
 
     prefix: Optional[str] = TextToText(
         None, "Put before every source. Unset: the export's, or none.", group="Text to text"
     )
-    max_target_length: PositiveInt = TextToText(TARGET_LENGTH, "Tokens per target, trained on or generated.")
+    max_target_length: Optional[PositiveInt] = TextToText(
+        None, "Tokens per target, trained on or generated. Unset: twice the longest target, from 128 to 1,024."
+    )
     num_beams: PositiveInt = TextToText(1, "The width of the search; 1 is greedy.", le=64)
     train_target_file: OneOrMore = TargetFile(
         list, "Targets, line by line, if data.train_file holds one source a line."

@@ -61,7 +61,7 @@ def test_only_rows_to_predict_count_as_a_test_input():
     ("task", "foreign"),
     [
         ("classification", "--datafiles --num-beams --target-file"),
-        ("ranking", "--label-separator --long-texts --num-beams --target-file"),
+        ("ranking", "--label-separator --num-beams --target-file"),
         ("text_to_text", "--datafiles --text-pair"),
     ],
 )

@@ -1,53 +1,74 @@
-"""Re-ranks a run with a trained ranker, or with any Hugging Face cross-encoder of one output."""
+"""Re-ranks a run, or scores pairs, with a trained ranker or with any Hugging Face cross-encoder of one output."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping, TextIO
+import logging
+from functools import partial
+from itertools import chain
+from typing import Any, Iterable, Iterator, Mapping, TextIO
+
+import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.data_utils import trec
-from pipetune.data_utils.dataset import Split
+from pipetune.data_utils.dataset import LabelSpace, Split
+from pipetune.data_utils.formats.opening import expected_rows, source_format
+from pipetune.data_utils.kept_columns import with_kept_columns
 from pipetune.data_utils.ranking_texts import read_texts
+from pipetune.data_utils.streaming import stream_split
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
+from pipetune.options.fields import flag
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
-from pipetune.options.training import DOCUMENT_LENGTH
+from pipetune.options.training import FileFormatOptions
 from pipetune.tasks.ranking import metrics
-from pipetune.tasks.ranking.ranker import VANILLA, Ranker
-from pipetune.tasks.task import Answers, Inference, Input, OnProgress, predict_logits
+from pipetune.tasks.ranking.ranker import PACRR, VANILLA, Ranker, encode, warn_of_empty_texts
+from pipetune.tasks.task import Answers, Inference, Input, OnProgress
+from pipetune.tasks.truncation import TRUNCATED, stream_dropping_if_unused
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.writing import write_rows
+
+log = logging.getLogger(__name__)
 
 _CANDIDATES_PER_STEP = 512  # of the progress bar
+_RELEVANCE = LabelSpace("regression", ("relevance",))
+
+
+def _names_a_run(options: LoadOptions) -> bool:
+    return isinstance(options, EvaluateOptions) and bool(options.datafiles or options.qrels)
 
 
 class RankingInference(Inference):
-    """Reads a TREC run, and writes one under any name."""
+    """With data files it reads a TREC run, and writes one under any name. Otherwise it reads a table of pairs."""
 
-    output_suffixes = ()
-    writes_only_for_files = True
     text_count: int | None = 2
-    remedy_for_cut_rows = "the ranker reads no more of a query or a document than it did in training"
 
     def __init__(self, options: LoadOptions, pretrained: Pretrained) -> None:
         settings = pretrained.settings
         name = settings.get("ranker", VANILLA)
         if options.ranker not in (None, name):
             raise UserError(f"--ranker is {options.ranker}, but {pretrained.name} is a {name}. Leave --ranker out.")
-        length = options.max_seq_length or settings.get("max_seq_length")
-        limits = settings.get("max_query_length"), settings.get("max_document_length", DOCUMENT_LENGTH)
-        self._ranker = Ranker.of(pretrained, name, length, *limits)
-        self.workload, self.collator = self._ranker.workload(paired=False), self._ranker.collator([], {}, {})
+        if name == PACRR and options.max_query_length not in (None, settings["max_query_length"]):
+            raise UserError(
+                f"The weights of this {name} are for queries of {settings['max_query_length']} tokens. Leave "
+                "--max-query-length out, or train a ranker with it."
+            )
+        ranker = Ranker.of(pretrained, name, options, settings)
+        # This head only averages its chunks' scores, so they need not share a micro-batch.
+        self._ranker = ranker.with_chunks_per_part(1) if name == VANILLA else ranker
+        self.workload = self._ranker.workload(paired=False)
+        self.collator = self._ranker.collator()
+        self.remedy_for_cut_rows = ranker.limits
+        self._writes_run = _names_a_run(options)
+        if self._writes_run:
+            self.output_suffixes = ()
+            self.writes_only_for_files = True
 
     @staticmethod
     def recognises(options: LoadOptions, pretrained: Pretrained) -> bool:
-        """`load` ranks with whatever was trained to.
-
-        Elsewhere a cross-encoder ranks if it is given data files, and otherwise scores pairs as any regression does.
-        """
-        name = pretrained.settings.get("ranker", "")
-        if not isinstance(options, EvaluateOptions):
-            return bool(name)
-        return bool(options.datafiles or options.qrels) or name.startswith("cedr")
+        """With no ranking option, a cross-encoder from elsewhere runs as a regression, with the same scores."""
+        has_ranking_option = options.ranker or options.max_query_length or options.max_document_length
+        return bool("ranker" in pretrained.settings or has_ranking_option or _names_a_run(options))
 
     def weights(self) -> InitialWeights:
         weights = self._ranker.initial_weights()
@@ -59,45 +80,109 @@ class RankingInference(Inference):
         return weights
 
     def open(self, options: EvaluateOptions) -> Input:
+        return self._open_run(options) if _names_a_run(options) else self._open_table(options)
+
+    def _open_run(self, options: EvaluateOptions) -> Input:
         evaluates = not isinstance(options, PredictOptions)
         if not options.datafiles or len(options.input) != 1 or (evaluates and not options.qrels):
             raise UserError(
                 "Re-ranking needs one first-stage run as --input, and its texts as --datafiles"
                 + (", and scoring it needs --qrels." if evaluates else ".")
             )
+        for_tables = sorted(options.model_fields_set & {*FileFormatOptions.model_fields, "keep_columns"})
+        if for_tables:
+            raise UserError(f"{flag(for_tables[0])} is for a table of pairs, and not for a TREC run. Leave it out.")
+        ranker = self._ranker
         candidates = trec.read_candidates(options.input[0])
         qrels = trec.read_qrels(str(options.qrels)) if evaluates else {}
         if evaluates and not any(query in qrels for query, _ in candidates.pairs):
             raise UserError(f"{options.qrels} judges no query of {options.input[0]}. Check that both use the same ids.")
-        queries, documents = map(self._ranker.encode, read_texts(options.datafiles, [candidates]))
-        self._ranker.warn_of_losses(queries, documents)
-        collator = self._ranker.collator(candidates.pairs, queries, documents)
+        queries, documents = (encode(ranker.pretrained, texts) for texts in read_texts(options.datafiles, [candidates]))
+        warn_of_empty_texts(queries, documents)
 
-        def rerank(engine: InferenceEngine, on_progress: OnProgress) -> trec.Scores:
+        def rerank(engine: InferenceEngine, on_progress: OnProgress) -> tuple[trec.Scores, set[tuple[str, str]]]:
+            """Returns the scores, and the candidates that were cut."""
             scores: list[float] = []
+            cut: set[tuple[str, str]] = set()
             for start in range(0, len(candidates), _CANDIDATES_PER_STEP):
-                rows = range(len(candidates))[start : start + _CANDIDATES_PER_STEP]
-                scores += predict_logits(collator, rows, 1, engine)[:, 0].tolist()
-                on_progress(len(rows))
-            return candidates.scored(scores)
+                pairs = candidates.pairs[start : start + _CANDIDATES_PER_STEP]
+                parts = ranker.parts(pairs, queries, documents)
+                scores += ranker.scores(parts, engine).tolist()
+                cut.update(pair for pair, is_cut in zip(pairs, parts.is_cut) if is_cut)
+                on_progress(len(pairs))
+            ranker.warn_of_cuts(len(cut), "candidate")
+            return candidates.scored(scores), cut
+
+        def predictions(engine: InferenceEngine, on_progress: OnProgress) -> Iterator[dict[str, Any]]:
+            scores, cut = rerank(engine, on_progress)
+            for row in trec.ranked(scores):
+                yield {**row, TRUNCATED: (row["query"], row["document"]) in cut} if cut else row
 
         def scores(engine: InferenceEngine, on_progress: OnProgress) -> dict[str, Any]:
-            means, details = metrics.score(qrels, candidates, rerank(engine, on_progress))
+            scores, _ = rerank(engine, on_progress)
+            means, details = metrics.score(qrels, candidates, scores)
+            leading = next(iter(means))
+            to_beat = details.get("first_stage", means)[leading]
+            if means[leading] < to_beat:
+                log.warning(
+                    "The model loses to the first stage: %s %.4f against %.4f", leading, means[leading], to_beat
+                )
             return {"rows": len(candidates), **means, **details}
 
-        return Input(len(candidates), lambda engine, on_progress: trec.ranked(rerank(engine, on_progress)), scores)
+        return Input(len(candidates), predictions, scores)
+
+    def _open_table(self, options: EvaluateOptions) -> Input:
+        for path in options.input:
+            if source_format(path) == "text" and trec.is_run(path):
+                raise UserError(f"{path} is a TREC run, which holds ids and no texts. Name those with --datafiles.")
+        labels = None if isinstance(options, PredictOptions) else _RELEVANCE
+        kept = options.keep_columns if isinstance(options, PredictOptions) else []
+        stream = stream_split(options.input, options, text_count=2, labels=labels, keep_columns=kept)
+        tables = chain([next(stream)], stream)
+        return Input(
+            expected_rows(options.input), partial(self._table_rows, tables), partial(self._table_scores, tables)
+        )
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers:
-        """The score of each pair of a query and a document."""
-        names, chunking = texts.ids, self._ranker.chunking
-        queries, documents = (self._ranker.encode(dict(zip(names, column))) for column in texts.texts)
-        collator = self._ranker.collator(list(zip(names, names)), queries, documents)
-        logits = predict_logits(collator, range(len(names)), 1, engine)
-        rows = [{"id": name, "prediction": float(f"{score:.7g}")} for name, score in zip(names, logits[:, 0])]
-        cut = sum(
-            len(queries[n]) > chunking.query_length or len(documents[n]) > chunking.document_length for n in names
-        )
-        return Answers(rows, cut, logits)
+        """Returns the score of each pair of a query and a document."""
+        ranker = self._ranker
+        names = [str(row) for row in range(len(texts))]  # a table's own ids may repeat
+        queries, documents = (encode(ranker.pretrained, dict(zip(names, each)), texts.source) for each in texts.texts)
+        parts = ranker.parts(zip(names, names), queries, documents)
+        scores = ranker.scores(parts, engine)
+        rows = [
+            {"id": name, "prediction": float(f"{score:.7g}"), TRUNCATED: is_cut}
+            for name, score, is_cut in zip(texts.ids, scores, parts.is_cut.tolist())
+        ]
+        return Answers(rows, int(parts.is_cut.sum()), scores[:, None])
+
+    def warn_of_cut_rows(self, count: int) -> None:
+        self._ranker.warn_of_cuts(count, "row")
+
+    def _table_answers(
+        self, tables: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
+    ) -> Iterator[tuple[Split, Answers]]:
+        cut = 0
+        for table in tables:
+            answers = self.answers(table, engine)
+            cut += answers.cut
+            yield table, answers
+            on_progress(len(table))
+        self.warn_of_cut_rows(cut)
+
+    def _table_rows(
+        self, tables: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
+    ) -> Iterator[dict[str, Any]]:
+        answered = self._table_answers(tables, engine, on_progress)
+        rows = chain.from_iterable(with_kept_columns(answers.rows, table) for table, answers in answered)
+        return stream_dropping_if_unused(rows)
+
+    def _table_scores(
+        self, tables: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
+    ) -> dict[str, Any]:
+        parts = [(table.targets, answers.logits) for table, answers in self._table_answers(tables, engine, on_progress)]
+        labels, scores = (np.concatenate(column).ravel() for column in zip(*parts))
+        return {"rows": len(labels), **metrics.against_labels(labels, scores)}
 
     def write(self, stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
-        return trec.write_run(stream, rows)
+        return trec.write_run(stream, rows) if self._writes_run else write_rows(stream, rows, suffix)

@@ -21,17 +21,23 @@ from pipetune.tasks.checks import digest, suit_the_language
 from pipetune.tasks.ranking import analysis, metrics
 from pipetune.tasks.ranking.loss import pairwise_loss
 from pipetune.tasks.ranking.pairs import PairSampler
-from pipetune.tasks.ranking.ranker import VANILLA, Ranker
+from pipetune.tasks.ranking.ranker import VANILLA, Ranker, encode, warn_of_empty_texts
 from pipetune.tasks.ranking.scorer import RankingScorer, outcomes_of
 from pipetune.tasks.scorer import ScoredRows
-from pipetune.tasks.task import DataAccess, Evaluation, Task, predict_logits
+from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities import wording
-from pipetune.utilities.analysis import ErrorAnalysis
+from pipetune.utilities.analysis import ErrorAnalysis, Findings
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.writing import whole_file
 
 log = logging.getLogger(__name__)
+
+_LIMITS = ("max_seq_length", "max_query_length", "max_document_length", "long_texts")
+_ADVICE = (
+    "Keep the first stage's order until a ranker beats it. Try a trained cross-encoder as --model, such as "
+    "cross-encoder/ms-marco-MiniLM-L6-v2, more judged queries, or more --pairs-per-epoch"
+)
 
 
 def _candidate_files(options: Options) -> dict[str, str]:
@@ -71,25 +77,34 @@ class RankingTask(Task):
         self._texts = read_texts(options.datafiles if files else [], list(self._candidates.values()))
         suit_the_language(pretrained, *self._columns())
 
-        limits = options.max_seq_length, options.max_query_length, options.max_document_length
-        self._ranker = ranker = Ranker.of(pretrained, options.ranker, *limits)
-        self._tokens = queries, documents = [ranker.encode(texts) for texts in self._texts]
-        self._collators = {
-            split: ranker.collator(candidates.pairs, queries, documents, paired=split == "train")
-            for split, candidates in self._candidates.items()
+        queries, documents = (encode(pretrained, texts) for texts in self._texts)
+        self._tokens = (queries, documents)
+        # Without training, a cross-encoder reads a pair as it does in `predict`.
+        has_head = "ranker" in pretrained.settings or pretrained.has_head_for("ForSequenceClassification")
+        stored = pretrained.settings if has_head and not options.do_training else {"long_texts": "windows"}
+        ranker = Ranker.of(pretrained, options.ranker, options, stored, queries.values())
+        self._parts = {
+            split: ranker.parts(candidates.pairs, queries, documents) for split, candidates in self._candidates.items()
         }
+        if self._parts:  # so that fixed shapes have no more room than the data needs
+            ranker = ranker.with_chunks_per_part(max(max(map(len, each.parts)) for each in self._parts.values()))
+        self._ranker = ranker
         if "validation" in files and not self._queries("validation") & set(self._qrels):
             raise UserError(
                 f"{options.qrels} judges no query of {files['validation']}. Check that both use the same ids."
             )
 
         training = self._candidates.get("train")
-        self._sampler = PairSampler.of(training, self._qrels, options.pairs_per_epoch) if training else None
+        self._sampler = None
+        if training:
+            self._sampler = PairSampler.of(training, self._parts["train"].starts, self._qrels, options.pairs_per_epoch)
         self.samplers = [self._sampler] if self._sampler else []
-        collator = self._collators.get("train") or ranker.collator([], {}, {})
-        self.collator, self.loss, self.initial_weights = collator, pairwise_loss, ranker.initial_weights
+        training_parts = self._parts["train"].parts if training else []
+        self.collator = ranker.collator(training_parts, paired=bool(training))
+        self.loss = pairwise_loss
+        self.initial_weights = ranker.initial_weights
         self.splits = [split for split in self._candidates if split != "train"]
-        self.workload = ranker.workload(paired=options.do_training, candidates=collator.candidates)
+        self.workload = ranker.workload(paired=options.do_training, training_parts=training_parts)
         pairs = training.pairs if training else []
         lengths = [len(queries[query]) + len(documents[document]) for query, document in pairs]
         chunking = ranker.chunking
@@ -97,7 +112,23 @@ class RankingTask(Task):
         trained = [self._keys(sorted(self._queries("train")))]
         self.split_record = SplitRecord.of(history, trained, [self._keys(sorted(self._queries("validation")))])
         self.metric_names = list(metrics.MEASURES)
-        self.resolved_options = {"max_seq_length": chunking.max_length, "max_query_length": chunking.query_length}
+        self.resolved_options = {name: ranker.settings[name] for name in _LIMITS}
+        if options.do_training and "validation" in files and options.validation.every != "end":
+            self.why_last_weights = self._blindness(options)
+
+    def _blindness(self, options: Options) -> str:
+        """Returns the reason, if the metric that would choose the weights is the same for every order."""
+        metric = options.validation.metric or self.metric_names[0]
+        candidates = self._candidates["validation"]
+        if metric not in metrics.MEASURES or metrics.sees_order(metric, self._qrels, candidates):
+            return ""
+        reason = f"no order of the validation candidates changes {metric}"
+        if options.validation.patience and not options.resume:
+            raise UserError(
+                f"--validation.patience would stop the run whatever it learns, since {reason}. Leave it out, or use a "
+                "--validation.metric that sees the order, on queries with both relevant and other candidates."
+            )
+        return reason
 
     def _columns(self) -> list[list[str]]:
         """The texts of the queries, and those of the documents."""
@@ -120,7 +151,11 @@ class RankingTask(Task):
             queries = self._queries(split)
             rows.append([split, f"{len(queries):,}", f"{len(queries & set(self._qrels)):,}", f"{len(candidates):,}"])
         log.info("Ranker: %s\n%s", self._ranker.name, wording.table(["split", "queries", "judged", "candidates"], rows))
-        self._ranker.warn_of_losses(*self._tokens)
+        for split, parts in self._parts.items():
+            self._ranker.warn_of_cuts(int(parts.is_cut.sum()), f"{split} candidate")
+        warn_of_empty_texts(*self._tokens)
+        if self.why_last_weights:
+            log.warning("Validation cannot choose the weights, since %s; the last are exported", self.why_last_weights)
         pretrained = self._ranker.pretrained
         warn_of_unknown_inputs(pretrained.tokenizer, self._columns(), pretrained.name)
         sampler = self._sampler
@@ -128,17 +163,22 @@ class RankingTask(Task):
             message = "%d queries are trained on; %d have no relevant candidate and %d no other, and are left out"
             log.warning(message, len(sampler.queries), sampler.without_relevant, sampler.without_other)
         for split in self.splits:
-            shared = self._queries(split) & self._queries("train")
+            keys = self._keys(sorted(self._queries(split)))
+            shared = int(keys.is_among(self.split_record.learnt).sum())
             if shared:
-                log.warning("%d %s queries are also trained on, which flatters the score", len(shared), split)
+                log.warning("%d %s queries are also trained on, which flatters the score", shared, split)
             before = metrics.means(metrics.first_stage(self._qrels, self._candidates[split]))
             if before and split == "validation":
                 log.info("First stage on validation: %s", ", ".join(f"{n} {v:.4f}" for n, v in before.items()))
 
     def fingerprint(self) -> dict[str, str]:
         digests = {}
+        queries, documents = self._tokens
+        chunking = self._ranker.chunking
         for split in [split for split in self._candidates if split != "test"]:
-            tokens = [ids for pair in self._collators[split].candidates for ids in pair]
+            tokens = []
+            for query, document in self._candidates[split].pairs:
+                tokens += [queries[query][: chunking.query_length], documents[document][: chunking.document_length]]
             judged = {query: sorted(self._qrels.get(query, {}).items()) for query in sorted(self._queries(split))}
             digests[f"{split} candidates"] = digest(np.array(list(map(len, tokens))), *tokens)
             digests[f"{split} judgements"] = digest(repr((self._candidates[split].pairs, judged)))
@@ -146,7 +186,7 @@ class RankingTask(Task):
 
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         candidates = self._candidates[split]
-        scores = candidates.scored(predict_logits(self._collators[split], range(len(candidates)), 1, engine)[:, 0])
+        scores = candidates.scored(self._ranker.scores(self._parts[split], engine))
         means, details = metrics.score(self._qrels, candidates, scores)
         outcomes = outcomes_of(self._qrels, scores, self._judged_queries(split)) if means else None
         return Evaluation(len(candidates), means, scores, details, outcomes)
@@ -162,6 +202,11 @@ class RankingTask(Task):
         pairs = self._candidates[split].pairs
         return [[by_id[pair[side]] for pair in pairs] for side, by_id in enumerate(self._texts)]
 
+    def after_training(
+        self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
+    ) -> tuple[Evaluation | None, Findings]:
+        return validation, Findings(advice=_ADVICE)
+
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
         return analysis.analyse(self._qrels, self._candidates[split], evaluation.outputs, *self._texts)
 
@@ -170,7 +215,7 @@ class RankingTask(Task):
             trec.write_run(stream, trec.ranked(evaluation.outputs))
 
     def export(self, folder: Path, tensors: Tensors) -> None:
-        ranker, chunking = self._ranker, self._ranker.chunking
+        ranker = self._ranker
         # A CEDR export loads in transformers as a bare encoder, which passes over the head's tensors.
         head = "ForSequenceClassification" if ranker.name == VANILLA else "Model"
         config = {
@@ -179,12 +224,7 @@ class RankingTask(Task):
             "label2id": {"relevance": 0},
             "problem_type": "regression",
         }
-        settings = {
-            "task": "ranking",
-            "ranker": ranker.name,
-            "max_seq_length": chunking.max_length,
-            "max_query_length": chunking.query_length,
-            "max_document_length": chunking.document_length,
-            "text_count": 2,
-        }
-        ranker.pretrained.export(folder, tensors, config, settings, ranker.config.max_length)
+        if ranker.config.family.mean_pooling == "setting":
+            config["classifier_pooling"] = "mean" if ranker.config.pooling == "mean" else "cls"
+        settings = {"task": "ranking", **ranker.settings, "text_count": 2}
+        ranker.pretrained.export(folder, tensors, config, settings, ranker.chunking.max_length)

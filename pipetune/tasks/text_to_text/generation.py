@@ -16,6 +16,7 @@ from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import TrainingError
 
 MOST_ROWS, _MOST_SOURCE_TOKENS = 128, 8192  # of a batch, over all beams: each step reads every weight once
+_MOST_CACHED_TOKENS = 32768  # that a batch may generate, over all beams
 _FINISHED_SHARE = 0.125  # at which greedy search drops finished rows; copying the cache costs a part of a step
 _FEWEST_PADDED_ROWS, _SHORTEST_PADDED = 8, 32
 
@@ -119,10 +120,11 @@ def _search(decoder: Decoder, count: int, max_length: int, beams: int) -> list[l
     return greedy_search(decoder, count, max_length) if beams == 1 else beam_search(decoder, count, max_length, beams)
 
 
-def _batches(lengths: Sequence[int], beams: int, threads: int) -> list[np.ndarray]:
+def _batches(lengths: Sequence[int], limit: int, beams: int, threads: int) -> list[np.ndarray]:
     """Similar lengths together, the longest first, and at least one batch for each thread."""
     order, batches = np.argsort(-np.array(lengths), kind="stable"), []
-    most = max(1, min(MOST_ROWS // beams, ceil_div(len(order), 2 * threads if threads > 1 else 1)))
+    most_rows = min(MOST_ROWS, _MOST_CACHED_TOKENS // limit)
+    most = max(1, min(most_rows // beams, ceil_div(len(order), 2 * threads if threads > 1 else 1)))
     while len(order):
         size = max(1, min(most, _MOST_SOURCE_TOKENS // (beams * lengths[order[0]])))
         batches.append(order[:size])
@@ -155,7 +157,7 @@ def generate(
         on_progress(len(rows))
 
     with ThreadPoolExecutor(len(runners), thread_name_prefix="pipetune-generation") as threads:
-        list(threads.map(search, _batches([len(source) for source in sources], beams, len(runners))))
+        list(threads.map(search, _batches([len(source) for source in sources], limit, beams, len(runners))))
     return [outputs[row] for row in range(len(sources))]
 
 
@@ -164,7 +166,7 @@ def rehearse(engine: InferenceEngine, config: T5Config, lengths: Sequence[int], 
     runners = engine.runners()
     shapes = [(1, 1)]  # (rows, length)
     if runners[0].compiles_shapes:
-        sizes = [(len(rows), lengths[rows[0]]) for rows in _batches(lengths, beams, len(runners))]
+        sizes = [(len(rows), lengths[rows[0]]) for rows in _batches(lengths, limit, beams, len(runners))]
         distinct = {(_padded_shape(rows, n), _padded_shape(rows * beams, n)): (rows, n) for rows, n in sizes}
         shapes = list(distinct.values())
     for rows, length in shapes:

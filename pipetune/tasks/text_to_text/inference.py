@@ -21,7 +21,8 @@ from pipetune.tasks import checks
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
 from pipetune.tasks.text_to_text import metrics
 from pipetune.tasks.text_to_text.outputs import prediction_rows
-from pipetune.tasks.text_to_text.seq2seq import Seq2SeqModel, t5_config
+from pipetune.tasks.text_to_text.seq2seq import Generated, Seq2SeqModel, t5_config
+from pipetune.tasks.truncation import stream_dropping_if_unused
 
 
 class TextToTextInference(Inference):
@@ -50,27 +51,33 @@ class TextToTextInference(Inference):
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers:
         sources = self._model.encode_sources(texts.texts[0])
-        return Answers(list(prediction_rows(texts, self._model.generate(sources, engine))), sources.cut_rows)
+        rows = prediction_rows(texts, sources.is_cut, self._model.generate(sources, engine))
+        return Answers(list(rows), sources.cut_rows)
 
     def _generated(
         self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
-    ) -> Iterator[tuple[Split, list[str]]]:
+    ) -> Iterator[tuple[Split, np.ndarray, Generated]]:
+        """Yields each chunk, which of its sources were cut, and what the model wrote for them."""
         cut = 0
+        unfinished = 0
         for chunk in chunks:
             sources = self._model.encode_sources(chunk.texts[0])
+            generated = self._model.generate(sources, engine, on_progress)
             cut += sources.cut_rows
-            yield chunk, self._model.generate(sources, engine, on_progress)
+            unfinished += int(generated.is_unfinished.sum())
+            yield chunk, sources.is_cut, generated
         checks.warn_of_cut_rows(cut, self._model.max_seq_length, self.remedy_for_cut_rows)
+        self._model.warn_of_unfinished(unfinished)
 
     def _predictions(
         self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
     ) -> Iterator[dict[str, Any]]:
-        for chunk, texts in self._generated(chunks, engine, on_progress):
-            yield from prediction_rows(chunk, texts)
+        parts = (prediction_rows(*part) for part in self._generated(chunks, engine, on_progress))
+        return stream_dropping_if_unused(chain.from_iterable(parts))
 
     def _scores(self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress) -> dict[str, Any]:
         parts = [
-            metrics.row_statistics(texts, chunk.texts[1])
-            for chunk, texts in self._generated(chunks, engine, on_progress)
+            metrics.row_statistics(generated.texts, chunk.texts[1])
+            for chunk, _, generated in self._generated(chunks, engine, on_progress)
         ]
         return {"rows": sum(map(len, parts)), **metrics.score(np.concatenate(parts))}

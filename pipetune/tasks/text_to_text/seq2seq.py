@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,17 +17,22 @@ from pipetune.model.t5 import T5Config
 from pipetune.model.t5_blocks import LM_HEAD, SHARED, t5_blocks
 from pipetune.model.weights import InitialWeights
 from pipetune.options.fields import Section
-from pipetune.options.training import TARGET_LENGTH
 from pipetune.tasks.checks import check_vocabulary
 from pipetune.tasks.task import OnProgress
 from pipetune.tasks.text_to_text import generation
 from pipetune.tasks.text_to_text.collator import TextPairCollator
-from pipetune.utilities.arithmetic import ceil_div
+from pipetune.utilities.arithmetic import ceil_div, round_up
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.wording import counted
 
 log = logging.getLogger(__name__)
 
-SOURCE_LENGTH = 512
+# T5's relative positions allow any length, but attention's memory grows with its square. Hence these limits.
+_MOST_SOURCE_TOKENS = 2048
+_MOST_TARGET_TOKENS = 1024
+_FEWEST_TARGET_TOKENS = 128
+PRETRAINED_LENGTH = 512  # of the sequences that T5 was pretrained on
+
 SETTINGS = "prefix", "max_seq_length", "max_target_length", "long_texts", "num_beams"  # that an export stores
 _FLOAT16_OBJECTION = (
     "T5's feed-forward outputs exceed float16's range and turn into NaN, which no loss scale can prevent. "
@@ -53,6 +58,13 @@ def t5_config(pretrained: Pretrained, dropout: float | None = None, *, reads_wei
     return replace(config, has_lm_head=has_lm_head)
 
 
+class Generated(NamedTuple):
+    """What a model wrote for some sources."""
+
+    texts: list[str]
+    is_unfinished: np.ndarray  # bool [rows]: whether the text had not ended at `max_target_length`
+
+
 @dataclass(frozen=True)
 class Seq2SeqModel:
     """Turns sources and targets into examples, and sources into generated texts."""
@@ -60,8 +72,8 @@ class Seq2SeqModel:
     pretrained: Pretrained
     config: T5Config
     prefix: str = ""
-    max_seq_length: int = SOURCE_LENGTH
-    max_target_length: int = TARGET_LENGTH
+    max_seq_length: int = _MOST_SOURCE_TOKENS
+    max_target_length: int = PRETRAINED_LENGTH
     long_texts: str = "head"
     num_beams: int = 1
 
@@ -75,9 +87,20 @@ class Seq2SeqModel:
             )
         return cls(pretrained, config, **{name: values[name] for name in SETTINGS if name in values})
 
+    def with_room_for(self, targets: Sequence[str]) -> Seq2SeqModel:
+        """Returns a model that may write twice the longest of these targets, since new ones can be longer."""
+        longest = int(self._encode(targets, _MOST_TARGET_TOKENS, "head").lengths.max())
+        return replace(self, max_target_length=min(round_up(2 * longest, _FEWEST_TARGET_TOKENS), _MOST_TARGET_TOKENS))
+
+    def with_rows_for(self, longest_source: int) -> Seq2SeqModel:
+        """Returns a model to plan fixed shapes with, whose rows are longer than usual only if a source is."""
+        length = max(PRETRAINED_LENGTH, round_up(longest_source, _FEWEST_TARGET_TOKENS))
+        return replace(self, max_seq_length=min(self.max_seq_length, length))
+
     @property
     def workload(self) -> Workload:
-        source, target = self.max_seq_length, self.max_target_length
+        source = self.max_seq_length
+        target = self.max_target_length
         sides = Sides(source, target, ceil_div(100 * target, source))
         return Workload(t5_blocks(self.config), source, float16_objection=_FLOAT16_OBJECTION, sides=sides)
 
@@ -105,7 +128,13 @@ class Seq2SeqModel:
 
     def generate(
         self, sources: Examples, engine: InferenceEngine, on_progress: OnProgress = lambda rows: None
-    ) -> list[str]:
+    ) -> Generated:
         ids = [sources.segment(row, 0)[0] for row in range(len(sources))]
         outputs = generation.generate(engine, self.config, ids, self.max_target_length, self.num_beams, on_progress)
-        return [self.pretrained.tokenizer.decode(output).strip() for output in outputs]
+        texts = [self.pretrained.tokenizer.decode(output).strip() for output in outputs]
+        return Generated(texts, np.array([len(output) == self.max_target_length for output in outputs]))
+
+    def warn_of_unfinished(self, count: int) -> None:
+        if count:
+            texts = counted(count, "generated text was", "generated texts were")
+            log.warning("%s cut at %d tokens; --max-target-length allows more", texts, self.max_target_length)

@@ -25,7 +25,8 @@ from pipetune.tasks.text_to_text import analysis, generation, metrics, outputs
 from pipetune.tasks.text_to_text.default_model import suit_the_languages
 from pipetune.tasks.text_to_text.loss import token_loss
 from pipetune.tasks.text_to_text.scorer import TextScorer
-from pipetune.tasks.text_to_text.seq2seq import SETTINGS, SOURCE_LENGTH, Seq2SeqModel, t5_config
+from pipetune.tasks.text_to_text.seq2seq import SETTINGS, Seq2SeqModel, t5_config
+from pipetune.tasks.truncation import drop_if_unused
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs, warn_of_unknown_targets
 from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.arithmetic import ceil_div
@@ -59,13 +60,20 @@ class TextToTextTask(Task):
         if dataset.phases:
             suit_the_languages(pretrained, *dataset.phases[0].texts)
         config = t5_config(pretrained, options.dropout, reads_weights=access == "all")
-        stored = {"prefix": pretrained.settings.get("prefix", "")}
-        self._model = model = Seq2SeqModel.of(pretrained, config, options, stored)
         self._phases = dict(zip(checks.phase_names(len(dataset.phases)), dataset.phases))
         self._splits = {**self._phases, **dataset.held_out}
+        # Without training, a saved model reads and writes as much as it does in `predict`.
+        stored = {"prefix": pretrained.settings.get("prefix", "")} if options.do_training else pretrained.settings
+        model = Seq2SeqModel.of(pretrained, config, options, stored)
+        known_targets = [text for split in self._splits.values() for column in split.texts[1:] for text in column]
+        if options.do_training and not options.max_target_length:
+            model = model.with_room_for(known_targets or [""])
+        self._model = model
         self._sources = {name: model.encode_sources(split.texts[0]) for name, split in self._splits.items()}
         self._targets = {name: model.encode_targets(split.texts[1]) for name, split in self._phases.items()}
-        collator = model.collator([self._sources[name] for name in self._phases], list(self._targets.values()))
+        source_lengths = [int(sources.lengths.max()) for sources in self._sources.values()]
+        planned = model.with_rows_for(max(source_lengths, default=options.max_seq_length or 0))
+        collator = planned.collator([self._sources[name] for name in self._phases], list(self._targets.values()))
 
         self.name, self.splits = dataset.name, list(dataset.held_out)
         self.folds = dataset.folds
@@ -75,10 +83,10 @@ class TextToTextTask(Task):
         self.token_lengths = collator.sources.full_lengths
         ends = np.cumsum([len(split) for split in dataset.phases])
         self.samplers = [ShuffleSampler(np.arange(end - len(split), end)) for end, split in zip(ends, dataset.phases)]
-        self.workload = model.workload
+        self.workload = planned.workload
         if dataset.phases:
             sources, targets = collator.sources.lengths, collator.targets.lengths
-            room = np.maximum(sources, ceil_div(targets * model.max_seq_length, model.max_target_length))
+            room = np.maximum(sources, ceil_div(targets * planned.max_seq_length, model.max_target_length))
             extremes, mean = (int(room.min()), int(room.max())), float(np.mean(sources + targets))
             sides = collator.measure_sides()
             self.workload = replace(self.workload, segment_lengths=extremes, tokens_per_example=mean, sides=sides)
@@ -92,7 +100,7 @@ class TextToTextTask(Task):
         has_bleu = not self._as_labels or options.validation.metric == "bleu"
         built_in = ["bleu", "exact_match"] if has_bleu else ["exact_match"]
         self.metric_names = list(dict.fromkeys([*evaluator_names, *built_in]))
-        self.resolved_options = {"max_seq_length": model.max_seq_length, "prefix": model.prefix}
+        self.resolved_options = {name: getattr(model, name) for name in SETTINGS}
         if dataset.hub_name:
             self.resolved_options["data.hub_dataset"] = dataset.hub_name
         if options.do_training and not options.optimizer_opts.learning_rate.max_learning_rate:
@@ -106,6 +114,8 @@ class TextToTextTask(Task):
         targets = {f"{name} targets": examples for name, examples in self._targets.items()}
         limits = f"{self._model.max_seq_length}, targets at {self._model.max_target_length}"
         cut = checks.log_lengths(self.name, {**self._sources, **targets}, limits)
+        cut_sources = sum(cut[name] for name in self._sources)
+        checks.warn_of_cut_rows(cut_sources, self._model.max_seq_length, "--max-seq-length keeps more")
         if any(cut[name] for name in targets):
             log.warning("Targets that are cut teach the model to stop short; --max-target-length keeps more")
         pretrained = self._model.pretrained
@@ -126,17 +136,17 @@ class TextToTextTask(Task):
     def compile_evaluation(self, engine: Engine) -> None:
         model = self._model
         splits = [self._sources[name].lengths.tolist() for name in self.splits]
-        for lengths in splits or [[model.max_seq_length] * generation.MOST_ROWS]:
+        for lengths in splits or [[self.workload.max_length] * generation.MOST_ROWS]:
             generation.rehearse(engine, model.config, lengths, model.max_target_length, model.num_beams)
 
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         rows = self._splits[split]
-        predictions = self._model.generate(self._sources[split], engine)
+        generated = self._model.generate(self._sources[split], engine)
         if len(rows.texts) == 1:
-            return Evaluation(len(rows), {}, predictions)
-        outcomes = np.array(predictions)[rows.labelled_rows]
+            return Evaluation(len(rows), {}, generated)
+        outcomes = np.array(generated.texts)[rows.labelled_rows]
         scores = self.scorer(split).scores(outcomes, np.arange(len(outcomes)), self.metric_names)
-        return Evaluation(len(outcomes), scores, predictions, outcomes=outcomes)
+        return Evaluation(len(outcomes), scores, generated, outcomes=outcomes)
 
     def scorer(self, split: str) -> TextScorer:
         labelled = self._splits[split].labelled()
@@ -151,15 +161,17 @@ class TextToTextTask(Task):
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
         rows = self._splits[split]
-        found = analysis.analyse(rows.labelled(), [evaluation.outputs[row] for row in rows.labelled_rows])
+        found = analysis.analyse(rows.labelled(), [evaluation.outputs.texts[row] for row in rows.labelled_rows])
         if evaluation.metrics:
             trivial = self.scorer(split).trivial()
             found.baselines[trivial.name] = dict(trivial.scores)
         return found
 
     def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
+        rows = outputs.prediction_rows(self._splits[split], self._sources[split].is_cut, evaluation.outputs)
         with whole_file(run_folder / "predictions" / f"{split}.csv") as stream:
-            write_rows(stream, outputs.prediction_rows(self._splits[split], evaluation.outputs))
+            write_rows(stream, drop_if_unused(list(rows)))
+        self._model.warn_of_unfinished(int(evaluation.outputs.is_unfinished.sum()))
 
     def export(self, folder: Path, tensors: Tensors) -> None:
         model = self._model
@@ -172,7 +184,7 @@ class TextToTextTask(Task):
         }
         chosen = {name: getattr(model, name) for name in SETTINGS}
         settings = {"task": "text_to_text", **chosen, **self._dataset.reading.as_settings()}
-        model.pretrained.export(folder, tensors, config, settings, max(SOURCE_LENGTH, model.max_seq_length))
+        model.pretrained.export(folder, tensors, config, settings, model.max_seq_length)
         # What transformers' `generate` needs to give our texts. Its own default stops at 20 tokens.
         generating = {
             "decoder_start_token_id": model.config.start_id,

@@ -86,7 +86,7 @@ def test_train_with_cedrs_flags_then_rerank_and_go_on_with_a_cedr_head(options, 
     scored = pipetune.evaluate(
         results["run_dir"], changes["valid_run"], datafiles=changes["datafiles"], qrels=changes["qrels"]
     )
-    assert scored == results["validation"]
+    assert scored == results.get("in_sample", results)["validation"]
 
 
 def test_having_no_query_to_train_on_is_an_error(options, tmp_path):
@@ -94,3 +94,64 @@ def test_having_no_query_to_train_on_is_an_error(options, tmp_path):
     (tmp_path / "train_pairs").write_text("q0 d1\nq0 d2\nq1 d2\n")
     with pytest.raises(pipetune.UserError, match="1 have no relevant candidate, and 1 have no other"):
         set_up(options(**changes))
+
+
+def test_the_default_metric_sees_the_order_of_eight_candidates(options, tmp_path):
+    results = pipetune.train(options(**kit.ranking(tmp_path), num_epochs=6, **{"validation.every": "epoch"}))
+    by_epoch = [record["val_ndcg_at_20"] for record in kit.read_records(results["run_dir"]) if "val_map" in record]
+    saved = results.get("in_sample", results)["validation"]
+    assert list(saved)[1] == "ndcg_at_20"
+    assert saved["ndcg_at_20"] == max(by_epoch) > by_epoch[0]
+
+
+def test_a_metric_that_no_order_changes_does_not_choose_the_weights(options, tmp_path, capsys):
+    changes = {**kit.ranking(tmp_path), "num_epochs": 3, "validation.every": "epoch", "validation.metric": "p_at_20"}
+    trained = pipetune.train(options(**changes))["train"]
+    assert trained["exported_update"] == trained["updates"] == 15
+    assert "no order of the validation candidates changes p_at_20" in "".join(capsys.readouterr())
+    with pytest.raises(pipetune.UserError, match="patience would stop the run whatever it learns"):
+        set_up(options(**changes, **{"validation.patience": 1}))
+
+
+def test_losing_to_the_first_stage_is_warned_of(options, tmp_path, capsys):
+    changes = {**kit.ranking(tmp_path), "pairs_per_epoch": 8}
+    perfect = [f"q{query} Q0 d{row} 0 {int(row in (2, 4, 6))} first\n" for query in (6, 7, 8) for row in range(8)]
+    (tmp_path / "valid_run").write_text("".join(perfect))
+    run = pipetune.train(options(**changes))["run_dir"]
+    printed = " ".join("".join(capsys.readouterr()).split())
+    assert 'loses to the baseline "First stage": ndcg_at_20' in printed
+    assert "Keep the first stage's order" in printed
+    pipetune.evaluate(run, changes["valid_run"], datafiles=changes["datafiles"], qrels=changes["qrels"])
+    assert "loses to the first stage" in capsys.readouterr().err
+
+
+def test_a_query_whose_text_is_trained_on_is_not_unseen(options, tmp_path, capsys):
+    changes = {**kit.ranking(tmp_path), "pairs_per_epoch": 8}
+    texts = tmp_path / "datafiles"
+    lines = texts.read_text().split("\n")
+    lines[7] = lines[2].replace("q2", "q7")
+    texts.write_text("\n".join(lines))
+    results = pipetune.train(options(**changes))
+    assert "1 validation queries are also trained on" in "".join(capsys.readouterr())
+
+    run = tmp_path / "valid_run"
+    run.write_text("".join(line for line in run.read_text().splitlines(True) if not line.startswith("q7")))
+    alone = pipetune.evaluate(results["run_dir"], run, datafiles=texts, qrels=changes["qrels"])
+    unseen = results["unseen"]["validation"]
+    assert unseen["rows"] == 2
+    assert unseen["ndcg_at_20"] == pytest.approx(alone["ndcg_at_20"])
+
+
+@pytest.mark.parametrize(("ranker", "most_chunks"), [("vanilla_bert", 16), ("cedr_knrm", 4)])
+def test_training_reads_all_of_a_long_document_in_bounded_memory(options, tmp_path, ranker, most_chunks):
+    changes = {**kit.ranking(tmp_path, ranker), "num_epochs": 10}
+    del changes["max_document_length"]
+    texts = tmp_path / "datafiles"
+    texts.write_text(texts.read_text().replace("doc\td2\t", "doc\td2\t" + "the " * 900 + "blue "))
+    setup = set_up(options(**changes))
+    updates = range(len(setup.order))
+    examples = [example for update in updates for example in setup.order.examples(update).tolist()]
+    assert max(len(setup.task.collator.sizes(example)) for example in examples) <= setup.workload.most_segments
+    assert setup.workload.most_segments <= 2 * most_chunks
+    batches = (batch for update in updates for share in setup.feed.micro_batches(update, [0]) for batch in share)
+    assert any((batch.inputs["token_ids"] == kit.VOCABULARY.index("blue")).any() for batch in batches)

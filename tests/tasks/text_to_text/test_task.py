@@ -1,7 +1,6 @@
 """T5 against transformers, and whole runs."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +39,7 @@ def test_logits_and_greedy_output_of_real_models(options, tmp_path, name):
     changes = {"task": "text_to_text", "model": name, "prefix": PREFIX, "max_target_length": 20}
     with kit.started(options(**changes, **{"data.train_file": path, "data.validation_file": path})) as (setup, engine):
         outputs = list(engine.predict(batch for share in kit.micro_batches(setup) for batch in share))
-        written = setup.task.evaluate("validation", engine).outputs
+        written = setup.task.evaluate("validation", engine).outputs.texts
     model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
     for row, (source, target) in enumerate(SENTENCES):
         inputs = tokenizer(f"{PREFIX} {source.strip()}", text_target=target, return_tensors="pt")
@@ -92,10 +91,14 @@ def test_a_run_learns_by_the_users_own_measure(trained):
     results, run, path = trained
     said = [row["prediction"] for row in kit.read_rows(run / "predictions/validation.csv")]
     assert list(results["validation"])[:2] == ["rows", "first_word"]
-    assert results["validation"]["first_word"] == max(r.get("val_first_word", 0) for r in kit.read_records(run)) > 0.6
+    assert (
+        results.get("in_sample", results)["validation"]["first_word"]
+        == max(r.get("val_first_word", 0) for r in kit.read_records(run))
+        > 0.6
+    )
     assert said[0] in (run / "report.html").read_text().partition("Samples")[2]
     assert [row["prediction"] for row in pipetune.predict(run, path)] == said
-    assert pipetune.evaluate(run, path)["exact_match"] == results["validation"]["exact_match"]
+    assert pipetune.evaluate(run, path)["exact_match"] == results.get("in_sample", results)["validation"]["exact_match"]
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -146,7 +149,7 @@ def test_checks(options, tmp_path, capsys, flags, status, text):
 
 
 @kit.needs_shared_data
-@pytest.mark.skipif("PIPETUNE_LONG_TESTS" not in os.environ, reason="takes a minute; set PIPETUNE_LONG_TESTS=1")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_greedy_output_on_100_sentences_of_multi30k(name):
     sources = (kit.SHARED / "translation/multi30k/val.en").read_text().splitlines()[:100]
