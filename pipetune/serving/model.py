@@ -34,15 +34,29 @@ class Model:
         foreign = ", ".join(flags_foreign_to(task, options))
         if foreign:
             raise UserError(f"{foreign} cannot be used here, where {options.model} does {task}. Leave it out.")
-        self.inference = TASKS[task].inference(options, pretrained)
+        self._source = ModelSource(pretrained.pinned_names["model"])
+        try:
+            self.inference = TASKS[task].inference(options, pretrained)
+        except UserError:
+            if task == "classification" and not pretrained.has_head_for("Classification"):
+                self._refuse_bare_onnx_encoder()
+            raise
         if options.threads:
             pretrained.tokenizer.uses_all_cores = False
+
+    def _refuse_bare_onnx_encoder(self) -> None:
+        """The usual advice for a model without a head, to fine-tune it, would not work for a graph."""
+        if self._source.is_onnx():
+            raise UserError(
+                f"{self.options.model} is an ONNX model with no classification head, so it cannot predict labels. "
+                "Fine-tune the model that it was exported from with `pipetune train`, and give --model that run."
+            ) from None
 
     @functools.cached_property
     def graph(self) -> Path | None:
         """The graph of an ONNX model. From the Hub, this fetches it, or else the weights."""
         options = self.options
-        source = ModelSource(self.pretrained.pinned_names["model"])
+        source = self._source
         graph = source.onnx_graph()
         layout = options.backend in ("auto", "cpu") and options.precision in ("auto", "float32") and not options.xla
         if graph and not layout:

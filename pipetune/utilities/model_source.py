@@ -121,6 +121,10 @@ class ModelSource:
         graphs = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
         return [graph.relative_to(folder).as_posix() for graph in graphs]
 
+    def is_onnx(self) -> bool:
+        """Returns True if the model has a graph in place of weights. Neither is downloaded to find that out."""
+        return not (self._has(_WEIGHTS) or self._has(_WEIGHTS_INDEX)) and bool(self._graph_names())
+
     def onnx_graph(self) -> Path | None:
         """Returns the graph of an ONNX model. A model that also has the weights themselves is not one."""
         if self.find(_WEIGHTS) or self.find(_WEIGHTS_INDEX):

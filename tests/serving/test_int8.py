@@ -92,7 +92,7 @@ def ranked(**scores):
     [
         ([{"prediction": "a", "prob_a": 0.75}], [{"prediction": "b", "prob_a": 0.25}], (1, 1, 0.5)),
         ([{"prediction": ["a", "b"]}], [{"prediction": ["a"]}], (0.5, 1.5, 0)),
-        ([entities(0, 2), entities()], [entities(0, 4), entities()], (1, 2, 0)),
+        ([entities(0, 2), entities()], [entities(0, 4), entities()], (1, 2, 0, 0, 0.05)),
         ([{"prediction": 0.0}, {"prediction": 2.0}], [{"prediction": 0.1}, {"prediction": 2.5}], (1, 2, 0)),
         (ranked(a=2.0, b=1.9, c=0.0), ranked(b=2.0, a=1.9, c=1.0), (1, 3, 0)),
     ],

@@ -36,6 +36,12 @@ def test_a_folder_with_its_graph_in_onnx_predicts_but_does_not_train(nested, opt
         pipetune.load(nested / "onnx")
 
 
+def test_an_onnx_encoder_without_a_head_is_not_sent_to_training(nested):
+    (nested / "config.json").write_text(json.dumps({**kit.SMALL_BERT, "architectures": ["BertModel"]}))
+    with pytest.raises(pipetune.UserError, match=r"no classification head.* the model that it was exported from"):
+        pipetune.load(nested)
+
+
 def test_an_onnx_model_is_loaded_by_its_hub_name(nested, tmp_path):
     files = {path.relative_to(nested).as_posix(): path.read_bytes() for path in nested.rglob("*.*")}
     flags = "pipetune", "predict", "--model", "owner/graph", "--text", TEXT, "--output", str(tmp_path / "rows.jsonl")

@@ -6,8 +6,9 @@ from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-MOST_CHANGED_SHARE = 0.02  # of the answers. One may always change, since any rounding can tip a near tie
-MOST_PROBABILITY_SHIFT = 0.02  # on average. On few texts this shows a drift that has not yet changed an answer
+_MOST_CHANGED_SHARE = 0.02  # of the answers. One may always change, since any rounding can tip a near tie
+_MOST_CHANGED_SPANS = 0.05  # the same for entities and extracted answers, where moving one word counts in full
+_MOST_PROBABILITY_SHIFT = 0.02  # on average. On few texts this shows a drift that has not yet changed an answer
 _NUMBER_TOLERANCE = 0.25  # a score that moves by more than this many standard deviations is another answer
 _NEAR_TIE = 0.01  # a class that changes while no probability moves by more was a toss-up
 _TOSS_UP_SPREAD = 0.5  # the same limit in standard deviations
@@ -22,11 +23,17 @@ class Change(NamedTuple):
     answers: float
     probability_shift: float = 0  # the mean over the rows of the largest change in a class's probability
     toss_ups: float = 0  # the part of `changed` that the first model had no opinion on
+    most_share: float = _MOST_CHANGED_SHARE
 
     @property
     def is_tolerable(self) -> bool:
-        is_few = self.changed - self.toss_ups <= max(1, MOST_CHANGED_SHARE * self.answers)
-        return is_few and self.probability_shift <= MOST_PROBABILITY_SHIFT
+        is_few = self.changed - self.toss_ups <= max(1, self.most_share * self.answers)
+        return is_few and self.probability_shift <= _MOST_PROBABILITY_SHIFT
+
+    @property
+    def limits(self) -> str:
+        share = f"{self.most_share:.0%} of the answers"
+        return f"{share} and {_MOST_PROBABILITY_SHIFT} in probability" if self.probability_shift else share
 
     def __str__(self) -> str:
         share = f"{self.changed / max(1, self.answers):.1%} of the answers change"
@@ -58,6 +65,8 @@ def change_between(before: Sequence[Row], after: Sequence[Row]) -> Change:
     pairs = [(_answers(old), _answers(new)) for old, new in zip(before, after)]
     changed = np.array([len(old ^ new) / 2 for old, new in pairs])
     answers = sum(len(old) + len(new) for old, new in pairs) / 2
+    if "entities" in before[0] or "start" in before[0]:
+        return Change(float(changed.sum()), answers, most_share=_MOST_CHANGED_SPANS)
     probabilities = _probabilities(before)
     shifts = np.abs(_probabilities(after) - probabilities).max(axis=1, initial=0)
     # A model whose probabilities hardly vary may still be right, so a shift must be small beside their spread too.

@@ -9,7 +9,7 @@ import sys
 from typing import Any, Callable, Collection, Iterator, Sequence
 
 from pipetune.data_utils.batches import MicroBatch
-from pipetune.serving.int8.changes import MOST_CHANGED_SHARE, MOST_PROBABILITY_SHIFT, Change, change_between
+from pipetune.serving.int8.changes import Change, change_between
 from pipetune.serving.int8.samples import Sample
 from pipetune.serving.int8.sensitivity import BatchRecorder, layer_matrices, most_sensitive_first
 from pipetune.serving.model import Model
@@ -60,6 +60,5 @@ def write_int8(source: Model, sample: Sample, write: Callable[[Collection[str]],
         log.info("With %s, %s", kept, lines[-1])
     raise UserError(
         f"--int8 changes this model's answers on {sample.name}, so nothing was written. Even with {kept}, {lines[-1]}; "
-        f"the limits are {MOST_CHANGED_SHARE:.0%} of the answers and {MOST_PROBABILITY_SHIFT} in probability. "
-        "Export it without --int8."
+        f"the limit is {[*changes.values()][-1].limits}. Export it without --int8."
     )
