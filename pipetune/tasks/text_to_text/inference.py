@@ -64,7 +64,7 @@ class TextToTextInference(Inference):
             sources = self._model.encode_sources(chunk.texts[0])
             generated = self._model.generate(sources, engine, on_progress)
             cut += sources.cut_rows
-            unfinished += int(generated.is_unfinished.sum())
+            unfinished += sum(generated.is_unfinished)
             yield chunk, sources.is_cut, generated
         checks.warn_of_cut_rows(cut, self._model.max_seq_length, self.remedy_for_cut_rows)
         self._model.warn_of_unfinished(unfinished)

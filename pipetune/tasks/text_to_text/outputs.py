@@ -14,6 +14,6 @@ from pipetune.tasks.truncation import TRUNCATED
 
 def prediction_rows(sources: Split, is_source_cut: np.ndarray, generated: Generated) -> Iterator[dict[str, Any]]:
     """A row is marked as truncated if its source was cut, or its generated text."""
-    by_row = zip(sources.ids, generated.texts, (is_source_cut | generated.is_unfinished).tolist())
+    by_row = zip(sources.ids, generated.texts, (is_source_cut | np.array(generated.is_unfinished)).tolist())
     rows = ({"id": name, "prediction": text, TRUNCATED: is_cut} for name, text, is_cut in by_row)
     return with_kept_columns(rows, sources)

@@ -62,7 +62,7 @@ class Generated(NamedTuple):
     """What a model wrote for some sources."""
 
     texts: list[str]
-    is_unfinished: np.ndarray  # bool [rows]: whether the text had not ended at `max_target_length`
+    is_unfinished: list[bool]  # whether each text had not ended at `max_target_length`
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Seq2SeqModel:
         ids = [sources.segment(row, 0)[0] for row in range(len(sources))]
         outputs = generation.generate(engine, self.config, ids, self.max_target_length, self.num_beams, on_progress)
         texts = [self.pretrained.tokenizer.decode(output).strip() for output in outputs]
-        return Generated(texts, np.array([len(output) == self.max_target_length for output in outputs]))
+        return Generated(texts, [len(output) == self.max_target_length for output in outputs])
 
     def warn_of_unfinished(self, count: int) -> None:
         if count:

@@ -171,7 +171,7 @@ class TextToTextTask(Task):
         rows = outputs.prediction_rows(self._splits[split], self._sources[split].is_cut, evaluation.outputs)
         with whole_file(run_folder / "predictions" / f"{split}.csv") as stream:
             write_rows(stream, drop_if_unused(list(rows)))
-        self._model.warn_of_unfinished(int(evaluation.outputs.is_unfinished.sum()))
+        self._model.warn_of_unfinished(sum(evaluation.outputs.is_unfinished))
 
     def export(self, folder: Path, tensors: Tensors) -> None:
         model = self._model
