@@ -17,7 +17,7 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.harness import print_table
-from pipetune.data_utils.dataset import LabelSpace
+from pipetune.data_utils.splits.dataset import LabelSpace
 from pipetune.data_utils.trec import Candidates
 from pipetune.options.training import Problem
 from pipetune.tasks.classification.scorer import ClassificationScorer

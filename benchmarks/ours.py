@@ -15,7 +15,7 @@ from benchmarks.harness import Figures
 from pipetune.backends.cpu import estimates
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.engine import WEIGHTS
-from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.run.setup import Setup, set_up
 from pipetune.utilities.model_source import ModelSource
 

@@ -41,7 +41,7 @@ def write(path: Path, count: int) -> None:
 
 
 def reading(path: str) -> Figures:
-    from pipetune.data_utils.loading import load_dataset
+    from pipetune.data_utils.splits.loading import load_dataset
     from pipetune.options.loading import load_options
 
     options = load_options(None, **{"data.train_file": path, "data.validation_fraction": 0})

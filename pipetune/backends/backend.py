@@ -8,7 +8,7 @@ from typing import Any, Mapping, Protocol, Sequence
 from pipetune.backends.cluster import Cluster, this_cluster
 from pipetune.backends.engine import WEIGHTS, Engine, InferenceEngine, Job
 from pipetune.backends.plan import Plan, Workload
-from pipetune.data_utils.batches import Collator
+from pipetune.data_utils.batching.batches import Collator
 from pipetune.model.blocks import Block
 from pipetune.model.weights import Tensors
 from pipetune.options.training import Options

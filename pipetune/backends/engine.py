@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Hashable, Iterable, Iterator, Mapping, N
 
 import numpy as np
 
-from pipetune.data_utils.batches import Batching, ByReplica, MicroBatch, TrainingFeed
+from pipetune.data_utils.batching.batches import Batching, ByReplica, MicroBatch, TrainingFeed
 from pipetune.keras_extensions.outfeed import LOSS_SUMS, UpdateReport
 from pipetune.keras_extensions.schedules import LearningRates
 from pipetune.model.ops import Array, Ops

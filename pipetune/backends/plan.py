@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
 
 from pipetune.backends.cluster import Cluster
-from pipetune.data_utils.batches import Batching, TrainingFeed
-from pipetune.data_utils.packing import Shape
+from pipetune.data_utils.batching.batches import Batching, TrainingFeed
+from pipetune.data_utils.batching.packing import Shape
 from pipetune.model import stages as staging
 from pipetune.model.blocks import Block
 from pipetune.options.training import Options

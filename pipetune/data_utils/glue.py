@@ -12,8 +12,8 @@ from typing import Any, Iterable, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
 from pipetune.data_utils.reading import ColumnChoice, Reading, header_digest
+from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Split
 from pipetune.utilities import hub
 from pipetune.utilities.encodings import decode_text
 from pipetune.utilities.errors import UserError

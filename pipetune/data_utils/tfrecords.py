@@ -9,11 +9,11 @@ from itertools import compress, islice
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
-from pipetune.data_utils.dataset import Rows
-from pipetune.data_utils.examples import Examples, Segment
 from pipetune.data_utils.labels.names import MAX_CLASSES
+from pipetune.data_utils.splits.dataset import Rows
 from pipetune.data_utils.tables.sources import open_bytes
 from pipetune.data_utils.tables.table import Origin, cell_text
+from pipetune.data_utils.tokens.examples import Examples, Segment
 from pipetune.utilities.encodings import decode_text
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed

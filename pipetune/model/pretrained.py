@@ -11,8 +11,8 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.tokenizer import Tokenizer
-from pipetune.data_utils.tokenizer_files import FOLLOWS_TRANSFORMERS
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizer_files import FOLLOWS_TRANSFORMERS
 from pipetune.model import mean_pooling, partial
 from pipetune.model.blocks import Block, parameters_of
 from pipetune.model.families import EncoderConfig

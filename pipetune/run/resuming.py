@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping
 
-from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.options.config_files import anchor_paths, overlay, parse_config, read_config
 from pipetune.options.fields import leaves
 from pipetune.options.loading import validate

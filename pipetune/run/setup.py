@@ -16,10 +16,10 @@ from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import Engine, InferenceEngine, Job
 from pipetune.backends.plan import Plan, Workload
 from pipetune.backends.registry import BACKENDS, select_backend
-from pipetune.data_utils.batches import Collator, TrainingFeed
-from pipetune.data_utils.history import History
-from pipetune.data_utils.order import Order, PhaseOrder
-from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.batching.batches import Collator, TrainingFeed
+from pipetune.data_utils.batching.order import Order, PhaseOrder
+from pipetune.data_utils.splits.history import History
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
 from pipetune.keras_extensions.schedules import LearningRates
 from pipetune.model import stages as staging

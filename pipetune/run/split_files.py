@@ -10,8 +10,8 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.history import History, SplitRecord
-from pipetune.data_utils.row_keys import NO_KEYS
+from pipetune.data_utils.splits.history import History, SplitRecord
+from pipetune.data_utils.splits.row_keys import NO_KEYS
 from pipetune.options.training import Options
 from pipetune.run.folder import RunFolder
 from pipetune.utilities.errors import UserError

@@ -13,7 +13,7 @@ from typing import Any, ContextManager, Iterable, Sequence, Union
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.forks import claim_framework
-from pipetune.data_utils.dataset import Split
+from pipetune.data_utils.splits.dataset import Split
 from pipetune.data_utils.tables.limits import MAX_CELL_CHARACTERS
 from pipetune.data_utils.tables.table import normalize_cell
 from pipetune.options.inference import LoadOptions

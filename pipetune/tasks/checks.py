@@ -9,9 +9,9 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.dataset import Split
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.language import foreign_language
+from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.tokens.examples import Examples
+from pipetune.data_utils.tokens.language import foreign_language
 from pipetune.model.families import EncoderConfig
 from pipetune.model.pretrained import Pretrained
 from pipetune.options.memory_tables import MemoryTable

@@ -23,11 +23,11 @@ import numpy as np
 
 from pipetune.backends.engine import Engine, InferenceEngine, LossFunction
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Collator, prediction_batches
-from pipetune.data_utils.dataset import Split
-from pipetune.data_utils.history import SplitRecord
-from pipetune.data_utils.order import Sampler
+from pipetune.data_utils.batching.batches import Collator, prediction_batches
+from pipetune.data_utils.batching.order import Sampler
 from pipetune.data_utils.reading import Reading
+from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.splits.history import SplitRecord
 from pipetune.model.ops import Array, Ops
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights, Tensors

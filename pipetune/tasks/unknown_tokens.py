@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from typing import Sequence
 
-from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.options.training import MULTILINGUAL_MODEL, MULTILINGUAL_T5
 from pipetune.utilities.wording import listed, quoted
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Collator, encoder_inputs, prediction_batches
-from pipetune.data_utils.chunking import bounded_chunks
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.packing import Row, Shape
+from pipetune.data_utils.batching.batches import Collator, encoder_inputs, prediction_batches
+from pipetune.data_utils.batching.packing import Row, Shape
 from pipetune.data_utils.spans.windows import Windows, encode_windows, room_for_text
+from pipetune.data_utils.tokens.chunking import bounded_chunks
+from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model import token_heads
 from pipetune.model.blocks import Block
 from pipetune.model.families import EncoderConfig

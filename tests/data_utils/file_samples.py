@@ -13,9 +13,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pipetune.data_utils.dataset import Dataset, LabelSpace, Split
-from pipetune.data_utils.loading import load_dataset
-from pipetune.data_utils.streaming import stream_split
+from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Split
+from pipetune.data_utils.splits.loading import load_dataset
+from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.options.training import FileFormatOptions, Options
 from pipetune.utilities.errors import UserError
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pipetune
-from pipetune.data_utils.loading import load_dataset
+from pipetune.data_utils.splits.loading import load_dataset
 from tests import kit
 
 OWN_SPLIT = {"data.validation_file": []}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipetune.data_utils.packing import PackedSegment, Shape, pack_fixed
+from pipetune.data_utils.batching.packing import PackedSegment, Shape, pack_fixed
 from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 from tests import kit
 from tests.kit import assert_close, assert_identical, exact, raw_gradients

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import pipetune
-from pipetune.data_utils.batches import MicroBatch, encoder_inputs
+from pipetune.data_utils.batching.batches import MicroBatch, encoder_inputs
 from pipetune.run.setup import set_up
 from tests import kit
 

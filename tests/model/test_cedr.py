@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from pipetune.data_utils.packing import Shape
+from pipetune.data_utils.batching.packing import Shape
 from tests import kit
 
 CEDR = ("cedr_knrm", "cedr_pacrr", "cedr_drmm")

@@ -6,7 +6,7 @@ from itertools import cycle
 import pytest
 
 import pipetune
-from pipetune.data_utils.language import foreign_language
+from pipetune.data_utils.tokens.language import foreign_language
 from pipetune.options.training import DEFAULT_MODEL, MULTILINGUAL_MODEL
 from pipetune.run.setup import set_up
 from tests import kit

@@ -73,7 +73,7 @@ def test_a_busy_hub_is_asked_again(hub, tmp_path):
     hub.failures = {"config.json": [(429, ""), (503, "")], "/tree/main": [(503, "")], "train.csv": [(429, "")]}
     script = tmp_path / "fetch.py"
     script.write_text(
-        "from pipetune.data_utils.hub_datasets import download_splits\n"
+        "from pipetune.data_utils.splits.hub_datasets import download_splits\n"
         "from pipetune.utilities.model_source import ModelSource\n"
         "print(ModelSource('owner/small').config()['model_type'], list(download_splits('owner/rows', ['train'])[0]))"
     )

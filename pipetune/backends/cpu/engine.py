@@ -35,7 +35,7 @@ from pipetune.backends.engine import (
     Span,
     sum_names,
 )
-from pipetune.data_utils.batches import ByReplica, MicroBatch, TrainingFeed
+from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
 from pipetune.keras_extensions import optimizers
 from pipetune.keras_extensions.functional import build_model
 from pipetune.keras_extensions.graphs import GraphRunner

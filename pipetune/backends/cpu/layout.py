@@ -12,7 +12,7 @@ from pipetune.backends.cpu.plan import CpuPlan, has_fused_kernels
 from pipetune.backends.machine import Machine
 from pipetune.backends.plan import Workload, check_precision, noting_departures, written_layout, written_replicas
 from pipetune.backends.schedules import MICRO_BATCHES_PER_STAGE
-from pipetune.data_utils.batches import Batching
+from pipetune.data_utils.batching.batches import Batching
 from pipetune.model import stages as staging
 from pipetune.model.blocks import model_width
 from pipetune.options.training import Options

@@ -6,7 +6,7 @@ from typing import Iterable, Iterator, Sequence
 
 from pipetune.backends.cpu.blas import blas_limited_to
 from pipetune.backends.engine import InferenceEngine, Outputs
-from pipetune.data_utils.batches import Batching, MicroBatch
+from pipetune.data_utils.batching.batches import Batching, MicroBatch
 from pipetune.model.blocks import Block, forward
 from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.weights import Tensors

@@ -14,7 +14,7 @@ from pipetune.backends.cpu.gradients import GradientSum
 from pipetune.backends.cpu.stage import StageGraph, StagePass, Values
 from pipetune.backends.engine import Outputs, Span
 from pipetune.backends.plan import Plan
-from pipetune.data_utils.batches import ByReplica, MicroBatch
+from pipetune.data_utils.batching.batches import ByReplica, MicroBatch
 
 LossGradient = Callable[[MicroBatch, Values], Values]  # the outputs' gradients, from the outputs
 

@@ -20,7 +20,7 @@ from pipetune.backends.ipu.infeed import dataset_of
 from pipetune.backends.ipu.ops import IpuOps
 from pipetune.backends.ipu.plan import IpuPlan
 from pipetune.backends.ipu.training_step import JoinedOutputs, OutfeedLoss, RecipeOptimizer
-from pipetune.data_utils.batches import ByReplica, MicroBatch, TrainingFeed
+from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
 from pipetune.keras_extensions.functional import build_model
 from pipetune.keras_extensions.graphs import GraphRunner
 from pipetune.keras_extensions.outfeed import UpdateReport

@@ -13,7 +13,7 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.batching.batches import MicroBatch
 
 
 def _arrays(batch: MicroBatch) -> tuple[Any, ...]:

@@ -10,8 +10,8 @@ from pipetune.backends.cluster import Cluster
 from pipetune.backends.ipu import advice, memory, rules
 from pipetune.backends.ipu.plan import IpuPlan
 from pipetune.backends.plan import Plan, Workload, WrittenLayout, check_precision, check_rows, written_layout
-from pipetune.data_utils.batches import Batching
-from pipetune.data_utils.packing import Shape
+from pipetune.data_utils.batching.batches import Batching
+from pipetune.data_utils.batching.packing import Shape
 from pipetune.model import stages as staging
 from pipetune.model.blocks import Block, parameters_of
 from pipetune.model.split_table import splittable_table, with_split_table

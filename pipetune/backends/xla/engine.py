@@ -34,8 +34,8 @@ from pipetune.backends.xla.stage import EVERYWHERE, Arrays, Stage, State, make_m
 from pipetune.backends.xla.staged import StagedStep, weights_by_stage
 from pipetune.backends.xla.step import FIGURES, Loaded, Step
 from pipetune.backends.xla.whole import WholeStep
-from pipetune.data_utils.batches import ByReplica, MicroBatch, TrainingFeed
-from pipetune.data_utils.even import UpdateShape
+from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
+from pipetune.data_utils.batching.even import UpdateShape
 from pipetune.keras_extensions.outfeed import LOSS_SUMS, OutfeedQueue, UpdateReport
 from pipetune.model.blocks import DTYPES
 from pipetune.model.weights import Tensors

@@ -16,7 +16,7 @@ from pipetune.backends.xla import step
 from pipetune.backends.xla.launcher import Launcher, Program
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.stage import BY_REPLICA, EVERYWHERE, LOCAL, Arrays, Stage, as_entry, own_entry
-from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.batching.batches import MicroBatch
 
 _LAUNCHES_AHEAD = 2  # for each stage
 

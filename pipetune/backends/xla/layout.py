@@ -19,7 +19,7 @@ from pipetune.backends.xla import memory
 from pipetune.backends.xla.hardware import Hardware
 from pipetune.backends.xla.plan import Sharding, XlaPlan
 from pipetune.backends.xla.shapes import ShapeFinder
-from pipetune.data_utils.even import EvenBatching, UpdateShape
+from pipetune.data_utils.batching.even import EvenBatching, UpdateShape
 from pipetune.model import stages as staging
 from pipetune.model.blocks import Block
 from pipetune.options.training import Options

@@ -6,7 +6,7 @@ from typing import NamedTuple, Sequence
 
 from pipetune.backends import schedules
 from pipetune.backends.xla.plan import XlaPlan
-from pipetune.data_utils.even import UpdateShape
+from pipetune.data_utils.batching.even import UpdateShape
 from pipetune.model.attention import queries_at_once
 from pipetune.model.blocks import Block, parameter_count, parameters_of
 from pipetune.options.training import Options

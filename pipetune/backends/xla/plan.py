@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pipetune.backends.plan import Plan
 from pipetune.backends.xla.hardware import Hardware
-from pipetune.data_utils.even import EvenBatching
+from pipetune.data_utils.batching.even import EvenBatching
 
 # What is split over a machine's replicas. Under `all`, a block gathers its weights while it runs.
 Sharding = Literal["none", "moments", "all"]

@@ -11,8 +11,8 @@ from typing import Callable, Sequence
 import numpy as np
 
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.even import EvenBatching, UpdateShape, longest_row
-from pipetune.data_utils.packing import Sizes, pack_evenly
+from pipetune.data_utils.batching.even import EvenBatching, UpdateShape, longest_row
+from pipetune.data_utils.batching.packing import Sizes, pack_evenly
 from pipetune.model.blocks import model_width
 from pipetune.utilities.arithmetic import ceil_div
 

@@ -20,7 +20,7 @@ from pipetune.backends.xla.launcher import Launcher, Program
 from pipetune.backends.xla.rule import Rule, squared_norm
 from pipetune.backends.xla.stage import BY_REPLICA, EVERYWHERE, REPLICAS, Arrays, Stage, State, as_entry, own_entry
 from pipetune.backends.xla.step import Loaded, Step
-from pipetune.data_utils.batches import ByReplica
+from pipetune.data_utils.batching.batches import ByReplica
 from pipetune.model.ops import Array
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from pipetune.backends.engine import LossFunction, sum_names
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.stage import Arrays, State
-from pipetune.data_utils.batches import ByReplica, MicroBatch
+from pipetune.data_utils.batching.batches import ByReplica, MicroBatch
 from pipetune.keras_extensions.outfeed import LOSS_SUMS
 from pipetune.model.ops import Array
 

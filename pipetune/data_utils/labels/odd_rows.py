@@ -8,8 +8,8 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.dataset import Rows
 from pipetune.data_utils.labels.usual_names import USUAL_NAMES
+from pipetune.data_utils.splits.dataset import Rows
 from pipetune.data_utils.tables.table import SAMPLE_ROWS, ColumnProfile, as_number, name_key, word_count
 from pipetune.options.training import Problem
 from pipetune.utilities.wording import counted, listed, quoted

@@ -8,13 +8,13 @@ from typing import Any, Sequence, cast
 
 import numpy as np
 
-from pipetune.data_utils.dataset import LabelSpace, Rows, Split
 from pipetune.data_utils.labels import problems
 from pipetune.data_utils.labels.lists import as_named_shares, vector_length
 from pipetune.data_utils.labels.marks import rare_marks
 from pipetune.data_utils.labels.names import MAX_CLASSES, NameMatcher, distinct_names, near_duplicates
 from pipetune.data_utils.labels.problems import LabelFormat
 from pipetune.data_utils.labels.targets import TargetEncoder, column_shares
+from pipetune.data_utils.splits.dataset import LabelSpace, Rows, Split
 from pipetune.data_utils.tables.table import as_number, name_key
 from pipetune.data_utils.tfrecords import MetaData
 from pipetune.options.training import Options, Problem, named_character

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipetune.data_utils.dataset import LabelCells, LabelSpace, Rows, Split
 from pipetune.data_utils.labels.lists import as_list, as_share, as_vector, sums_to_one
 from pipetune.data_utils.labels.names import BINARY_VALUES, NameMatcher
 from pipetune.data_utils.labels.problems import LabelFormat
+from pipetune.data_utils.splits.dataset import LabelCells, LabelSpace, Rows, Split
 from pipetune.data_utils.tables.table import as_number
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import counted, listed, quoted

@@ -8,7 +8,7 @@ import math
 import sys
 from typing import Any, Callable, Collection, Iterator, Sequence
 
-from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.batching.batches import MicroBatch
 from pipetune.serving.int8.changes import Change, change_between
 from pipetune.serving.int8.samples import Sample
 from pipetune.serving.int8.sensitivity import BatchRecorder, layer_matrices, most_sensitive_first

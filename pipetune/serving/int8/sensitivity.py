@@ -7,7 +7,7 @@ from typing import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine, Outputs
-from pipetune.data_utils.batches import MicroBatch
+from pipetune.data_utils.batching.batches import MicroBatch
 from pipetune.model.blocks import Block, forward, parameters_of
 from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.quantised import Quantised

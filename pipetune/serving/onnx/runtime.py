@@ -10,7 +10,7 @@ import numpy as np
 
 from pipetune.backends.engine import InferenceEngine, Outputs
 from pipetune.backends.machine import this_machine
-from pipetune.data_utils.batches import Batching, MicroBatch
+from pipetune.data_utils.batching.batches import Batching, MicroBatch
 from pipetune.model.blocks import Block
 from pipetune.model.encoder import classifier, mean_over_groups, position_ids
 from pipetune.model.numpy_ops import NumpyOps

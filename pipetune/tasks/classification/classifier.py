@@ -12,10 +12,10 @@ import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batches import Collator
-from pipetune.data_utils.dataset import LabelSpace, Split
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.tokenizing import encode_texts
+from pipetune.data_utils.batching.batches import Collator
+from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.tokens.examples import Examples
+from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.model import mean_pooling
 from pipetune.model.blocks import Block
 from pipetune.model.encoder import classifier_blocks

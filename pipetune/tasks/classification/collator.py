@@ -7,10 +7,10 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.batches import MicroBatch, UpdateSeed, encoder_inputs
-from pipetune.data_utils.dataset import LabelSpace
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.packing import Row, Shape
+from pipetune.data_utils.batching.batches import MicroBatch, UpdateSeed, encoder_inputs
+from pipetune.data_utils.batching.packing import Row, Shape
+from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.tokens.examples import Examples
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Sequence
 import numpy as np
 
 from pipetune.backends.engine import WEIGHTS, Engine
-from pipetune.data_utils.dataset import LabelSpace
-from pipetune.data_utils.examples import Examples
+from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.weights import InitialWeights
 from pipetune.options.training import HeadStart
 from pipetune.tasks.classification import calibration, probe

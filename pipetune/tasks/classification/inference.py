@@ -9,12 +9,12 @@ from typing import Any, Iterator
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.dataset import Split
-from pipetune.data_utils.examples import Examples
 from pipetune.data_utils.formats.opening import expected_rows
-from pipetune.data_utils.kept_columns import with_kept_columns
 from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.streaming import stream_split
+from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.splits.kept_columns import with_kept_columns
+from pipetune.data_utils.splits.streaming import stream_split
+from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions

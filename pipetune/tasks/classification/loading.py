@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from pipetune.data_utils import glue
-from pipetune.data_utils.dataset import Dataset, LabelSpace
-from pipetune.data_utils.history import History
-from pipetune.data_utils.loading import load_dataset
 from pipetune.data_utils.reading import Reading
+from pipetune.data_utils.splits.dataset import Dataset, LabelSpace
+from pipetune.data_utils.splits.history import History
+from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.model.pretrained import Pretrained
 from pipetune.options.training import Options
 from pipetune.tasks import checks

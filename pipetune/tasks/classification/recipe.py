@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pipetune.data_utils.dataset import Dataset, Split
-from pipetune.data_utils.examples import Examples
+from pipetune.data_utils.splits.dataset import Dataset, Split
+from pipetune.data_utils.tokens.examples import Examples
 from pipetune.options.training import HeadStart, Options
 from pipetune.tasks.classification import calibration
 from pipetune.tasks.classification.classifier import Classifier

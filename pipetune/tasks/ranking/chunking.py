@@ -11,7 +11,7 @@ from typing import Any, Iterable, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.tokenizing import equal_chunks, fit_to_budget
+from pipetune.data_utils.tokens.tokenizing import equal_chunks, fit_to_budget
 
 Chunk = Sequence[np.ndarray]  # the token ids of the query, and those of the document
 Part = Sequence[Chunk]

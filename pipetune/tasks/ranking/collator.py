@@ -7,9 +7,9 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.batches import MicroBatch, UpdateSeed, encoder_inputs
-from pipetune.data_utils.packing import Row, Shape
-from pipetune.data_utils.tokenizer import Template
+from pipetune.data_utils.batching.batches import MicroBatch, UpdateSeed, encoder_inputs
+from pipetune.data_utils.batching.packing import Row, Shape
+from pipetune.data_utils.tokens.tokenizer import Template
 from pipetune.model.cedr import BEST_MATCHES
 from pipetune.tasks.ranking.chunking import Chunk, Chunking, Part
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.data_utils import trec
-from pipetune.data_utils.dataset import LabelSpace, Split
 from pipetune.data_utils.formats.opening import expected_rows, source_format
-from pipetune.data_utils.kept_columns import with_kept_columns
 from pipetune.data_utils.ranking_texts import read_texts
-from pipetune.data_utils.streaming import stream_split
+from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.splits.kept_columns import with_kept_columns
+from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
 from pipetune.options.fields import flag

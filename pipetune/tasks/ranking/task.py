@@ -10,9 +10,9 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.data_utils import trec
-from pipetune.data_utils.history import History, SplitRecord
 from pipetune.data_utils.ranking_texts import read_texts
-from pipetune.data_utils.row_keys import RowKeys, text_keys
+from pipetune.data_utils.splits.history import History, SplitRecord
+from pipetune.data_utils.splits.row_keys import RowKeys, text_keys
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.fields import flag

@@ -8,10 +8,10 @@ from typing import Mapping, Sequence
 import numpy as np
 
 from pipetune.backends.plan import Sides
-from pipetune.data_utils.batches import MicroBatch, UpdateSeed
-from pipetune.data_utils.even import UpdateShape
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.packing import Row, Shape
+from pipetune.data_utils.batching.batches import MicroBatch, UpdateSeed
+from pipetune.data_utils.batching.even import UpdateShape
+from pipetune.data_utils.batching.packing import Row, Shape
+from pipetune.data_utils.tokens.examples import Examples
 from pipetune.utilities.arithmetic import ceil_div
 
 

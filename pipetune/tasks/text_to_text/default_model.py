@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Sequence
 
-from pipetune.data_utils.language import foreign_language
+from pipetune.data_utils.tokens.language import foreign_language
 from pipetune.model.pretrained import Pretrained
 from pipetune.options.training import MULTILINGUAL_T5
 from pipetune.utilities.errors import UserError

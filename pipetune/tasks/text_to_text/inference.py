@@ -9,10 +9,10 @@ from typing import Any, Iterator, Literal
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.formats.opening import expected_rows
 from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.text_pairs import PairReader
+from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.splits.text_pairs import PairReader
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.t5 import ARCHITECTURES
 from pipetune.model.weights import InitialWeights

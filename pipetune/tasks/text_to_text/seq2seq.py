@@ -10,8 +10,8 @@ import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Sides, Workload
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.tokenizing import encode_texts
+from pipetune.data_utils.tokens.examples import Examples
+from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.t5 import T5Config
 from pipetune.model.t5_blocks import LM_HEAD, SHARED, t5_blocks

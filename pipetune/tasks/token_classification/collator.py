@@ -7,9 +7,9 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.batches import MicroBatch, UpdateSeed
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.packing import Row, Shape
+from pipetune.data_utils.batching.batches import MicroBatch, UpdateSeed
+from pipetune.data_utils.batching.packing import Row, Shape
+from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.ops import Array, Ops
 from pipetune.model.scope import flatten
 from pipetune.tasks.task import loss_sums

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipetune.data_utils.packing import Shape
+from pipetune.data_utils.batching.packing import Shape
 from tests import kit
 
 

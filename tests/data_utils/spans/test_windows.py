@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from pipetune.data_utils.spans.offsets import covering, words_of
 from pipetune.data_utils.spans.windows import encode_windows
-from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.utilities.model_source import ModelSource
-from tests.data_utils.test_tokenizer import FORMS, XLM_R, write_form
+from tests.data_utils.tokens.test_tokenizer import FORMS, XLM_R, write_form
 
 MODELS = [
     "bert-base-uncased",

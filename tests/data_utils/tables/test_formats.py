@@ -26,7 +26,7 @@ def test_a_side_file_is_read_as_text(tmp_path):
 
 def test_heavy_libraries_are_not_imported_with_the_readers():
     script = (
-        "import sys, pipetune.data_utils.loading, pipetune.data_utils.streaming;"
+        "import sys, pipetune.data_utils.splits.loading, pipetune.data_utils.splits.streaming;"
         "print({'pyarrow', 'openpyxl', 'chardet', 'tensorflow', 'pandas'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=kit.ROOT).strip() == b"set()"

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import pipetune
-from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.run.setup import set_up
 from pipetune.utilities.model_source import ModelSource
 from tests import kit

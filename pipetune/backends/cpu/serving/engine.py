@@ -19,7 +19,7 @@ from pipetune.backends.cpu.serving.packed import Arena, Buffer, PackedMatrix, ze
 from pipetune.backends.cpu.serving.products import PLAIN
 from pipetune.backends.cpu.serving.target import Target, this_cpu
 from pipetune.backends.engine import InferenceEngine, Outputs
-from pipetune.data_utils.batches import Batching, MicroBatch
+from pipetune.data_utils.batching.batches import Batching, MicroBatch
 from pipetune.model.blocks import Block, forward, parameters_of
 from pipetune.model.encoder import encoder_layer
 from pipetune.model.numpy_ops import NumpyOps

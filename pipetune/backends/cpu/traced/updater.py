@@ -14,7 +14,7 @@ from pipetune.backends.cpu.devices import on_device
 from pipetune.backends.cpu.gradients import GradientSum, take_rows, take_totals
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.cpu.traced.programs import Program
-from pipetune.data_utils.batches import seed_pair
+from pipetune.data_utils.batching.batches import seed_pair
 from pipetune.keras_extensions import optimizers
 from pipetune.keras_extensions.graphs import cached_graph
 from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps

@@ -7,7 +7,7 @@ import pytest
 from pipetune.backends.cpu.serving import compiling
 from pipetune.backends.cpu.serving.engine import KernelEngine
 from pipetune.backends.cpu.serving.target import Target, this_cpu
-from pipetune.data_utils.batches import MicroBatch, encoder_inputs
+from pipetune.data_utils.batching.batches import MicroBatch, encoder_inputs
 from pipetune.model.blocks import forward, parameters_of
 from pipetune.model.encoder import classifier_blocks, encoder_blocks
 from pipetune.model.families import EncoderConfig

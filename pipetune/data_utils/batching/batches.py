@@ -9,8 +9,8 @@ from typing import Callable, Iterator, Mapping, Optional, Protocol, Sequence, Tu
 
 import numpy as np
 
-from pipetune.data_utils.order import Order
-from pipetune.data_utils.packing import Row, Shape, Sizes, one_per_row, pack_fixed, pack_free
+from pipetune.data_utils.batching.order import Order
+from pipetune.data_utils.batching.packing import Row, Shape, Sizes, one_per_row, pack_fixed, pack_free
 from pipetune.utilities.arithmetic import ceil_div
 
 _PREDICTION_WINDOW = 256  # examples packed together into fixed shapes

@@ -8,8 +8,8 @@ from typing import Any, Mapping
 
 import tokenizers
 
-from pipetune.data_utils import tokenizer_classes as classes
-from pipetune.data_utils.tokenizer_classes import NAMED_TOKENS, Json, added_token, text_of
+from pipetune.data_utils.tokens import tokenizer_classes as classes
+from pipetune.data_utils.tokens.tokenizer_classes import NAMED_TOKENS, Json, added_token, text_of
 from pipetune.options.migrations import migrated_model_config
 from pipetune.options.publishing import without_paths
 from pipetune.utilities.errors import UserError

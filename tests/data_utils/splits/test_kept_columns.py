@@ -6,8 +6,8 @@ import pytest
 
 import pipetune
 from pipetune.cli import main
-from pipetune.data_utils import streaming
-from pipetune.data_utils.text_pairs import load_text_pairs
+from pipetune.data_utils.splits import streaming
+from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.options.training import FileFormatOptions
 from tests import kit
 from tests.data_utils.file_samples import CASES, TICKETS_CSV, load, refusal, save, warnings_in

@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pipetune
-from pipetune.data_utils.tokenizer import Tokenizer
-from pipetune.data_utils.tokenizing import encode_texts
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.options.training import DEFAULT_MODEL, DEFAULT_T5
 from pipetune.utilities.model_source import ModelSource
 from tests import kit

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipetune.data_utils.batches import Batching
-from pipetune.data_utils.packing import Shape
+from pipetune.data_utils.batching.batches import Batching
+from pipetune.data_utils.batching.packing import Shape
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 sizes = st.lists(st.lists(st.integers(1, 32), min_size=1, max_size=3), min_size=1, max_size=40).map(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from pipetune.data_utils.batches import Batching, SizesIn
-from pipetune.data_utils.packing import Row, Shape, Sizes, pack_evenly
+from pipetune.data_utils.batching.batches import Batching, SizesIn
+from pipetune.data_utils.batching.packing import Row, Shape, Sizes, pack_evenly
 from pipetune.utilities import wording
 
 

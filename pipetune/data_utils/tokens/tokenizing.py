@@ -7,9 +7,9 @@ from typing import Sequence, TypeVar
 
 import numpy as np
 
-from pipetune.data_utils.chunking import bounded_chunks
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.chunking import bounded_chunks
+from pipetune.data_utils.tokens.examples import Examples
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import UserError
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
-from pipetune.data_utils.tokenizer_files import load_tokenizer
+from pipetune.data_utils.tokens.tokenizer_files import load_tokenizer
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import ModelSource
 

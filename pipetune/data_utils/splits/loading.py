@@ -12,12 +12,7 @@ from typing import Iterable, TypeVar
 
 import numpy as np
 
-from pipetune.data_utils.dataset import Dataset, LabelSpace, Rows, Split
-from pipetune.data_utils.folds import hold_out_fold
 from pipetune.data_utils.formats.opening import splits_in
-from pipetune.data_utils.history import NO_HISTORY, History
-from pipetune.data_utils.holdout import hold_out
-from pipetune.data_utils.hub_datasets import download_splits
 from pipetune.data_utils.labels.columns import ColumnSpec
 from pipetune.data_utils.labels.marks import are_placeholders
 from pipetune.data_utils.labels.odd_rows import warn_of_odd_rows
@@ -31,7 +26,12 @@ from pipetune.data_utils.labels.spaces import (
 )
 from pipetune.data_utils.labels.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
 from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.streaming import SplitReader
+from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Rows, Split
+from pipetune.data_utils.splits.folds import hold_out_fold
+from pipetune.data_utils.splits.history import NO_HISTORY, History
+from pipetune.data_utils.splits.holdout import hold_out
+from pipetune.data_utils.splits.hub_datasets import download_splits
+from pipetune.data_utils.splits.streaming import SplitReader
 from pipetune.data_utils.tables.sources import unpacked_name
 from pipetune.data_utils.tfrecords import read_meta_data
 from pipetune.options.training import Options

@@ -8,7 +8,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.row_keys import NO_KEYS, RowKeys, all_keys
+from pipetune.data_utils.splits.row_keys import NO_KEYS, RowKeys, all_keys
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
-from pipetune.data_utils.dataset import Split
 from pipetune.data_utils.labels.columns import find_columns, matching_columns, unique_title
+from pipetune.data_utils.splits.dataset import Split
 from pipetune.data_utils.tables.table import Table
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted

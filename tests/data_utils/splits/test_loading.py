@@ -1,13 +1,12 @@
 """Training, validation and test rows."""
 
-from pathlib import Path
-
 import pytest
 
-from pipetune.data_utils.dataset import LabelSpace
+from pipetune.data_utils.splits.dataset import LabelSpace
+from tests import kit
 from tests.data_utils.file_samples import TICKETS_CSV, labels_of, load, refusal, save, save_labels, warnings_in
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
+SHARED = kit.SHARED
 
 
 @pytest.mark.parametrize("cells", [["", ""], ["-1", "-1"], ["?", "?"]])

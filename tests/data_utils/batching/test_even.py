@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pipetune.data_utils.even import EvenBatching, UpdateShape, longest_row
+from pipetune.data_utils.batching.even import EvenBatching, UpdateShape, longest_row
 
 
 def batching(replicas, depth, rows, slots, lengths):

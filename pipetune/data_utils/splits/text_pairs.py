@@ -13,8 +13,13 @@ from typing import Callable, Iterator, Literal, Optional, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.chunking import bounded_chunks
-from pipetune.data_utils.dataset import (
+from pipetune.data_utils.formats.opening import source_format
+from pipetune.data_utils.labels.columns import ColumnSpec
+from pipetune.data_utils.labels.lists import as_list
+from pipetune.data_utils.labels.targets import RowWarnings
+from pipetune.data_utils.labels.usual_names import LABEL_TIERS, TARGET_TIERS
+from pipetune.data_utils.reading import Reading
+from pipetune.data_utils.splits.dataset import (
     Dataset,
     LabelCells,
     LabelSpace,
@@ -23,19 +28,14 @@ from pipetune.data_utils.dataset import (
     concatenate_groups,
     concatenate_kept,
 )
-from pipetune.data_utils.folds import hold_out_fold
-from pipetune.data_utils.formats.opening import source_format
-from pipetune.data_utils.history import NO_HISTORY, History
-from pipetune.data_utils.holdout import hold_out
-from pipetune.data_utils.labels.columns import ColumnSpec
-from pipetune.data_utils.labels.lists import as_list
-from pipetune.data_utils.labels.targets import RowWarnings
-from pipetune.data_utils.labels.usual_names import LABEL_TIERS, TARGET_TIERS
-from pipetune.data_utils.loading import dataset_name, files_by_split, tests_last
-from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.streaming import SplitReader
+from pipetune.data_utils.splits.folds import hold_out_fold
+from pipetune.data_utils.splits.history import NO_HISTORY, History
+from pipetune.data_utils.splits.holdout import hold_out
+from pipetune.data_utils.splits.loading import dataset_name, files_by_split, tests_last
+from pipetune.data_utils.splits.streaming import SplitReader
 from pipetune.data_utils.tables.sources import encoding_of, read_lines, unpacked_name
 from pipetune.data_utils.tables.table import SAMPLE_ROWS, Origin, normalize_cell
+from pipetune.data_utils.tokens.chunking import bounded_chunks
 from pipetune.options.training import FileFormatOptions, Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted

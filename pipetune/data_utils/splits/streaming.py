@@ -8,11 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable, Iterator, Mapping, Sequence
 
-from pipetune.data_utils.chunking import bounded_chunks
-from pipetune.data_utils.dataset import LabelCells, LabelSpace, Rows, Split
 from pipetune.data_utils.formats.labelling_tools import accepted_rows, one_row_a_task
 from pipetune.data_utils.formats.opening import open_table, source_format
-from pipetune.data_utils.kept_columns import KeptColumns
 from pipetune.data_utils.labels.columns import (
     Columns,
     ColumnSpec,
@@ -25,9 +22,12 @@ from pipetune.data_utils.labels.spaces import columns_named_after, label_columns
 from pipetune.data_utils.labels.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
 from pipetune.data_utils.labels.usual_names import LABEL_TIERS
 from pipetune.data_utils.reading import ColumnChoice, Reading
+from pipetune.data_utils.splits.dataset import LabelCells, LabelSpace, Rows, Split
+from pipetune.data_utils.splits.kept_columns import KeptColumns
 from pipetune.data_utils.tables.limits import MAX_CELL_CHARACTERS, oversized_cell
 from pipetune.data_utils.tables.table import Row, Table, name_key, normalize_column
 from pipetune.data_utils.tfrecords import tfrecord_chunks
+from pipetune.data_utils.tokens.chunking import bounded_chunks
 from pipetune.options.training import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed

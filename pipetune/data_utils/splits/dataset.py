@@ -10,11 +10,11 @@ from typing import Dict, List, Sequence, Tuple
 
 import numpy as np
 
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.history import History, SplitRecord
 from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.row_keys import RowKeys, text_keys
+from pipetune.data_utils.splits.history import History, SplitRecord
+from pipetune.data_utils.splits.row_keys import RowKeys, text_keys
 from pipetune.data_utils.tables.table import Origin
+from pipetune.data_utils.tokens.examples import Examples
 from pipetune.options.training import Problem
 
 # The cells of one row's label columns.

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipetune.data_utils.order import BalancedSampler, Order, PhaseOrder, ShuffleSampler
+from pipetune.data_utils.batching.order import BalancedSampler, Order, PhaseOrder, ShuffleSampler
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 

@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from pipetune.data_utils.dataset import LabelSpace
 from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.streaming import stream_split
+from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.options.migrations import migrated_model_config
 from pipetune.options.training import FileFormatOptions
 from pipetune.utilities.errors import UserError

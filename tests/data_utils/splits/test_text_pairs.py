@@ -3,7 +3,7 @@
 import pytest
 
 import pipetune
-from pipetune.data_utils.text_pairs import load_text_pairs
+from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.options.training import Options
 from tests.data_utils.file_samples import CASES
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from pipetune.data_utils.folds import assign_folds
-from pipetune.data_utils.text_pairs import load_text_pairs
+from pipetune.data_utils.splits.folds import assign_folds
+from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.options.training import Options
 from tests.data_utils.file_samples import as_csv, labels_of, load, refusal, save, save_labels, warnings_in
 

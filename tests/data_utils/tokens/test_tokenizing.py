@@ -7,10 +7,10 @@ import pytest
 import transformers
 
 from pipetune import UserError
-from pipetune.data_utils import tokenizing as encoding
-from pipetune.data_utils.examples import Examples
-from pipetune.data_utils.tokenizer import Tokenizer
-from pipetune.data_utils.tokenizing import encode_texts
+from pipetune.data_utils.tokens import tokenizing as encoding
+from pipetune.data_utils.tokens.examples import Examples
+from pipetune.data_utils.tokens.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.options.training import DEFAULT_MODEL
 from pipetune.utilities.model_source import ModelSource
 
