@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import pipetune
 from benchmarks.harness import BERT_TINY, T5_SMALL, print_table
-from pipetune.data_utils.glue import TASKS
+from pipetune.data_utils.splits.glue import TASKS
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _RATES = "optimizer_opts.learning_rate"

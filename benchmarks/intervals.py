@@ -17,8 +17,8 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.harness import print_table
-from pipetune.data_utils.splits.dataset import LabelSpace
-from pipetune.data_utils.trec import Candidates
+from pipetune.data_utils.schemas.ranking import Candidates
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.options.training import Problem
 from pipetune.tasks.classification.scorer import ClassificationScorer
 from pipetune.tasks.intervals import confidence_interval

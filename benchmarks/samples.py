@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.harness import run_job
 from pipetune.data_utils.batching.order import Order, PhaseOrder, ShuffleSampler
-from pipetune.data_utils.glue import load_glue
+from pipetune.data_utils.splits.glue import load_glue
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.utilities.model_source import ModelSource

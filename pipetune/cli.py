@@ -13,9 +13,9 @@ from typing import Callable, Iterator, NoReturn, Sequence
 
 from pipetune.backends.cluster import exit_waits_for_workers
 from pipetune.options import short_help
-from pipetune.options.aliases import APPLY_ALIASES
+from pipetune.options.aliases import APPLY_ALIASES, INSPECT_ALIASES
 from pipetune.options.flags import VERSION, Parser
-from pipetune.options.inference import EvaluateOptions, ExportOptions, PredictOptions
+from pipetune.options.inference import EvaluateOptions, ExportOptions, InspectOptions, PredictOptions
 from pipetune.options.loading import load_options, validate
 from pipetune.options.training import Options
 from pipetune.utilities.errors import TrainingError, UserError, is_disk_full, suggestion
@@ -57,6 +57,23 @@ def _train(arguments: Sequence[str]) -> None:
     from pipetune.run.training import train
 
     inspect.unwrap(train)(options)  # a process of one run needs none of the care that keeps many calls small
+
+
+def _inspect(arguments: Sequence[str]) -> None:
+    usage = "%(prog)s FILE... [--output FILE.jsonl] [--OPTION VALUE ...]"
+    parser = Parser("pipetune inspect", usage, "Show how a file is read, and its first examples.", short_help.INSPECT)
+    parser.add_argument("named", nargs="*", metavar="FILE", help="A training file.")
+    parser.add_options(InspectOptions, INSPECT_ALIASES)
+    values = parser.parse(arguments)
+    files = [*values.pop("named", []), *(values.pop("files", None) or [])]
+    if not files:
+        parser.error("name the file to read, before any flags")
+    options = validate(InspectOptions, {**values, "files": files})
+
+    from pipetune.run.inspection import inspect_command
+
+    with _writing_standard_output():
+        inspect_command(options)
 
 
 def _predict(arguments: Sequence[str]) -> None:
@@ -112,6 +129,7 @@ def _export(arguments: Sequence[str]) -> None:
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": _train,
+    "inspect": _inspect,
     "predict": _predict,
     "evaluate": _evaluate,
     "compare": _compare,

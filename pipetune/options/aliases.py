@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+from pipetune.options.reading import FileFormatOptions
 from pipetune.utilities import nested
 from pipetune.utilities.errors import UserError
 
@@ -27,21 +28,7 @@ OPTION_ALIASES = {
 }
 
 # The options that `train` has under `data`. `predict`, `evaluate` and `export` take them with or without that prefix.
-_UNDER_DATA = (
-    "text_columns",
-    "label_column",
-    "id_column",
-    "header",
-    "delimiter",
-    "encoding",
-    "quoting",
-    "sheet",
-    "label_separator",
-    "no_label",
-    "tag_names",
-    "problem",
-    "keep_columns",
-)
+_UNDER_DATA = (*FileFormatOptions.model_fields, "problem", "keep_columns")
 TRAINING_NAMES = {f"data.{name}": name for name in _UNDER_DATA}
 
 # Flags of `predict`, `evaluate` and `export`.
@@ -55,6 +42,7 @@ APPLY_ALIASES = {
     "data.target_column": "label_column",
     **TRAINING_NAMES,
 }
+INSPECT_ALIASES = {**APPLY_ALIASES, "data.train_file": "files", "train_target_file": "target_file"}
 
 # None marks a layer of Graphcore's other applications: their GLUE configs may list it, and it matches nothing.
 _BLOCK_ALIASES = {"glue_head": "head", "enc_out": None, "heads": None, "qa_head": None}

@@ -24,7 +24,6 @@ MAX_DEPTH = 20
 _PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_NULLS = ("", "~", "null", "Null", "NULL")
 _TARGET_FILES = ("train_target_file", "validation_target_file", "test_target_file")
 _PHASE_PATHS = names_where(lambda role: role.input_path, Phase)
 _RATES = "optimizer_opts.learning_rate"
@@ -55,36 +54,54 @@ def overlay(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, A
     return nested.merge(base, override)
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text, for the option's type to interpret: `no` is a class name as often as it is false."""
+
+    source = ""
+
+    def refusal(self, node: yaml.Node, problem: str) -> UserError:
+        return UserError(f"{self.source}, line {node.start_mark.line + 1}: {problem}.")
+
+    def check(self, root: yaml.Node) -> None:
+        """Refuses what PyYAML would take: a key that is set twice, and aliases that expand without end."""
+        pending = [(root, 0)]
+        for node, depth in pending:
+            if len(pending) > MAX_VALUES or depth > MAX_DEPTH:
+                raise self.refusal(
+                    node, f"more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. Remove runaway aliases"
+                )
+            if isinstance(node, yaml.SequenceNode):
+                pending += [(item, depth + 1) for item in node.value]
+            if isinstance(node, yaml.MappingNode):
+                names = set()
+                for key, value in node.value:
+                    if not isinstance(key, yaml.ScalarNode) or key.value in names:
+                        is_name = isinstance(key, yaml.ScalarNode)
+                        problem = f"'{key.value}' is set twice" if is_name else "a key is not a name"
+                        raise self.refusal(key, f"{problem}. Keep one plain entry")
+                    names.add(key.value)
+                    key.tag = key.tag if key.value == "<<" else self.DEFAULT_SCALAR_TAG
+                    pending.append((value, depth + 1))
+
+    def refuse_tag(self, node: yaml.Node) -> None:
+        raise self.refusal(node, f"the tag {node.tag} is not supported. Write a plain value")
+
+
+for _kind in ("bool", "int", "float", "timestamp", "value"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _TextLoader.construct_yaml_str)
+_TextLoader.add_constructor(None, _TextLoader.refuse_tag)  # type: ignore[arg-type]
+
+
 def parse_yaml(text: str, source: str) -> Any:
-    """Scalars stay text, for the option's type to interpret: `no` is a class name as often as it is false."""
-    values_left = MAX_VALUES
-
-    def convert(node: yaml.Node, depth: int) -> Any:
-        nonlocal values_left
-        values_left -= 1
-        place = f"{source}, line {node.start_mark.line + 1}"
-        if values_left < 0 or depth > MAX_DEPTH:
-            raise UserError(f"{place}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. Remove runaway aliases.")
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
-            raise UserError(f"{place}: the tag {node.tag} is not supported. Write a plain value.")
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in _NULLS else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [convert(item, depth + 1) for item in node.value]
-        merged: dict[str, Any] = {}
-        entries: dict[str, Any] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in entries:
-                problem = f"'{key.value}' is set twice" if isinstance(key, yaml.ScalarNode) else "a key is not a name"
-                raise UserError(f"{source}, line {key.start_mark.line + 1}: {problem}. Keep one plain entry.")
-            entries[key.value] = convert(value, depth + 1)
-        inherited = entries.pop("<<", [])
-        for part in reversed(inherited if isinstance(inherited, list) else [inherited]):
-            merged.update(part if isinstance(part, dict) else {"<<": part})
-        return {**merged, **entries}
-
+    """Returns the values in a YAML text, with scalars as text or None."""
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        loader = _TextLoader(text)
+        loader.source = source
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        loader.check(root)
+        return loader.construct_document(root)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{source}, line {mark.line + 1}" if mark else source
@@ -96,7 +113,6 @@ def parse_yaml(text: str, source: str) -> Any:
         raise UserError(f"{place}: {problem}. Check the indentation, colons and quotes there.") from None
     except RecursionError:
         raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
-    return None if root is None else convert(root, 0)
 
 
 def _parse_json(text: str, source: str) -> Any:

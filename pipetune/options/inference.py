@@ -1,4 +1,4 @@
-"""The options of `load`, `predict`, `evaluate` and `export`."""
+"""The options of `load`, `predict`, `evaluate`, `export` and `inspect`."""
 
 # As in training.py, pydantic evaluates the annotations on Python 3.8 too.
 # ruff: noqa: UP045
@@ -19,19 +19,11 @@ from pipetune.options.fields import (
     Recipe,
     Section,
     Spans,
+    TaskName,
     TextToText,
 )
-from pipetune.options.training import (
-    FileFormatOptions,
-    FilesOrTables,
-    LogLevel,
-    LongTexts,
-    OneOrMore,
-    Options,
-    Precision,
-    Problem,
-    RankerName,
-)
+from pipetune.options.reading import FileFormatOptions, OneOrMore
+from pipetune.options.training import FilesOrTables, LogLevel, LongTexts, Options, Precision, Problem, RankerName
 
 
 class _Model(Section):
@@ -119,3 +111,26 @@ class PredictOptions(EvaluateOptions):
         tasks=["classification", "ranking", "question_answering"],
         verbatim=True,
     )
+
+
+class InspectOptions(FileFormatOptions):
+    """The files to show, and how to read them."""
+
+    files: OneOrMore = Recipe(list, "The file or files to read, as training files.", group="Inspect")
+    task: Optional[TaskName] = Recipe(None, "Unset: recognised from the file, as for train.")
+    problem: Optional[Problem] = Recipe(None, "The kind of labels. Unset: inferred.")
+    target_file: OneOrMore = TextToText(list, "The targets of a file of one source a line.")
+    datafiles: OneOrMore = Ranking(list, "The texts of a file of candidates.")
+    qrels: Optional[str] = Ranking(None, "The judgements of a file of candidates.")
+    output: Optional[str] = Output(None, "A JSON Lines file to write all the examples to.")
+    overwrite: bool = Output(False, "Let --output replace a file.")
+    logging: LogLevel = Output("INFO", "How much to print.")
+
+    def as_run_options(self) -> Options:
+        """The options of a run that trains on the files, and holds nothing out."""
+        data = self.model_dump(include={*FileFormatOptions.model_fields, "problem"}, exclude_unset=True)
+        values = self.model_dump(include={"task", "datafiles", "qrels"}, exclude_defaults=True)
+        if self.target_file:
+            values = {"task": "text_to_text", **values, "train_target_file": self.target_file}
+        only_training = {"do_validation": False, "do_test": False}
+        return Options.model_validate({**values, **only_training, "data": {**data, "train_file": self.files}})

@@ -83,13 +83,25 @@ def migrated_config(values: dict[str, Any], source: str = "config.yml") -> dict[
     return {name: value for name, value in values.items() if name != VERSION_KEY}
 
 
+def _specs_from_1_to_2(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Format 1 stored the columns of each kind of table, and the first release only the names of the texts."""
+    if not settings.get("reading"):
+        return [{"text_columns": settings["text_columns"]}] if settings.get("text_columns") else []
+    options = settings["reading"]["options"]
+    specs = []
+    for table in settings["reading"]["tables"]:
+        columns = {"text_columns": table["texts"], "label_column": table["labels"], "id_column": table.get("id")}
+        identity = {"header_digest": table["header"], "suffix": table.get("suffix", "")}
+        is_delimited = table.get("suffix") not in (".json", ".jsonl", ".parquet", ".xlsx")
+        specs.append({**columns, **identity, "format": "delimited" if is_delimited else None, "given": options})
+    return specs
+
+
 def _settings_from_1_to_2(settings: Mapping[str, Any]) -> dict[str, Any]:
     earlier: dict[str, Any] = {"tokens_follow_transformers": False}
-    if settings.get("text_columns"):
-        earlier["reading"] = {"tables": [{"header": 0, "texts": settings["text_columns"], "labels": []}], "options": {}}
     if settings.get("task") == "classification":
         earlier["max_windows"] = _WINDOWS_OF_FORMAT_1
-    return {**earlier, **settings, VERSION_KEY: 2}
+    return {**earlier, **settings, "reading": _specs_from_1_to_2(settings), VERSION_KEY: 2}
 
 
 def migrated_model_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def _overruled(options: Options, precision: str) -> Iterator[tuple[str, Iterable
         yield "model is set", ["bert_config"]
     if options.uses_own_data:
         yield "the run has its own data", names_where(lambda role: role.source == "glue")
-    else:
+    elif options.task != "ranking":  # whose files are read by the same options
         data = "SQuAD" if options.task == "question_answering" else "a GLUE task"
         yield f"the data is {data}", names_where(lambda role: role.source == "files")
     if not options.lora.rank:

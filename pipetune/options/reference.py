@@ -9,7 +9,8 @@ from pipetune.options.config_files import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from pipetune.options.fields import Leaf, flag, leaves
 from pipetune.options.flags import default_text, value_hint
 from pipetune.options.inference import ExportOptions, LoadOptions, PredictOptions
-from pipetune.options.training import FileFormatOptions, Options
+from pipetune.options.reading import FileFormatOptions
+from pipetune.options.training import Options
 
 _INTRODUCTION = f"""# Options
 

@@ -5,6 +5,8 @@ usage: pipetune COMMAND [flags]
 
   train     Fine-tune, validate, test and export
               pipetune train --data.train-file tickets.csv
+  inspect   Show how a file is read, and its first examples
+              pipetune inspect tickets.csv
   predict   Apply a model
               pipetune predict --model DIR --input FILE --output FILE
   evaluate  Score a model on labelled data
@@ -40,6 +42,19 @@ Fine-tune, validate, test and export. A flag beats the config.
   --dry-run                    Check the options and the data, and stop
   --version                    Print the version
   --help-all                   Every flag: tasks, optimizers, hardware, wandb"""
+
+INSPECT = """\
+usage: pipetune inspect FILE... [--output FILE.jsonl]
+
+Show how a training file is read, and its first examples. No model is needed.
+
+  --output FILE                Write all the examples, as JSON Lines
+  --overwrite                  Let --output replace a file
+  --task NAME                  Unset: recognised from the file
+  --data.text-columns NAME...  One column, or two for pairs. Unset: detected
+  --data.label-column NAME     Unset: detected
+  --data.encoding NAME         Unset: detected
+  --help-all                   Every flag: formats, labels, ranking, T5"""
 
 PREDICT = """\
 usage: pipetune predict --model DIR --input FILE [--output FILE]

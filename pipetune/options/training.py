@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from typing import Any, Dict, List, Literal, Optional, Union, get_args
 
@@ -38,13 +37,7 @@ from pipetune.options.fields import (
     TextToText,
 )
 from pipetune.options.memory_tables import MemoryTable, with_tables_named
-
-
-def _as_list(value: Any) -> Any:
-    if value is None:
-        return []
-    values = value if isinstance(value, (list, tuple)) else [value]
-    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
+from pipetune.options.reading import SEPARATOR_HELP, FileFormatOptions, OneOrMore, ReadsLabels, as_list
 
 
 def _keeping_table(value: Any, as_text: Any) -> str:
@@ -58,12 +51,6 @@ def _any_case(choices: Any, **synonyms: str) -> BeforeValidator:
     return BeforeValidator(lambda value: spellings.get(value.lower(), value) if isinstance(value, str) else value)
 
 
-def named_character(option: str | None) -> str | None:
-    """A delimiter or a separator, which may be given by its name."""
-    names = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
-    return names.get(option.lower(), option) if option else None
-
-
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_MODEL, DEFAULT_T5 = "sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small"
 MULTILINGUAL_T5 = "bigscience/mt0-small"
@@ -74,8 +61,7 @@ _GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb"
 _Level = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
 _Optimizer = Literal["AdamW", "LAMB", "SGD"]
 _Schedule = Literal["fill_drain", "1f1b", "sequential"]
-OneOrMore = Annotated[List[str], BeforeValidator(_as_list)]
-FilesOrTables = Annotated[List[Annotated[str, WrapValidator(_keeping_table)]], BeforeValidator(_as_list)]
+FilesOrTables = Annotated[List[Annotated[str, WrapValidator(_keeping_table)]], BeforeValidator(as_list)]
 GlueTaskName = Annotated[_GlueTask, _any_case(_GlueTask)]
 LogLevel = Annotated[_Level, _any_case(_Level)]
 LongTexts = Literal["head", "head_tail", "windows"]
@@ -92,8 +78,6 @@ ENCODER_TASKS = ["classification", "ranking", *SPAN_TASKS]
 
 Training = partial(Recipe, needs=["do_training"])
 DataFile = partial(Recipe, input_path=True, resumable=True)  # it may move, because a resume compares the contents
-Reads = partial(Recipe, resumable=True)  # a resume compares the examples that come of it
-ReadsLabels = partial(Reads, tasks=CLASSIFICATION)
 Benchmark = partial(Recipe, tasks=[*ROW_TASKS, "question_answering"], source="glue")
 Folds = partial(Table, source="files", needs=["do_training"])
 RankingFile = partial(DataFile, tasks=["ranking"])
@@ -101,8 +85,6 @@ TargetFile = partial(DataFile, tasks=["text_to_text"])
 Wandb = partial(Output, needs=["enable_wandb"])
 Ipu = partial(Layout, backends=["ipu"])
 MaskedLm = partial(Layout, backends=[], why_unread="there is no masked-language head")
-
-_SEPARATOR_HELP = "What separates several labels in one cell. Unset: detected."
 
 
 class BertConfig(Section):
@@ -123,31 +105,11 @@ class BertConfig(Section):
     position_embedding_type: Literal["absolute"] = Recipe("absolute", "The kind of positions.")
 
 
-class FileFormatOptions(Section):
-    """How to read a table. `predict` and `evaluate` take these too."""
-
-    text_columns: OneOrMore = Reads(list, "One text column, or two for pairs: names, or numbers from 1.", max_length=2)
-    label_column: OneOrMore = Reads(list, "The label column, or one column of 0 to 1 per label.")
-    id_column: Optional[str] = Recipe(None, "The column that names each row in predictions.")
-    header: Optional[bool] = Reads(None, "Whether the first row holds column names. Unset: detected.")
-    delimiter: Optional[str] = Reads(None, "The character between cells, or 'tab'. Unset: detected.")
-    encoding: Optional[str] = Reads(None, "The text encoding, such as cp1251. Unset: detected.")
-    quoting: Optional[bool] = Reads(None, "Whether double quotes enclose cells or are plain text. Unset: detected.")
-    sheet: Optional[str] = Reads(None, "The sheet of a workbook, or the list of a JSON object, that has several.")
-    label_separator: Optional[str] = Table(None, _SEPARATOR_HELP)
-    no_label: Optional[OneOrMore] = ReadsLabels(
-        None, "Cells that mean no label, or [] for none. Unset: a rare sign such as -."
-    )
-    tag_names: OneOrMore = Recipe(
-        list, "For tags that are numbers, the name of each, from 0.", tasks=["token_classification"]
-    )
-
-
 class DataOptions(FileFormatOptions):
-    """The user's files or Hub data set, and how to treat the labels."""
+    """The user's files or Hub data set, how to read them, and how to treat the labels."""
 
     # Narrower than for `predict`, which accepts it for T5 too.
-    label_separator: Optional[str] = ReadsLabels(None, _SEPARATOR_HELP)
+    label_separator: Optional[str] = ReadsLabels(None, SEPARATOR_HELP)
     train_file: FilesOrTables = DataFile(list, "Your training file or files, in place of a GLUE task.")
     validation_file: FilesOrTables = DataFile(
         list, "Validation file or files. Unset: split off the training rows.", needs=["do_validation"]

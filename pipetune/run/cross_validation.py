@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.tables.limits import MAX_LINE_CHARACTERS
+from pipetune.data_utils.readers.limits import MAX_LINE_CHARACTERS
 from pipetune.options.loading import replaced
 from pipetune.options.roles import names_where
 from pipetune.options.training import Options

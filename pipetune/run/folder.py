@@ -17,8 +17,8 @@ from typing import Any, Iterator, Mapping
 import filelock
 import yaml
 
-from pipetune.data_utils.formats.in_memory import with_tables_saved
 from pipetune.options.training import Options
+from pipetune.run.table_copies import with_tables_saved
 from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.errors import UserError, is_disk_full
 from pipetune.utilities.model_source import VALIDATION_TEXTS

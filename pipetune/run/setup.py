@@ -18,7 +18,7 @@ from pipetune.backends.plan import Plan, Workload
 from pipetune.backends.registry import BACKENDS, select_backend
 from pipetune.data_utils.batching.batches import Collator, TrainingFeed
 from pipetune.data_utils.batching.order import Order, PhaseOrder
-from pipetune.data_utils.splits.history import History
+from pipetune.data_utils.history import History
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
 from pipetune.keras_extensions.schedules import LearningRates
@@ -34,7 +34,7 @@ from pipetune.options.no_effect import effective_values, no_effect_notes
 from pipetune.options.roles import names_test_input
 from pipetune.options.training import ENCODER_TASKS, Options
 from pipetune.run.folder import RunFolder
-from pipetune.run.split_files import read_history
+from pipetune.run.split_files import read_history, read_specs
 from pipetune.tasks.registry import TASKS, with_recognised_task
 from pipetune.tasks.task import DataAccess, Evaluator, Task
 from pipetune.utilities import wording
@@ -253,6 +253,8 @@ def set_up(
     if resumed:
         pretrained.tokenizer, pretrained.resumed_config = resumed
     history = read_history(given, resumed_version)
+    if resumed_version is not None:
+        history = replace(history, read_specs=read_specs(given, pretrained.resumed_config))
     task = kind.training(given, pretrained, _data_access(given, backend), history, **extras)
     metric = given.validation.metric
     if metric and metric not in task.metric_names:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import zipfile
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.history import History, SplitRecord
-from pipetune.data_utils.splits.row_keys import NO_KEYS
+from pipetune.data_utils.history import History, SplitRecord
+from pipetune.data_utils.readers.spec import ReadSpec
+from pipetune.data_utils.row_keys import NO_KEYS
+from pipetune.data_utils.sniffing.reading import Reading, specs_in
 from pipetune.options.training import Options
 from pipetune.run.folder import RunFolder
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.writing import FORMAT_VERSION, whole_file, write_rows
+from pipetune.utilities.model_source import SETTINGS_KEY
+from pipetune.utilities.writing import FORMAT_VERSION, whole_file, write_json, write_rows
 
 # It stands beside the model, and not in it, since it tells which texts it was trained on.
 SPLITS = "splits.npz"
+READING = "reading.json"  # the `ReadSpec` of each file, with its reasons
 
 _MOST_TEXTS = 500
 _LEVELS_BELOW_A_RUN = 3  # as in RUN/checkpoints/update-N/model.safetensors
@@ -54,6 +59,22 @@ def is_of_unknown_rows(options: Options) -> bool:
     """Returns whether the starting model is from a run that kept no record of the rows that it learnt."""
     run = starting_run(options)
     return run is not None and not (run / SPLITS).is_file()
+
+
+def write_reading(folder: Path, reading: Reading | None) -> None:
+    if reading and any(spec.file for spec in reading.specs):
+        write_json(folder / READING, reading.as_records())
+
+
+def read_specs(options: Options, checkpoint_config: Mapping[str, Any]) -> list[ReadSpec]:
+    """Returns how a resumed run has read its files. One of format 1 noted only their columns, in its checkpoints."""
+    path = Path(os.path.expanduser(str(options.resume)), READING)
+    if not path.is_file():
+        return specs_in((checkpoint_config.get(SETTINGS_KEY) or {}).get("reading", []), "the checkpoint's config")
+    try:
+        return specs_in(json.loads(path.read_bytes()), str(path))
+    except (OSError, json.JSONDecodeError, UnicodeError) as error:
+        raise UserError(f"{path} cannot be read ({error}). Restore it, or delete it.") from None
 
 
 def read_history(options: Options, resumed_version: int | None) -> History:

@@ -10,7 +10,6 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.formats.in_memory import with_copies_named
 from pipetune.options.config_files import anchor_paths, parse_yaml
 from pipetune.options.loading import validate
 from pipetune.options.migrations import migrated_config
@@ -20,6 +19,7 @@ from pipetune.options.training import Options
 from pipetune.run.folder import RunFolder
 from pipetune.run.model_names import common_names
 from pipetune.run.significance import Part, Score, row_weight
+from pipetune.run.table_copies import with_copies_named
 from pipetune.tasks.intervals import score_range
 from pipetune.utilities import nested
 from pipetune.utilities.errors import UserError

@@ -12,7 +12,6 @@ import zlib
 from typing import Any, Iterator, Mapping, Sequence
 
 from pipetune.backends.engine import WEIGHTS, Engine
-from pipetune.data_utils.read_columns import with_read_columns
 from pipetune.keras_extensions.callbacks.stock import Logged, check_callbacks
 from pipetune.model.weights import InitialWeights, checksum_of
 from pipetune.options.loading import as_options
@@ -26,6 +25,7 @@ from pipetune.run.folder import RunFolder, open_run_folder
 from pipetune.run.setup import Setup, host_engine, set_up
 from pipetune.run.signals import stop_requests
 from pipetune.run.state import TrainerState
+from pipetune.run.table_copies import with_read_columns
 from pipetune.run.trainer import Trainer
 from pipetune.run.verdict import log_results
 from pipetune.tasks.task import LOWER_IS_BETTER, Evaluator
@@ -144,6 +144,7 @@ def _write_beginning(setup: Setup, folder: RunFolder, *, is_resumed: bool) -> No
     if not is_resumed:
         folder.write_config(config)
     split_files.write_splits(folder.path, setup.history, setup.task.split_record)
+    split_files.write_reading(folder.path, setup.task.reading)
     if "validation" in setup.task.splits:
         split_files.write_validation_texts(folder.path, setup.task.input_texts("validation"))
     if is_resumed:

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any, Iterable, Sequence, TextIO
 
+from pipetune.data_utils.readers.cells import name_key
+from pipetune.data_utils.readers.limits import MAX_LINE_CHARACTERS
 from pipetune.data_utils.spans.questions import read_questions
-from pipetune.data_utils.tables.limits import MAX_LINE_CHARACTERS
-from pipetune.data_utils.tables.table import name_key
 from pipetune.options.inference import PredictOptions
 from pipetune.tasks.truncation import TRUNCATED
 from pipetune.utilities import terminal

@@ -13,9 +13,9 @@ from typing import Any, ContextManager, Iterable, Sequence, Union
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.forks import claim_framework
-from pipetune.data_utils.splits.dataset import Split
-from pipetune.data_utils.tables.limits import MAX_CELL_CHARACTERS
-from pipetune.data_utils.tables.table import normalize_cell
+from pipetune.data_utils.readers.cells import normalize_cell
+from pipetune.data_utils.readers.limits import MAX_CELL_CHARACTERS
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.options.inference import LoadOptions
 from pipetune.options.loading import validate
 from pipetune.serving.model import Model

@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.data_utils.tokens.language import foreign_language
 from pipetune.model.families import EncoderConfig

@@ -7,7 +7,7 @@ from typing import Any, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.row_keys import RowKeys, group_numbers
+from pipetune.data_utils.row_keys import RowKeys, group_numbers
 
 
 class Ratio(NamedTuple):

@@ -25,9 +25,9 @@ from pipetune.backends.engine import Engine, InferenceEngine, LossFunction
 from pipetune.backends.plan import Workload
 from pipetune.data_utils.batching.batches import Collator, prediction_batches
 from pipetune.data_utils.batching.order import Sampler
-from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.splits.dataset import Split
-from pipetune.data_utils.splits.history import SplitRecord
+from pipetune.data_utils.history import SplitRecord
+from pipetune.data_utils.schemas.rows import Split
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.model.ops import Array, Ops
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights, Tensors
@@ -79,7 +79,7 @@ class Task(Protocol):
     token_lengths: np.ndarray  # of the training examples, before any are cut
     resolved_options: dict[str, Any]  # what the task chose for options that were left unset, by dotted name
     changed_by_export: Collection[str] = ()  # tensors that a checkpoint must also keep as they are
-    reading: Reading | None = None  # the columns that were chosen, if the examples are the rows of a table
+    reading: Reading | None = None  # how each of its files was read
     folds: np.ndarray | None = None  # `Dataset.folds`, if the task can be cross-validated
     split_record: SplitRecord = SplitRecord()
     why_last_weights: str = ""  # the reason, if the validation rows should not choose the weights to export

@@ -1,60 +1,51 @@
-"""Bytes as text. The encoding is a library's guess, which is shown, and which the user can override."""
+"""Which encoding some bytes have, by one call of chardet."""
 
 from __future__ import annotations
 
 import codecs
-import io
-import logging
+import re
 import sys
-from functools import partial
-from typing import IO
 
-from pipetune.utilities.wording import quoted
+from pipetune.utilities.errors import UserError
 
-log = logging.getLogger(__name__)
+EXAMINED_BYTES = 2**21
 
-_BLOCK_BYTES = 2**16
 # What editors and spreadsheets write. Among all encodings, the guess often falls on one that nobody uses.
 _USUAL = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5hkscs", "euc-jp"]
 _USUAL += ["koi8-r", "mac-roman", *(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949))]
+_WORD_OF_ANOTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{4}|(?:[\x81-\x9f][\x40-\xff]){4}")
 
 
-def _sample(stream: IO[bytes]) -> bytes:
-    """The part of a file that tells its encoding."""
-    blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
-    sample = next(blocks, b"")
-    if sample.isascii():  # which tells nothing, as the first accent may come late
-        sample = next((block for block in blocks if not block.isascii()), sample)
-    sample += next(blocks, b"")
-    if b"\0" in sample:  # UTF-16, which cannot be cut into lines
-        return sample
-    if stream.read(1):
-        sample = sample.rstrip(bytes(range(128, 256))) or sample  # its last character may be cut
-    # The guess goes by language, so a line of Russian among many of English would not count.
-    lines = sample.splitlines(keepends=True)
-    kept = 4 * sum(not line.isascii() for line in lines)
-    return b"".join(line for position, line in enumerate(lines) if position < kept or not line.isascii())
+def _is_mostly_utf8(content: bytes) -> bool:
+    """A code page decodes any bytes, so one damaged character of UTF-8 would turn all the others into nonsense."""
+    text = content.decode("utf-8", "replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return 2 * text.count("\ufffd") <= beyond_ascii
 
 
-def guess_encoding(stream: IO[bytes], name: str = "", fix: str = "") -> str:
-    """With the file's `name`, a guess that is not Unicode gets a warning."""
-    sample = _sample(stream)
-    if sys.version_info >= (3, 10):
-        import chardet
+def guess_encoding(content: bytes) -> tuple[str, bool]:
+    """Returns the likeliest encoding, and whether it can be relied on."""
+    if sys.version_info < (3, 10):  # chardet does not run beside the Poplar SDK
+        return "utf-8", True
+    import chardet
 
-        guess = chardet.detect(sample, include_encodings=_USUAL, compat_names=False)["encoding"]
-    else:  # chardet 7 does not run beside the Poplar SDK, and chardet 5 takes some UTF-8 for a code page
-        import charset_normalizer
-
-        best = charset_normalizer.from_bytes(sample, cp_isolation=_USUAL).best()
-        guess = "utf-8-sig" if sample.startswith(codecs.BOM_UTF8) else best and best.encoding
-    encoding = codecs.lookup(guess or "utf-8").name.replace("ascii", "utf-8")
-    if name and not encoding.startswith("utf"):
-        word = next((word for word in sample.decode(encoding, "replace").split() if not word.isascii()), "")
-        log.warning("%s is not UTF-8; read as %s, which gives %s. Is that wrong? %s", name, encoding, quoted(word), fix)
-    return encoding
+    guess = chardet.detect(content, max_bytes=EXAMINED_BYTES, include_encodings=_USUAL, compat_names=False)
+    encoding = codecs.lookup(guess["encoding"] or "utf-8").name.replace("ascii", "utf-8")
+    if encoding.startswith("utf"):
+        return encoding, True
+    # chardet goes by the language of most of the text, so English outweighs a few lines of Russian.
+    overlooks_a_script = guess["language"] == "en" and _WORD_OF_ANOTHER_SCRIPT.search(content)
+    is_confident = guess["confidence"] > chardet.MINIMUM_THRESHOLD
+    return encoding, is_confident and not overlooks_a_script and not _is_mostly_utf8(content)
 
 
-def decode_text(raw: bytes, name: str) -> str:
-    """The text of a small file, without its byte-order mark."""
-    return raw.decode(guess_encoding(io.BytesIO(raw), name, "Save the file as UTF-8."), "replace").lstrip("\ufeff")
+def decode_text(content: bytes, name: str) -> str:
+    """Returns the text of a small file that no option gives an encoding for, without its byte-order mark."""
+    encoding, is_sure = guess_encoding(content)
+    problem = UserError(f"{name} is not UTF-8, and its encoding is unclear. Save it as UTF-8.")
+    if not is_sure:
+        raise problem
+    try:
+        return content.decode(encoding).lstrip("\ufeff")
+    except UnicodeError:
+        raise problem from None

@@ -13,10 +13,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.data_utils.splits.streaming import stream_split
-from pipetune.options.training import FileFormatOptions, Options
+from pipetune.options.reading import FileFormatOptions
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 
 HEADER = ["id", "text", "label"]

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import pipetune
-from pipetune.data_utils.glue import TASKS, load_glue
+from pipetune.data_utils.splits.glue import TASKS, load_glue
 from tests import kit
 from tests.local_hub import LocalHub
 

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 import pipetune
-from pipetune.data_utils.formats.in_memory import with_tables_saved
-from pipetune.data_utils.read_columns import with_read_columns
 from pipetune.data_utils.spans.documents import read_documents
 from pipetune.data_utils.spans.questions import read_questions
 from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
+from pipetune.run.table_copies import with_read_columns, with_tables_saved
 from tests import kit
 
 ROWS = kit.made_up_rows(12, 1)

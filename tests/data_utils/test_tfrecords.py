@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from pipetune.data_utils.tables.tf_examples import checksum
+from pipetune.data_utils.readers.tf_examples import checksum
 from tests.data_utils.file_samples import TICKETS_CSV, labels_of, load, refusal, save
 
 

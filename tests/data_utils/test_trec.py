@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
+from pipetune.data_utils.ranking_texts import read_texts
 
 import pipetune
-from pipetune.data_utils import trec
-from pipetune.data_utils.ranking_texts import read_texts
+from pipetune.data_utils.schemas import ranking as trec
 from pipetune.run.setup import set_up
 from pipetune.utilities.errors import UserError
 from tests import kit

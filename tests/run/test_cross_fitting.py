@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.run.cross_fitting import CrossFitter
 from pipetune.tasks.classification.scorer import ClassificationScorer
 from pipetune.tasks.scorer import ScoredRows

@@ -16,7 +16,7 @@ import pytest
 
 import pipetune
 from pipetune.backends.cpu.serving.engine import KernelEngine
-from pipetune.data_utils.tables.limits import MAX_CELL_CHARACTERS
+from pipetune.data_utils.readers.limits import MAX_CELL_CHARACTERS
 from pipetune.utilities import terminal
 from tests import kit
 from tests.serving.test_predict import CLASSIFIER, RELEASE, T5

@@ -9,6 +9,8 @@ from itertools import chain, islice, takewhile
 from statistics import mode
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
+from pipetune.data_utils.readers.sources import read_lines, unpacked_name
+from pipetune.data_utils.readers.table import ColumnProfile, Origin
 from pipetune.data_utils.spans.tags import OUTSIDE, are_entity_tags, is_entity_tag
 from pipetune.data_utils.spans.word_columns import (
     DOCUMENT_MARKER,
@@ -22,9 +24,7 @@ from pipetune.data_utils.spans.word_columns import (
     column_roles,
     named,
 )
-from pipetune.data_utils.tables.sources import read_lines, unpacked_name
-from pipetune.data_utils.tables.table import ColumnProfile, Origin
-from pipetune.options.training import FileFormatOptions, named_character
+from pipetune.options.reading import FileFormatOptions, named_character
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed, quoted
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Iterator, Sequence
 
+from pipetune.data_utils.readers.cells import as_number, cell_text
 from pipetune.data_utils.spans.offsets import cuts_a_word, find_again, trimmed
 from pipetune.data_utils.spans.records import Record, read_records, structured
 from pipetune.data_utils.spans.tags import Span
 from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.tables.table import as_number, cell_text
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, quoted
 

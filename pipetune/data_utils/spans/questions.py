@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Iterable, Iterator, Sequence
 
+from pipetune.data_utils.readers.cells import as_number, cell_text
 from pipetune.data_utils.spans.offsets import cuts_a_word, find_again, occurrences
 from pipetune.data_utils.spans.records import Record, read_records, structured
 from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.tables.table import as_number, cell_text
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 from pipetune.utilities.errors import UserError
 
 _QUESTIONS = "question", "questiontext", "query"

@@ -8,8 +8,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, Sequence
 
-from pipetune.data_utils.labels.lists import as_vector
-from pipetune.data_utils.labels.usual_names import LABEL_TIERS
+from pipetune.data_utils.readers.cells import cell_text, name_key
+from pipetune.data_utils.readers.lists import as_vector
+from pipetune.data_utils.schemas.usual_names import LABEL_TIERS
 from pipetune.data_utils.spans import conll
 from pipetune.data_utils.spans.documents import MARKS, document_of
 from pipetune.data_utils.spans.offsets import occurrences
@@ -17,8 +18,8 @@ from pipetune.data_utils.spans.questions import flattened, is_header, question_o
 from pipetune.data_utils.spans.records import Record, read_records, structured
 from pipetune.data_utils.spans.tags import OUTSIDE, are_entity_tags
 from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.tables.table import cell_text, name_key
-from pipetune.options.training import FileFormatOptions, Options
+from pipetune.options.reading import FileFormatOptions
+from pipetune.options.training import Options
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
 

@@ -11,17 +11,18 @@ from itertools import chain, groupby, islice
 from typing import Any, Collection, Dict, Generator, Iterator, NamedTuple, Sequence, Tuple
 
 from pipetune.data_utils.formats import in_memory, json_documents, labelling_tools, text_lines
-from pipetune.data_utils.formats.opening import is_json, open_table, source_format
-from pipetune.data_utils.labels.lists import without_types
+from pipetune.data_utils.readers.cells import cell_text, find_name, name_key, word_count
+from pipetune.data_utils.readers.lists import without_types
+from pipetune.data_utils.readers.sources import encoding_of, unpacked_name
+from pipetune.data_utils.readers.table import Origin, Table
+from pipetune.data_utils.sniffing.formats import is_json, open_table, source_format
 from pipetune.data_utils.spans import conll, word_rows
 from pipetune.data_utils.spans.tags import are_entity_tags, is_entity_tag
 from pipetune.data_utils.spans.tally import Tally
 from pipetune.data_utils.spans.word_columns import Sentence
 from pipetune.data_utils.tables.json_records import json_values
-from pipetune.data_utils.tables.sources import encoding_of, unpacked_name
-from pipetune.data_utils.tables.table import Origin, Table, cell_text, find_name, name_key, word_count
 from pipetune.options.memory_tables import MemoryTable
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
 

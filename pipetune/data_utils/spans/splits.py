@@ -8,12 +8,12 @@ from typing import Callable, Generic, Iterator, Sequence, TypeVar
 
 import numpy as np
 
+from pipetune.data_utils.history import NO_HISTORY, History, SplitRecord
+from pipetune.data_utils.row_keys import RowKeys, group_numbers, hashed
 from pipetune.data_utils.spans.documents import Document
 from pipetune.data_utils.spans.questions import Question
-from pipetune.data_utils.splits.history import NO_HISTORY, History, SplitRecord
+from pipetune.data_utils.splits.files import dataset_name, files_by_split, tests_last
 from pipetune.data_utils.splits.holdout import new_rows, split_seed, validation_rows, whole_groups
-from pipetune.data_utils.splits.loading import dataset_name, files_by_split, tests_last
-from pipetune.data_utils.splits.row_keys import RowKeys, group_numbers, hashed
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted

@@ -6,9 +6,9 @@ import re
 from operator import eq
 from typing import List, Optional, Sequence, Tuple
 
+from pipetune.data_utils.readers.cells import find_name, name_key, word_count
 from pipetune.data_utils.spans.tags import are_entity_tags, tag_every_word, type_of
-from pipetune.data_utils.tables.table import find_name, name_key, word_count
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted
 

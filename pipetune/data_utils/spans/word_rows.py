@@ -7,6 +7,8 @@ import re
 from itertools import chain, islice
 from typing import Any, Iterator, Sequence
 
+from pipetune.data_utils.readers.cells import cell_text, name_key
+from pipetune.data_utils.readers.table import ColumnProfile, Origin
 from pipetune.data_utils.spans.tags import OUTSIDE, are_entity_tags
 from pipetune.data_utils.spans.word_columns import (
     DOCUMENT_MARKER,
@@ -19,8 +21,7 @@ from pipetune.data_utils.spans.word_columns import (
     has_runs,
     named,
 )
-from pipetune.data_utils.tables.table import ColumnProfile, Origin, cell_text, name_key
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Hashable, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.row_keys import all_keys
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.splits.holdout import split_seed, strata_of
-from pipetune.data_utils.splits.row_keys import all_keys
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed

@@ -7,9 +7,9 @@ from typing import Callable
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
-from pipetune.data_utils.splits.history import NO_HISTORY, History
-from pipetune.data_utils.splits.row_keys import RowKeys, all_keys, hashed
+from pipetune.data_utils.history import NO_HISTORY, History
+from pipetune.data_utils.row_keys import RowKeys, all_keys, hashed
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted

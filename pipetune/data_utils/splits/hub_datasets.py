@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 from typing import Collection
 
-from pipetune.data_utils.tables.sources import unpacked_name
+from pipetune.data_utils.readers.sources import unpacked_name
 from pipetune.utilities import hub
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import counted, listed, quoted

@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
-from pipetune.data_utils.labels.columns import find_columns, matching_columns, unique_title
-from pipetune.data_utils.splits.dataset import Split
-from pipetune.data_utils.tables.table import Table
+from pipetune.data_utils.readers.table import Table
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted
 
@@ -33,21 +32,21 @@ class KeptColumns:
         self._absences: dict[str, str] = {}  # what to say of the first table that lacks each
 
     def find(self, table: Table) -> dict[str, int]:
-        """title -> position, for those that this table has"""
-        if len(self._names) == 1 and not self._titles and not matching_columns(table, self._names[0]):
+        """Returns the position of each that this table has, by its title."""
+        if len(self._names) == 1 and not self._titles and not table.find(self._names[0]):
             self._names = self._names[0].split(",")
         found = {}
         for name in self._names:
             # A number follows its column's name into other tables.
             wanted = self._titles.get(name, name)
             try:
-                [column] = find_columns(table, [wanted], _FLAG, required=True)
+                [column] = table.find_all([wanted], _FLAG)
             except UserError as error:
-                if matching_columns(table, wanted):  # several
+                if table.find(wanted):  # several
                     raise
                 self._absences.setdefault(name, str(error))
                 continue
-            title = self._titles.setdefault(name, unique_title(table, column))
+            title = self._titles.setdefault(name, table.title(column))
             _check_title(table, title)
             found[title] = column
         return found

@@ -1,137 +1,106 @@
-"""The splits of a run, read from the files that its options name."""
+"""The splits of a classifier's run, read from the files that its options name."""
 
 from __future__ import annotations
 
 import logging
-import re
 from collections import Counter
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
-from typing import Iterable, TypeVar
+from typing import Iterable, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.formats.opening import splits_in
-from pipetune.data_utils.labels.columns import ColumnSpec
-from pipetune.data_utils.labels.marks import are_placeholders
-from pipetune.data_utils.labels.odd_rows import warn_of_odd_rows
-from pipetune.data_utils.labels.spaces import (
-    choose_labels,
-    columns_named_after,
-    has_number_for_each_label,
-    model_label_format,
-    names_in,
-    warn_of_unseen_classes,
-)
-from pipetune.data_utils.labels.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
-from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Rows, Split
+from pipetune.data_utils.history import NO_HISTORY, History
+from pipetune.data_utils.readers.cells import name_key
+from pipetune.data_utils.readers.spec import ReadSpec
+from pipetune.data_utils.schemas.rows import LabelSpace, Rows, Split
+from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
+from pipetune.data_utils.schemas.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
+from pipetune.data_utils.schemas.tfrecords import read_meta_data
+from pipetune.data_utils.sniffing import label_spaces
+from pipetune.data_utils.sniffing.marks import are_placeholders
+from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.dataset import Dataset
+from pipetune.data_utils.splits.files import dataset_name, files_by_split, tests_last
 from pipetune.data_utils.splits.folds import hold_out_fold
-from pipetune.data_utils.splits.history import NO_HISTORY, History
 from pipetune.data_utils.splits.holdout import hold_out
-from pipetune.data_utils.splits.hub_datasets import download_splits
-from pipetune.data_utils.splits.streaming import SplitReader
-from pipetune.data_utils.tables.sources import unpacked_name
-from pipetune.data_utils.tfrecords import read_meta_data
+from pipetune.data_utils.splits.kept_columns import KeptColumns
+from pipetune.data_utils.splits.streaming import read_rows
 from pipetune.options.training import Options
-from pipetune.utilities import hub
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
 
 log = logging.getLogger(__name__)
 
-_SPLIT_STEM = re.compile(r"(train(ing)?|valid(ation)?|val|dev|eval|test|data)([-_.]?\d.*)?", re.IGNORECASE)
-_Rows = TypeVar("_Rows")
 
-
-def files_by_split(options: Options) -> tuple[dict[str, list[str]], str | None]:
-    """The files, and the Hub set's name with its commit. Files that are named outrank those of a Hub set.
-
-    Training comes first, since the first file decides the columns.
-    """
-    data, hub_name = options.data, None
-    named = {"train": data.train_file, "validation": data.validation_file, "test": data.test_file}
-    if options.do_test is False:
-        del named["test"]
-    if not options.do_validation:
-        del named["validation"]
-    files = {split: paths for split, paths in named.items() if paths}
-    if len(data.train_file) == 1:
-        inside = [split for split in splits_in(data.train_file[0], data) if split in named]
-        files = {**dict.fromkeys(inside, data.train_file), **files}
-    if data.hub_dataset:
-        downloaded, hub_name = download_splits(data.hub_dataset, named.keys() - files.keys())
-        files.update(downloaded)
-    if options.do_training and "train" not in files:
-        lack = f"{data.hub_dataset} has no training split" if data.hub_dataset else "There is no training file"
-        raise UserError(f"{lack}. Pass --data.train-file, or --do-training false to only score a model.")
-    if options.do_test and "test" not in files:
-        raise UserError("--do-test needs rows to predict. Pass --data.test-file, or leave --do-test out.")
-    if not files:
-        raise UserError("There is nothing to read. Pass --data.train-file, or leave validation or testing on.")
-    return {split: files[split] for kind in named for split in files if split.partition("_")[0] == kind}, hub_name
-
-
-def dataset_name(options: Options, first_path: str) -> str:
-    if options.data.hub_dataset:
-        name = hub.split_name(options.data.hub_dataset)[0].rpartition("/")[2]
-    else:
-        name = unpacked_name(first_path).stem
-        if _SPLIT_STEM.fullmatch(name):
-            name = Path(first_path).absolute().parent.name
-    return re.sub(r"[^A-Za-z0-9_]+", "-", name)[:32].strip("-") or "data"
-
-
-def tests_last(held_out: dict[str, _Rows]) -> dict[str, _Rows]:
-    return {split: held_out[split] for split in sorted(held_out, key=lambda split: split.startswith("test"))}
+def _read_splits(
+    options: Options, files: dict[str, list[str]], reading: Reading, kept: KeptColumns, begun: LabelSpace | None
+) -> tuple[list[Rows], dict[str, Rows]]:
+    """Returns the rows of each phase, and those of the other splits."""
+    data = options.data
+    training = Request(CLASSIFICATION, "required", "train", None, data.group_column)
+    rows: dict[str, Rows] = {}
+    for split, paths in files.items():
+        kind = split.partition("_")[0]
+        class_names = set().union(*map(label_spaces.names_in, rows.values()))
+        request = replace(
+            training, split=kind, class_names=class_names, labels="optional" if kind == "test" else "required"
+        )
+        # The first release stored no label columns, but it named a model's outputs after them.
+        request = replace(request, output_names=label_spaces.columns_named_after(begun))
+        own = {"text_columns": data.test_text_columns} if kind == "test" and data.test_text_columns else {}
+        rows[split] = read_rows(paths, reading, request, kept, **own)
+    phases = [rows.pop("train")] if "train" in rows else []
+    if phases:
+        phases += [read_rows(phase.train_file, reading, training, kept) for phase in options.later_phases]
+    id_keys = {name_key(spec.id_column) for spec in reading.specs if spec.id_column}
+    if data.id_column and name_key(data.id_column) not in id_keys and not (id_keys and data.id_column.isdigit()):
+        raise UserError(f"--data.id-column: no file has a column {quoted(data.id_column)}. Check the name.")
+    return phases, rows
 
 
 def _label_cells(labelled: Iterable[Rows]) -> Counter[str]:
-    """How often each filled cell occurs."""
+    """Counts how often each filled cell occurs."""
     return Counter(filter(None, chain.from_iterable(chain.from_iterable(rows.labels for rows in labelled))))
 
 
-def _column_spec(options: Options, split: str, earlier: Iterable[Rows] = ()) -> ColumnSpec:
-    data, kind = options.data, split.partition("_")[0]
-    class_names = set().union(*map(names_in, earlier))
-    spec = ColumnSpec("required", data.text_columns, data.label_column, split=kind, class_names=class_names)
-    spec = replace(spec, given_group=data.group_column)
-    if kind != "test":
-        return spec
-    spec = replace(spec, labels="optional", text_flag="--data.test-text-columns")
-    return replace(spec, given_texts=data.test_text_columns, overrides_texts=True) if data.test_text_columns else spec
-
-
-def _has_real_labels(test: Rows, labelled: list[Rows], options: Options) -> bool:
+def _is_scored(test: Rows, labelled: list[Rows], spec: ReadSpec, begun: LabelSpace | None) -> bool:
     """Test files often fill the label column with one placeholder: -1, `?` or `NONE`, or 0 in TFRecords."""
     cells = set(_label_cells([test]))
     if test.tokens is not None:
         is_placeholder = cells <= {"0"}
     else:
-        is_placeholder = are_placeholders(cells, _label_cells(labelled), detects_marks=options.data.no_label is None)
+        is_placeholder = are_placeholders(cells, _label_cells(labelled), detects_marks=not spec.is_given("no_label"))
     if is_placeholder and cells:
         log.info("%s: every label is %s, so the rows are predicted but not scored.", test.source, listed(sorted(cells)))
+    if begun and not is_placeholder:  # a head that is half trained cannot take on a test file's other labels
+        try:
+            TargetEncoder(begun, label_spaces.model_label_format(begun, test, spec)).encode(test)
+        except UserError as error:
+            log.warning("%s is predicted but not scored, as a resumed run keeps its labels. %s", test.source, error)
+            return False
     return not is_placeholder
 
 
-def _has_only(labels: LabelSpace, test: Rows, options: Options) -> bool:
-    """A head that is half trained cannot take on a test file's other labels."""
-    label_format = model_label_format(labels, test, options.data.label_separator, options.data.no_label)
-    try:
-        TargetEncoder(labels, label_format).encode(test)
-    except UserError as error:
-        log.warning("%s is predicted but not scored, as a resumed run keeps its labels. %s", test.source, error)
-        return False
-    return True
+def _encoders(
+    labelled: list[Rows], first_path: str, reading: Reading, options: Options, known: LabelSpace | None
+) -> list[TargetEncoder]:
+    """Returns an encoder for each split, all of one label space.
 
-
-def _naming_their_labels(labelled: list[Rows]) -> list[Rows]:
-    """Returns the files that name each row's labels, if the first has a number for each label instead."""
-    first, *others = labelled
-    if not has_number_for_each_label(first):
-        return []
-    return [rows for rows in others if not has_number_for_each_label(rows)]
+    If the first split has a number for each label, another may still name each row's labels.
+    """
+    has_numbers = list(map(label_spaces.has_number_for_each_label, labelled))
+    is_alike = [own or not has_numbers[0] for own in has_numbers]
+    alike = [rows for rows, is_like_first in zip(labelled, is_alike) if is_like_first]
+    meta = read_meta_data(first_path) if labelled[0].tokens is not None else None
+    encoder, spec = label_spaces.choose_labels(alike, reading.label_spec(), options, known, meta)
+    reading.note_labels(spec)
+    space = encoder.labels
+    for_names = spec.model_copy(update={"label_form": None, "label_separator": options.data.label_separator})
+    return [
+        encoder if is_like_first else TargetEncoder(space, label_spaces.model_label_format(space, rows, for_names))
+        for rows, is_like_first in zip(labelled, is_alike)
+    ]
 
 
 def _labelled_split(rows: Rows, encoder: TargetEncoder) -> Split:
@@ -167,87 +136,75 @@ def _check_targets_vary(phases: list[Split]) -> None:
         )
 
 
-def load_dataset(
-    options: Options, known: LabelSpace | None = None, resumed: Reading | None = None, history: History = NO_HISTORY
-) -> Dataset:
-    """The user's own data. `known` is the label space of a fine-tuned model, which is kept if the labels fit it.
+def _present_labels(split: Split, labels: LabelSpace) -> set[int]:
+    if split.targets is None:
+        return set()
+    is_multi_label = labels.problem == "multi_label"
+    return set((np.flatnonzero(split.targets.any(axis=0)) if is_multi_label else np.unique(split.targets)).tolist())
 
-    A `resumed` run reads the columns that it began with, and `known` has its labels.
-    """
-    files, hub_name = files_by_split(options)
-    reader = SplitReader(options.data, trained=resumed, keep_columns=options.keep_columns)
-    begun_labels = known if resumed else None
-    rows: dict[str, Rows] = {}
-    for split, paths in files.items():
-        spec = _column_spec(options, split, rows.values())
-        # The first release stored no label columns, but it named a model's outputs after them.
-        rows[split] = reader.read(paths, replace(spec, preferred_labels=columns_named_after(begun_labels)))
-    phase_rows = [rows.pop("train")] if "train" in rows else []
-    if phase_rows:
-        phase_rows += [reader.read(phase.train_file, _column_spec(options, "train")) for phase in options.later_phases]
-    if options.data.id_column and not reader.found_id_column:
-        raise UserError(f"--data.id-column: no file has a column {quoted(options.data.id_column)}. Check the name.")
 
-    tests = {split: rows.pop(split) for split in list(rows) if split.startswith("test")}
-    labelled = [*phase_rows, *rows.values()]
-    for split_rows in labelled:
-        if not any(map(any, split_rows.labels)):
+def _warn_of_unseen_classes(labels: LabelSpace, phases: Sequence[Split], held_out: Iterable[Split]) -> None:
+    trained = set().union(*(_present_labels(phase, labels) for phase in phases))
+    for split in held_out:
+        unseen = [labels.names[index] for index in sorted(_present_labels(split, labels) - trained)]
+        if unseen:
+            problem = f"{split.source} has labels that no training row has"
+            log.warning("%s, so the model cannot learn them: %s.", problem, listed(unseen, 20))
+
+
+def _with_targets(
+    options: Options, files: dict[str, list[str]], reading: Reading, kept: KeptColumns, known: LabelSpace | None
+) -> tuple[LabelSpace, list[Split], dict[str, Split]]:
+    """Returns the label space, the split of each phase, and the other splits."""
+    begun = known if reading.stored or reading.is_format_1 else None
+    phase_rows, others = _read_splits(options, files, reading, kept, begun)
+    tests = {split: others.pop(split) for split in list(others) if split.startswith("test")}
+    labelled = [*phase_rows, *others.values()]
+    for rows in labelled:
+        if not any(map(any, rows.labels)):
             raise UserError(
-                f"{split_rows.source}: {listed(split_rows.label_columns)} is empty in every row. Fill in the labels, "
-                "or set --data.label-column. Rows without labels belong in --data.test-file."
+                f"{rows.source}: {listed(rows.label_columns)} is empty in every row. Fill in the labels, or set "
+                "--data.label-column. Rows without labels belong in --data.test-file."
             )
-    scored_tests = [split for split, test in tests.items() if _has_real_labels(test, labelled, options)]
-    if begun_labels:
-        scored_tests = [split for split in scored_tests if _has_only(begun_labels, tests[split], options)]
-    labelled += [tests[split] for split in scored_tests]
+    scored = [split for split, test in tests.items() if _is_scored(test, labelled, reading.label_spec(), begun)]
     first_path = next(iter(files.values()))[0]
-    named_apart: list[Rows] = []
-    if labelled:
-        meta = read_meta_data(first_path) if labelled[0].tokens is not None else None
-        named_apart = _naming_their_labels(labelled)
-        alike = [each for each in labelled if not any(each is other for other in named_apart)]
-        encoder = choose_labels(alike, options, known, meta)
-        if encoder.label_format.marks:
-            reader.reading.options["no_label"] = list(encoder.label_format.marks)
-    elif known:
-        encoder = TargetEncoder(known)
-    else:
+    encoders = []
+    if labelled or scored:
+        encoders = _encoders([*labelled, *map(tests.__getitem__, scored)], first_path, reading, options, known)
+    space = encoders[0].labels if encoders else known
+    if space is None:
         raise UserError(
             f"{first_path} has no labels, and the model is not fine-tuned, so there are no classes to predict. "
             "Pass --data.train-file, or a fine-tuned --model."
         )
+    splits = list(map(_labelled_split, labelled, encoders))
+    held_out = dict(zip(others, splits[len(phase_rows) :]))
+    test_encoders = dict(zip(scored, encoders[len(labelled) :]))
+    held_out.update({split: _test_split(test, test_encoders.get(split)) for split, test in tests.items()})
+    return space, splits[: len(phase_rows)], held_out
 
-    def encoder_for(split_rows: Rows) -> TargetEncoder:
-        if not any(split_rows is other for other in named_apart):
-            return encoder
-        data = options.data
-        label_format = model_label_format(encoder.labels, split_rows, data.label_separator, data.no_label)
-        return TargetEncoder(encoder.labels, label_format)
 
-    phases = [_labelled_split(phase, encoder_for(phase)) for phase in phase_rows]
-    if phases and options.do_training and encoder.labels.problem == "regression":
+def load_dataset(
+    options: Options, known: LabelSpace | None = None, history: History = NO_HISTORY, reading: Reading | None = None
+) -> Dataset:
+    """Reads the user's own data.
+
+    `known` is the label space of a fine-tuned model, which is kept if the labels fit it, or that of a resumed run.
+    """
+    files, hub_name = files_by_split(options)
+    reading = reading or Reading.of_run(options, history)
+    kept = KeptColumns(options.keep_columns)
+    space, phases, held_out = _with_targets(options, files, reading, kept, known)
+    if phases and options.do_training and space.problem == "regression":
         _check_targets_vary(phases)
-    held_out = {split: _labelled_split(validation, encoder_for(validation)) for split, validation in rows.items()}
-    for split_rows in (*phase_rows, *rows.values()):
-        warn_of_odd_rows(split_rows, encoder.labels.problem, reader.reading.column_names)
-    for split, test in tests.items():
-        held_out[split] = _test_split(test, encoder_for(test) if split in scored_tests else None)
-    folds = hold_out_fold(options, encoder.labels, phases, held_out)
-    split_off = hold_out(options, encoder.labels, phases, held_out, history)
+    folds = hold_out_fold(options, space, phases, held_out)
+    split_off = hold_out(options, space, phases, held_out, history)
     held_out = tests_last(held_out)
     if not options.fold:
-        reader.kept.check([*held_out.values(), *(phases[:1] if folds is not None else [])])
+        kept.check([*held_out.values(), *(phases[:1] if folds is not None else [])])
     if not options.do_training:
         phases = []
-    warn_of_unseen_classes(encoder.labels, phases, list(held_out.values()))
-    name = dataset_name(options, first_path)
-    return Dataset(
-        name,
-        encoder.labels,
-        phases,
-        held_out,
-        reading=reader.reading,
-        hub_name=hub_name,
-        folds=folds,
-        split_off=split_off,
-    )
+    if phases and space.problem != "regression":
+        _warn_of_unseen_classes(space, phases, held_out.values())
+    name = dataset_name(options, next(iter(files.values()))[0])
+    return Dataset(name, space, phases, held_out, (), reading, split_off, hub_name, folds)

@@ -8,7 +8,7 @@ from typing import Sequence, Tuple
 
 import numpy as np
 
-from pipetune.data_utils.splits.row_keys import hashed
+from pipetune.data_utils.row_keys import hashed
 
 # The token ids and the token types of one segment.
 Segment = Tuple[Sequence[int], Sequence[int]]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple, Sequence
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.options.inference import EvaluateOptions
 from pipetune.serving.model import Model
 from pipetune.utilities.errors import UserError

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.tasks.classification import confidence, metrics
 from pipetune.tasks.classification.outputs import decode_targets
 from pipetune.utilities.analysis import ErrorAnalysis, Table

@@ -7,7 +7,8 @@ from typing import Sequence
 import numpy as np
 
 from pipetune.data_utils.batching.order import BalancedSampler, Sampler, ShuffleSampler
-from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.options.training import Options
 from pipetune.tasks.classification import labels as labelling
 from pipetune.utilities.errors import UserError

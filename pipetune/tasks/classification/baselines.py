@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.classification.labels import class_counts

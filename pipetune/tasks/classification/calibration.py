@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.classification.probe import Head
 

@@ -13,7 +13,7 @@ import numpy as np
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Workload
 from pipetune.data_utils.batching.batches import Collator
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.model import mean_pooling

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipetune.data_utils.batching.batches import MicroBatch, UpdateSeed, encoder_inputs
 from pipetune.data_utils.batching.packing import Row, Shape
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.data_utils.tokens.examples import Examples
 
 

@@ -9,7 +9,7 @@ from typing import Sequence
 import numpy as np
 
 from pipetune.backends.engine import WEIGHTS, Engine
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.weights import InitialWeights
 from pipetune.options.training import HeadStart

@@ -9,9 +9,9 @@ from typing import Any, Iterator
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.formats.opening import expected_rows
-from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.schemas.rows import Split
+from pipetune.data_utils.sniffing.formats import expected_rows
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.kept_columns import with_kept_columns
 from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.data_utils.tokens.examples import Examples
@@ -59,11 +59,9 @@ class ClassificationInference(Inference):
 
     def open(self, options: EvaluateOptions) -> Input:
         labels = None if isinstance(options, PredictOptions) else self._classifier.labels
-        reading = Reading.of_export(self._classifier.pretrained.settings)
+        reading = Reading.of_model(options, self._classifier.pretrained.settings)
         kept = options.keep_columns if isinstance(options, PredictOptions) else []
-        stream = stream_split(
-            options.input, options, trained=reading, text_count=self.text_count, labels=labels, keep_columns=kept
-        )
+        stream = stream_split(options.input, reading, text_count=self.text_count, labels=labels, keep_columns=kept)
         chunks = chain([next(stream)], stream)
         return Input(expected_rows(options.input), partial(self._predictions, chunks), partial(self._scores, chunks))
 

@@ -9,8 +9,9 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.labels.names import NameMatcher
-from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Split
+from pipetune.data_utils.schemas.label_names import NameMatcher
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.options.training import Problem
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.model_source import SETTINGS_KEY

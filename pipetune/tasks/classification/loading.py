@@ -7,17 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipetune.data_utils import glue
-from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.splits.dataset import Dataset, LabelSpace
-from pipetune.data_utils.splits.history import History
+from pipetune.data_utils.history import History
+from pipetune.data_utils.schemas.rows import LabelSpace
+from pipetune.data_utils.splits import glue
+from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.model.pretrained import Pretrained
 from pipetune.options.training import Options
 from pipetune.tasks import checks
 from pipetune.tasks.classification import labels as labelling
 from pipetune.tasks.task import DataAccess
-from pipetune.utilities.model_source import SETTINGS_KEY
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +34,8 @@ def _read(options: Options, access: DataAccess, pretrained: Pretrained, history:
         return Dataset("data", LabelSpace("single_label", ("0", "1")), [], {})
     known = None if model_labels is None or labelling.is_unnamed(model_labels) else model_labels
     begun_labels = labelling.labels_of_model(pretrained.resumed_config)
-    begun_tables = Reading.of_export(pretrained.resumed_config.get(SETTINGS_KEY) or {}).tables
-    resumed = Reading(begun_tables) if pretrained.resumed_config else None
-    dataset = load_dataset(options, begun_labels or known, resumed, history)
-    if resumed or not dataset.phases:  # which keep the F1 that they had
+    dataset = load_dataset(options, begun_labels or known, history)
+    if pretrained.resumed_config or not dataset.phases:  # which keep the F1 that they had
         return dataset
     targets = np.concatenate([phase.targets for phase in dataset.phases])
     return replace(dataset, labels=labelling.with_rare_class(dataset.labels, targets))

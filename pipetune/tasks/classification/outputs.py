@@ -6,7 +6,7 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.truncation import TRUNCATED
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 
 # Half of this times the squared change of the weights is added to the sum of the rows' losses, not to their mean. So
 # more rows are trusted further.

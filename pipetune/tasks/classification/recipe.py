@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pipetune.data_utils.splits.dataset import Dataset, Split
+from pipetune.data_utils.schemas.rows import Split
+from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.options.training import HeadStart, Options
 from pipetune.tasks.classification import calibration

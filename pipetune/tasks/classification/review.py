@@ -7,7 +7,7 @@ from typing import Callable, Dict, Mapping, Sequence, Tuple
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.tasks import checks
 from pipetune.tasks.classification import baselines, calibration, metrics, probe, suspects
 from pipetune.tasks.classification.analysis import SHOWN_CHARACTERS, answers, row_text

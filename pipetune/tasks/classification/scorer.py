@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification import baselines, calibration, metrics
 from pipetune.tasks.classification.labels import f1_class
 from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer

@@ -10,11 +10,11 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils import glue
-from pipetune.data_utils.formats.opening import read_table
-from pipetune.data_utils.labels.names import BINARY_VALUES
-from pipetune.data_utils.splits.dataset import LabelSpace
-from pipetune.data_utils.tables.table import normalize_cell
+from pipetune.data_utils.readers.cells import normalize_cell
+from pipetune.data_utils.schemas.label_names import BINARY_VALUES
+from pipetune.data_utils.schemas.rows import LabelSpace
+from pipetune.data_utils.sniffing.sniff import read_table
+from pipetune.data_utils.splits import glue
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.classification.labels import positive_class
 from pipetune.utilities.errors import UserError

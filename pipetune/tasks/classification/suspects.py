@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.classification.analysis import SHOWN_CHARACTERS, answers, row_text
 from pipetune.tasks.classification.labels import class_counts

@@ -12,8 +12,9 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.backends.plan import written_layout
-from pipetune.data_utils.splits.dataset import Dataset, LabelSpace, Split
-from pipetune.data_utils.splits.history import History
+from pipetune.data_utils.history import History
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.kept_columns import with_kept_columns
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.encoder import classifier_blocks

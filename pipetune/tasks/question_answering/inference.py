@@ -8,8 +8,8 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence, TextIO
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.data_utils.spans.questions import Question, read_questions
-from pipetune.data_utils.splits.dataset import Split
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights

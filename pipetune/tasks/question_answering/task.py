@@ -11,10 +11,10 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.batching.order import ShuffleSampler
+from pipetune.data_utils.history import History
 from pipetune.data_utils.spans.questions import Question
 from pipetune.data_utils.spans.splits import cluster_keys
 from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.splits.history import History
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.training import Options

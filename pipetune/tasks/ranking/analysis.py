@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping
 
-from pipetune.data_utils.trec import Candidates, Qrels, Scores
+from pipetune.data_utils.schemas.ranking import Candidates, Qrels, Scores
 from pipetune.tasks.ranking import metrics
 from pipetune.utilities.analysis import ErrorAnalysis, Table
 from pipetune.utilities.wording import shortened

@@ -10,18 +10,17 @@ from typing import Any, Iterable, Iterator, Mapping, TextIO
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils import trec
-from pipetune.data_utils.formats.opening import expected_rows, source_format
-from pipetune.data_utils.ranking_texts import read_texts
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.schemas import ranking as trec
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.sniffing.formats import expected_rows, is_trec_run
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.kept_columns import with_kept_columns
+from pipetune.data_utils.splits.ranking import read_candidates, read_qrels, read_texts
 from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
-from pipetune.options.fields import flag
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
-from pipetune.options.training import FileFormatOptions
-from pipetune.tasks.ranking import metrics
+from pipetune.tasks.ranking import metrics, runs
 from pipetune.tasks.ranking.ranker import PACRR, VANILLA, Ranker, encode, warn_of_empty_texts
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
 from pipetune.tasks.truncation import TRUNCATED, stream_dropping_if_unused
@@ -89,15 +88,16 @@ class RankingInference(Inference):
                 "Re-ranking needs one first-stage run as --input, and its texts as --datafiles"
                 + (", and scoring it needs --qrels." if evaluates else ".")
             )
-        for_tables = sorted(options.model_fields_set & {*FileFormatOptions.model_fields, "keep_columns"})
-        if for_tables:
-            raise UserError(f"{flag(for_tables[0])} is for a table of pairs, and not for a TREC run. Leave it out.")
+        if "keep_columns" in options.model_fields_set:
+            raise UserError("--keep-columns is for a table of pairs, and not for a TREC run. Leave it out.")
         ranker = self._ranker
-        candidates = trec.read_candidates(options.input[0])
-        qrels = trec.read_qrels(str(options.qrels)) if evaluates else {}
+        reading = Reading.of_model(options, ranker.pretrained.settings)
+        candidates = read_candidates(options.input[0], reading)
+        qrels = read_qrels(str(options.qrels), reading) if evaluates else {}
         if evaluates and not any(query in qrels for query, _ in candidates.pairs):
             raise UserError(f"{options.qrels} judges no query of {options.input[0]}. Check that both use the same ids.")
-        queries, documents = (encode(ranker.pretrained, texts) for texts in read_texts(options.datafiles, [candidates]))
+        both = read_texts(options.datafiles, [candidates], reading)
+        queries, documents = (encode(ranker.pretrained, texts) for texts in both)
         warn_of_empty_texts(queries, documents)
 
         def rerank(engine: InferenceEngine, on_progress: OnProgress) -> tuple[trec.Scores, set[tuple[str, str]]]:
@@ -115,7 +115,7 @@ class RankingInference(Inference):
 
         def predictions(engine: InferenceEngine, on_progress: OnProgress) -> Iterator[dict[str, Any]]:
             scores, cut = rerank(engine, on_progress)
-            for row in trec.ranked(scores):
+            for row in runs.ranked(scores):
                 yield {**row, TRUNCATED: (row["query"], row["document"]) in cut} if cut else row
 
         def scores(engine: InferenceEngine, on_progress: OnProgress) -> dict[str, Any]:
@@ -133,11 +133,11 @@ class RankingInference(Inference):
 
     def _open_table(self, options: EvaluateOptions) -> Input:
         for path in options.input:
-            if source_format(path) == "text" and trec.is_run(path):
+            if is_trec_run(path):
                 raise UserError(f"{path} is a TREC run, which holds ids and no texts. Name those with --datafiles.")
         labels = None if isinstance(options, PredictOptions) else _RELEVANCE
         kept = options.keep_columns if isinstance(options, PredictOptions) else []
-        stream = stream_split(options.input, options, text_count=2, labels=labels, keep_columns=kept)
+        stream = stream_split(options.input, Reading(options), text_count=2, labels=labels, keep_columns=kept)
         tables = chain([next(stream)], stream)
         return Input(
             expected_rows(options.input), partial(self._table_rows, tables), partial(self._table_scores, tables)
@@ -185,4 +185,4 @@ class RankingInference(Inference):
         return {"rows": len(labels), **metrics.against_labels(labels, scores)}
 
     def write(self, stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
-        return trec.write_run(stream, rows) if self._writes_run else write_rows(stream, rows, suffix)
+        return runs.write_run(stream, rows) if self._writes_run else write_rows(stream, rows, suffix)

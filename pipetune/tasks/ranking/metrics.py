@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from pipetune.data_utils.trec import Candidates, Qrels, Scores
+from pipetune.data_utils.schemas.ranking import Candidates, Qrels, Scores
 
 # The first leads. It must see the order, which precision at 20 does not among 20 candidates or fewer.
 MEASURES = {"ndcg_at_20": "ndcg_cut_20", "p_at_20": "P_20", "map": "map", "mrr": "recip_rank"}

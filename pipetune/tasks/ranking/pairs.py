@@ -7,7 +7,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.trec import Candidates, Qrels
+from pipetune.data_utils.schemas.ranking import Candidates, Qrels
 from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import UserError
 

@@ -7,7 +7,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.trec import Candidates, Qrels, Scores
+from pipetune.data_utils.schemas.ranking import Candidates, Qrels, Scores
 from pipetune.tasks.ranking import metrics
 from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from pipetune.backends.engine import Engine
-from pipetune.data_utils import trec
-from pipetune.data_utils.ranking_texts import read_texts
-from pipetune.data_utils.splits.history import History, SplitRecord
-from pipetune.data_utils.splits.row_keys import RowKeys, text_keys
+from pipetune.data_utils.history import History, SplitRecord
+from pipetune.data_utils.row_keys import RowKeys, text_keys
+from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.ranking import read_candidates, read_qrels, read_texts
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.fields import flag
 from pipetune.options.training import Options
 from pipetune.tasks.checks import digest, suit_the_language
-from pipetune.tasks.ranking import analysis, metrics
+from pipetune.tasks.ranking import analysis, metrics, runs
 from pipetune.tasks.ranking.loss import pairwise_loss
 from pipetune.tasks.ranking.pairs import PairSampler
 from pipetune.tasks.ranking.ranker import VANILLA, Ranker, encode, warn_of_empty_texts
@@ -72,9 +72,11 @@ class RankingTask(Task):
         files = _candidate_files(options)
         if access in ("shapes", "lengths") and not all(map(os.path.exists, options.datafiles)):
             files = {}
-        self._candidates = {split: trec.read_candidates(path) for split, path in files.items()}
-        self._qrels = trec.read_qrels(options.qrels) if options.qrels and files else {}
-        self._texts = read_texts(options.datafiles if files else [], list(self._candidates.values()))
+        reading = Reading.of_run(options, history)
+        self.reading = reading
+        self._candidates = {split: read_candidates(path, reading) for split, path in files.items()}
+        self._qrels = read_qrels(options.qrels, reading) if options.qrels and files else {}
+        self._texts = read_texts(options.datafiles if files else [], list(self._candidates.values()), reading)
         suit_the_language(pretrained, *self._columns())
 
         queries, documents = (encode(pretrained, texts) for texts in self._texts)
@@ -212,7 +214,7 @@ class RankingTask(Task):
 
     def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
         with whole_file(run_folder / "predictions" / f"{split}.run") as stream:
-            trec.write_run(stream, trec.ranked(evaluation.outputs))
+            runs.write_run(stream, runs.ranked(evaluation.outputs))
 
     def export(self, folder: Path, tensors: Tensors) -> None:
         ranker = self._ranker
@@ -226,5 +228,5 @@ class RankingTask(Task):
         }
         if ranker.config.family.mean_pooling == "setting":
             config["classifier_pooling"] = "mean" if ranker.config.pooling == "mean" else "cls"
-        settings = {"task": "ranking", **ranker.settings, "text_count": 2}
+        settings = {"task": "ranking", **ranker.settings, "text_count": 2, **(self.reading or Reading()).as_settings()}
         ranker.pretrained.export(folder, tensors, config, settings, ranker.chunking.max_length)

@@ -6,7 +6,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.tasks.text_to_text import metrics
 from pipetune.utilities.analysis import ErrorAnalysis, Table
 from pipetune.utilities.wording import shortened

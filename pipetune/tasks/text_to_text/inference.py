@@ -9,9 +9,9 @@ from typing import Any, Iterator, Literal
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.formats.opening import expected_rows
-from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.schemas.rows import Split
+from pipetune.data_utils.sniffing.formats import expected_rows
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.text_pairs import PairReader
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.t5 import ARCHITECTURES
@@ -43,7 +43,7 @@ class TextToTextInference(Inference):
 
     def open(self, options: EvaluateOptions) -> Input:
         kept = options.keep_columns if isinstance(options, PredictOptions) else []
-        reader = PairReader(options, Reading.of_export(self._model.pretrained.settings), kept)
+        reader = PairReader(Reading.of_model(options, self._model.pretrained.settings), kept)
         targets: Literal["ignored", "required"] = "ignored" if isinstance(options, PredictOptions) else "required"
         stream = reader.stream(options.input, options.target_file, targets, "--target-file")
         chunks = chain([next(stream)], stream)

@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from pipetune.data_utils.splits.dataset import Split
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.data_utils.splits.kept_columns import with_kept_columns
 from pipetune.tasks.text_to_text.seq2seq import Generated
 from pipetune.tasks.truncation import TRUNCATED

@@ -11,8 +11,9 @@ import numpy as np
 
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.batching.order import ShuffleSampler
-from pipetune.data_utils.splits.dataset import Dataset, LabelSpace
-from pipetune.data_utils.splits.history import History
+from pipetune.data_utils.history import History
+from pipetune.data_utils.schemas.rows import LabelSpace
+from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.t5 import ARCHITECTURES

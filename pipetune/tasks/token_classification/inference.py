@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Iterable, Iterator, Mapping, TextIO
 
 from pipetune.backends.engine import InferenceEngine
+from pipetune.data_utils.schemas.rows import Split
 from pipetune.data_utils.spans.documents import Document, read_documents
 from pipetune.data_utils.spans.tags import Span
 from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.splits.dataset import Split
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights

@@ -11,12 +11,12 @@ import numpy as np
 
 from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.data_utils.batching.order import ShuffleSampler
-from pipetune.data_utils.labels.names import near_duplicates
+from pipetune.data_utils.history import History
+from pipetune.data_utils.row_keys import RowKeys, text_keys
+from pipetune.data_utils.schemas.label_names import near_duplicates
 from pipetune.data_utils.spans.documents import Document, read_documents
 from pipetune.data_utils.spans.splits import Splits, load_splits
 from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.splits.history import History
-from pipetune.data_utils.splits.row_keys import RowKeys, text_keys
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.blocks import model_width
 from pipetune.model.pretrained import Pretrained

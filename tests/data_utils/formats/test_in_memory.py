@@ -13,9 +13,9 @@ import pytest
 import yaml
 
 import pipetune
-from pipetune.data_utils.formats.in_memory import with_tables_saved
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.run.setup import set_up
+from pipetune.run.table_copies import with_tables_saved
 from tests import kit
 from tests.data_utils.file_samples import COLUMNS, HEADER, TICKETS, labels_of, load, refusal, rows_of, warnings_in
 

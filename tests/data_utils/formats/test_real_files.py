@@ -1,9 +1,9 @@
 """Public files in the field's formats. The counts were worked out without these readers."""
 
 import pytest
-
-from pipetune.data_utils import trec
 from pipetune.data_utils.ranking_texts import read_texts
+
+from pipetune.data_utils.schemas import ranking as trec
 from tests import kit
 from tests.data_utils.file_samples import load
 

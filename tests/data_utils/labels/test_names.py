@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from tests.data_utils.file_samples import load, save_labels
 
 

@@ -7,9 +7,9 @@ import pandas
 import pytest
 
 import pipetune
+from pipetune.data_utils.history import NO_HISTORY
 from pipetune.data_utils.spans.questions import Question, answer_span
 from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.splits.history import NO_HISTORY
 from pipetune.tasks.question_answering.loading import load_questions
 from tests import kit
 from tests.data_utils.spans.test_documents import lines_of, saved, task_of

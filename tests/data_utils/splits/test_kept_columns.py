@@ -8,7 +8,7 @@ import pipetune
 from pipetune.cli import main
 from pipetune.data_utils.splits import streaming
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 from tests import kit
 from tests.data_utils.file_samples import CASES, TICKETS_CSV, load, refusal, save, warnings_in
 

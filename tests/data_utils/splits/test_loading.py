@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from tests import kit
 from tests.data_utils.file_samples import TICKETS_CSV, labels_of, load, refusal, save, save_labels, warnings_in
 

@@ -5,11 +5,11 @@ import tracemalloc
 
 import pytest
 
-from pipetune.data_utils.reading import Reading
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.options.migrations import migrated_model_config
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 from pipetune.utilities.errors import UserError
 from tests.data_utils.file_samples import TICKETS, TICKETS_CSV, as_csv, save, save_labels, streamed_texts, warnings_in
 

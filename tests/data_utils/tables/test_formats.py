@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from pipetune.data_utils.formats.opening import read_table
-from pipetune.data_utils.tables.formats import estimate_rows
+from pipetune.data_utils.sniffing.formats import estimate_rows
+from pipetune.data_utils.sniffing.sniff import read_table
 from tests import kit
 from tests.data_utils.file_samples import (
     COLUMNS,

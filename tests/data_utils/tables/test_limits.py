@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pipetune.data_utils.tables import limits
+from pipetune.data_utils.readers import limits
 from tests.data_utils.file_samples import (
     TICKETS_CSV,
     load,

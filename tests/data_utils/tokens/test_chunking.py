@@ -1,7 +1,7 @@
 from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.data_utils.splits.text_pairs import PairReader
 from pipetune.data_utils.tokens.chunking import MOST_CHARACTERS, bounded_chunks
-from pipetune.options.training import FileFormatOptions
+from pipetune.options.reading import FileFormatOptions
 from tests import kit
 
 

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import accuracy_score, f1_score
 
 import pipetune
-from pipetune.data_utils.splits.dataset import LabelSpace, Split
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.run.verdict import defeats
 from pipetune.tasks.classification import baselines, metrics
 from pipetune.tasks.classification.review import Review

@@ -10,7 +10,7 @@ import pytest
 from scipy.special import expit, logit, softmax
 
 import pipetune
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification import calibration, confidence, metrics
 from tests import kit
 

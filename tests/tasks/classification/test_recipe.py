@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import pipetune
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.run.setup import set_up
 from pipetune.tasks.classification import probe
 from tests import kit

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import f1_score
 
 import pipetune
-from pipetune.data_utils.splits.dataset import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification.submissions import Submission
 from tests import kit
 

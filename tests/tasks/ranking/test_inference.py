@@ -10,7 +10,7 @@ import transformers
 
 import pipetune
 from pipetune import cli
-from pipetune.data_utils import trec
+from pipetune.data_utils.schemas import ranking as trec
 from tests import kit
 
 CROSS_ENCODER = {"outputs": 1, "architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}

@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from pipetune.data_utils import trec
+from pipetune.data_utils.schemas import ranking as trec
 from pipetune.tasks.ranking import metrics
 from tests import kit
 

@@ -6,7 +6,7 @@ import transformers
 
 import pipetune
 from pipetune import cli
-from pipetune.data_utils import trec
+from pipetune.data_utils.schemas import ranking as trec
 from pipetune.run.setup import set_up
 from tests import kit
 

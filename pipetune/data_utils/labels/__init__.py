@@ -1,1 +1,0 @@
-"""Which columns of a table are texts and labels, and what the labels mean."""

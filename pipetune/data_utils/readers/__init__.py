@@ -1,0 +1,1 @@
+"""From a file and its `ReadSpec` to a table of typed values. Nothing here guesses."""

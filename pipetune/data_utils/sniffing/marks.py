@@ -1,0 +1,76 @@
+"""Cells that mean that a row has no label."""
+
+from __future__ import annotations
+
+import re
+from typing import Callable, Collection, Mapping
+
+from pipetune.data_utils.readers.cells import as_number
+from pipetune.data_utils.readers.spec import ReadSpec
+from pipetune.data_utils.schemas.usual_names import names
+from pipetune.utilities.wording import counted, quoted
+
+_MINUS_ONE = names("-1 -1.0 -1,0")
+_SIGNS = names("- -- --- – — ? ?? ??? _ .") | _MINUS_ONE
+# These are also names of real classes, so they are marks only among numbers, or in a test file with nothing else.
+_WORDS = names("none null nan na n/a #n/a unknown unk unlabeled unlabelled hidden tbd")
+# What a spreadsheet shows for a formula that failed, in English and in other languages.
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/[ABD]|NV|Н/Д|[¡¿]?[A-ZÀ-ÞА-Я][A-ZÀ-ÞА-Я_/0]+[!?])|Err:\d{3}")
+_RARE = 0.2
+_RARE_FOR_A_NUMBER = 0.05
+_RARE_ON_A_SCALE = 0.1
+
+
+def _minus_one_is_mark(share: float, numbers: list[float]) -> bool | None:
+    if not numbers:
+        return True if share <= _RARE else None
+    if numbers[0] < 0 or (numbers == [0, 1] and share > _RARE_ON_A_SCALE):
+        return False  # it is a point on a scale
+    counts_from_zero = len(numbers) > 2 and numbers == list(range(len(numbers)))
+    return True if counts_from_zero and share <= _RARE_FOR_A_NUMBER else None
+
+
+def _verdicts(counts: Mapping[str, int]) -> dict[str, bool | None]:
+    """Returns, for each cell that may be a mark, whether it is one. None means that it could be either."""
+    verdicts: dict[str, bool | None] = dict.fromkeys(filter(_SPREADSHEET_ERROR.fullmatch, counts), True)
+    others = [cell for cell in counts if cell not in _SIGNS and cell not in verdicts]
+    if len(others) < 2 or not all(any(map(str.isalnum, cell)) for cell in others):
+        return verdicts  # `+`, `-` and `0` are a scale
+    numbers = sorted({number for number in map(as_number, others) if number is not None})
+    total = sum(counts.values())
+    for cell in sorted(_SIGNS.intersection(counts)):
+        share = counts[cell] / total
+        verdicts[cell] = _minus_one_is_mark(share, numbers) if cell in _MINUS_ONE else share <= _RARE or None
+    words = [cell for cell in others if not re.search(r"\d", cell)]
+    if len(numbers) > max(1, len(words)) and all(number.is_integer() for number in numbers):
+        verdicts.update(
+            {word: word.casefold() in _WORDS or None for word in words if word.casefold() not in ("true", "false")}
+        )
+    return verdicts
+
+
+def sure_marks(counts: Mapping[str, int], is_known: Callable[[str], bool]) -> list[str]:
+    """Returns the cells that plainly mean no label. `is_known` tells the labels that a model already has."""
+    return [cell for cell, is_mark in _verdicts(counts).items() if is_mark and not is_known(cell)]
+
+
+def doubt_marks(
+    counts: Mapping[str, int], is_known: Callable[[str], bool], spec: ReadSpec, locate: Callable[[str], str]
+) -> None:
+    """Stops at a cell that could be a label as well as the lack of one."""
+    sure = sure_marks(counts, is_known)
+    unsure = [cell for cell, is_mark in _verdicts(counts).items() if is_mark is None and not is_known(cell)]
+    if unsure:
+        cell = unsure[0]
+        spec.doubt(
+            f"{locate(cell)}: {quoted(cell)} ({counted(counts[cell], 'row')}) is unlike the other labels",
+            {"If it means no label": {"no_label": [*sure, *unsure]}, "If it is a label": {"no_label": sure}},
+        )
+
+
+def are_placeholders(cells: Collection[str], known: Mapping[str, int], detects_marks: bool) -> bool:
+    """Returns whether a test file's label cells are all marks. `known` counts the cells of the labelled files."""
+    classes = known.keys() - (sure_marks(known, lambda _: False) if detects_marks else ())
+    if classes and set(cells) in ({"0"}, {"0.0"}):  # a placeholder, unless the classes are numbers or truth values
+        return not any(re.search(r"\d|^(true|false)$", name, re.IGNORECASE) for name in classes)
+    return all(cell.casefold() in _SIGNS | _WORDS and cell not in classes for cell in cells)

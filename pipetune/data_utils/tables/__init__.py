@@ -1,1 +1,0 @@
-"""From the bytes of a file to a `Table` of text cells, whatever its format."""
