@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pipetune.options.training import Options
+from pipetune.utilities.wording import counted
 
 # With fewer windows, the run's usual ten epochs of 32 make fewer than 500 updates.
 _FEWEST_OF_A_LARGE_SET = 1600
@@ -15,8 +16,8 @@ _HIGHEST_LEARNING_RATE = 5e-4
 _HEAD_FACTOR = 10
 _RATES = "optimizer_opts.learning_rate"
 
-# On fewer entities or questions, a score's noise is larger than the difference between two late epochs.
-FEWEST_TO_CHOOSE_AN_EPOCH = 100
+# A score on fewer entities or questions has a standard error of about 0.05 or more.
+_FEWEST_TO_CHOOSE_AN_EPOCH = 100
 
 
 def is_small(windows: int) -> bool:
@@ -46,3 +47,10 @@ def small_set_options(options: Options, windows: int, width: int) -> dict[str, A
     if not options.lora.rank:  # adapters have a high learning rate already
         chosen.update(_learning_rates(options, width))
     return chosen
+
+
+def why_last_weights(windows: int, validated: int, noun: str, plural: str) -> str:
+    """Returns the reason, if a small set's `validated` entities or questions should not choose among the epochs."""
+    if not is_small(windows) or validated >= _FEWEST_TO_CHOOSE_AN_EPOCH:
+        return ""
+    return f"validation has {counted(validated, noun, plural)}, which is too few to choose an epoch by"

@@ -68,6 +68,14 @@ def test_a_new_head_starts_from_how_common_each_tag_is_and_a_kept_one_stays(opti
     assert kit.exported(again)["classifier.bias"] == pytest.approx(bias, abs=1e-6)
 
 
+def test_only_a_new_head_for_answers_gets_the_small_sets_recipe(options, wide_model, tmp_path):
+    values = {**kit.answering(tmp_path / "data"), **UNSET}
+    new_head = recipe_of(options(**values, model=wide_model))
+    assert list(new_head.values()) == [8, 1e-4, 1e-3, 10, None, "last"]
+    trained = pipetune.train(options(**kit.answering(tmp_path / "data")))["run_dir"]
+    assert recipe_of(options(**values, model=trained))["global_batch.size"] == 32
+
+
 def test_a_probe_is_refused_for_tags(options, tmp_path):
     with pytest.raises(UserError, match="For tags, use priors or random"):
         set_up(options(**kit.tagging(tmp_path / "data"), head_start="probe"))

@@ -15,10 +15,11 @@ from pipetune.data_utils.order import ShuffleSampler
 from pipetune.data_utils.spans.questions import Question
 from pipetune.data_utils.spans.splits import cluster_keys
 from pipetune.data_utils.spans.tally import Tally
+from pipetune.model.blocks import model_width
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.training import Options
-from pipetune.tasks import checks
+from pipetune.tasks import checks, small_sets
 from pipetune.tasks.question_answering import analysis, metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator, answering_loss
 from pipetune.tasks.question_answering.loading import clusters, load_questions, question_keys
@@ -82,6 +83,17 @@ class AnsweringTask(Task):
         self.resolved_options = {**encoder.settings, "max_answer_length": longest}
         if data.hub_name:
             self.resolved_options["data.hub_dataset"] = data.hub_name
+        if data.train and options.uses_own_data:
+            self._choose_recipe(options, len(targets.usable), keeps_head=keeps_head)
+
+    def _choose_recipe(self, options: Options, windows: int, *, keeps_head: bool) -> None:
+        """A model that already answers questions keeps the usual, gentler recipe."""
+        if small_sets.is_small(windows) and not keeps_head:
+            width = model_width(self.workload.blocks)
+            self.resolved_options.update(small_sets.small_set_options(options, windows, width))
+        if "validation" in self._data.held_out:
+            questions = len(self._data.held_out["validation"])
+            self.why_last_weights = small_sets.why_last_weights(windows, questions, "question", "questions")
 
     def describe(self) -> None:
         if not self._windows:

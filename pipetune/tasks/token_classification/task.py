@@ -127,11 +127,9 @@ class TaggingTask(Task):
         head_start = options.head_start or ("priors" if needs_own_recipe else "random")
         self.resolved_options["head_start"] = head_start
         self._starts_from_priors = head_start == "priors"
-        if "validation" in self._encoded and small_sets.is_small(windows):
+        if "validation" in self._encoded:
             entities = sum(type_counts(self._encoded["validation"].texts).values())
-            if entities < small_sets.FEWEST_TO_CHOOSE_AN_EPOCH:
-                found = counted(entities, "entity", "entities")
-                self.why_last_weights = f"validation has {found}, which is too few to choose an epoch by"
+            self.why_last_weights = small_sets.why_last_weights(windows, entities, "entity", "entities")
 
     def before_training(self, engine: Engine, start: InitialWeights, on_host: HostEngine) -> None:
         """From equal logits, the first updates would bend the whole encoder towards the commonest tag."""
