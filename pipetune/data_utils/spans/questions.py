@@ -32,6 +32,7 @@ class Question:
     starts: Sequence[int | None] = ()  # of each answer, as the file states it
     article: str = ""
     group: str | None = None  # its cell in `data.group_column`
+    is_blank: bool = False  # its answer is an empty cell, which may also mean that nobody has labelled it
 
 
 def _parts(record: Record, name: str) -> list[dict[str, Any]]:
@@ -118,7 +119,11 @@ def question_of(record: Record, number: int, options: FileFormatOptions, *, labe
             answers.append(text.strip())
             starts.append(None if offset is None else int(offset) + len(text) - len(text.lstrip()))
     is_missing = not answers and is_impossible in _NO
-    return question if is_missing else replace(question, answers=answers, starts=starts)
+    if is_missing:
+        return question
+    cell = record.fields[name]
+    is_blank = not (answers or isinstance(cell, (list, tuple, dict)) or cell_text(cell).strip())
+    return replace(question, answers=answers, starts=starts, is_blank=is_blank)
 
 
 def answer_span(question: Question, tally: Tally) -> tuple[int, int] | None:

@@ -17,7 +17,14 @@ from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOpti
 from pipetune.tasks.checks import warn_of_cut_rows
 from pipetune.tasks.question_answering import metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator
-from pipetune.tasks.question_answering.reader import PURPOSE, USUAL_ANSWER_LENGTH, USUAL_LENGTH, Reader, encode
+from pipetune.tasks.question_answering.reader import (
+    PURPOSE,
+    USUAL_ANSWER_LENGTH,
+    USUAL_LENGTH,
+    Reader,
+    encode,
+    warn_of_blank_answers,
+)
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
 from pipetune.tasks.truncation import stream_dropping_if_unused
 from pipetune.tasks.windowed import WindowedEncoder, in_chunks
@@ -88,12 +95,17 @@ class AnsweringInference(Inference):
     def _scores(
         self, chunks: Iterator[list[Question]], engine: InferenceEngine, on_progress: OnProgress
     ) -> dict[str, Any]:
-        rows, has_answer = [], []
+        all_scores = []
+        has_answer = []
+        is_blank = []
         for question, row in self._answered(chunks, engine, on_progress):
-            rows.append(metrics.row_scores(row["prediction"], question.answers or ()))
+            all_scores.append(metrics.row_scores(row["prediction"], question.answers or ()))
             has_answer.append(bool(question.answers))
-        scores = np.array(rows)
-        return {"rows": len(rows), **metrics.score(scores), **metrics.details(scores, np.array(has_answer))}
+            is_blank.append(question.is_blank)
+        rows = self._reader.scored_rows(is_blank)
+        warn_of_blank_answers(len(is_blank) - len(rows), "The input")
+        scores = np.array(all_scores)[rows]
+        return {"rows": len(rows), **metrics.score(scores), **metrics.details(scores, np.array(has_answer)[rows])}
 
     def write(self, stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
         return outputs.write(stream, rows, suffix)

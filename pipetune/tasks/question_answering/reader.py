@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple, Sequence
 
@@ -16,6 +17,9 @@ from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.token_heads import answer_blocks
 from pipetune.tasks.question_answering.collator import AnsweringCollator
 from pipetune.tasks.windowed import WindowedEncoder
+from pipetune.utilities.wording import counted
+
+log = logging.getLogger(__name__)
 
 PURPOSE = "QuestionAnswering"
 USUAL_LENGTH, USUAL_ANSWER_LENGTH = 384, 30
@@ -85,11 +89,26 @@ class Reader:
     def candidates(self, questions: Sequence[Question], windows: Windows, logits: np.ndarray) -> list[Candidate]:
         return [self._candidate(question.context, windows, row, logits) for row, question in enumerate(questions)]
 
+    def scored_rows(self, is_blank: Sequence[bool]) -> list[int]:
+        """Returns the rows to score. If the model always answers, an empty cell among answers is a missing label."""
+        skips_blanks = self.threshold is None and not all(is_blank)
+        return [row for row, blank in enumerate(is_blank) if not (blank and skips_blanks)]
+
     def answer(self, question: Question, candidate: Candidate) -> Answer:
         start, end, probability, doubt, probability_of_none = candidate
         if start == end or (self.threshold is not None and doubt > self.threshold):
             return Answer("", None, None, round(probability_of_none, 6))
         return Answer(question.context[start:end], start, end, round(probability, 6))
+
+
+def warn_of_blank_answers(count: int, source: str) -> None:
+    if count:
+        log.warning(
+            "%s has %s, left out of the scores as unlabelled, since this model always answers. Write [] for a "
+            "question that has no answer",
+            source,
+            counted(count, "empty answer"),
+        )
 
 
 def encode(encoder: WindowedEncoder, questions: Sequence[Question]) -> Windows:

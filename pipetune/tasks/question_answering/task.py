@@ -31,6 +31,7 @@ from pipetune.tasks.question_answering.reader import (
     Candidate,
     Reader,
     encode,
+    warn_of_blank_answers,
 )
 from pipetune.tasks.question_answering.scorer import AnsweringScorer
 from pipetune.tasks.question_answering.targets import find_targets
@@ -111,7 +112,10 @@ class AnsweringTask(Task):
             log.info("%s no answer, so the model learns to give none", without)
         trained = {(each.question, each.context) for each in data.train}
         for name, questions in data.held_out.items():
-            has_unanswerable = not all(each.answers for each in self._labelled_questions(name))
+            labelled = self._labelled_questions(name)
+            if labelled and not any(each.is_blank for each in labelled):
+                warn_of_blank_answers(sum(each.is_blank for each in questions), name)
+            has_unanswerable = not all(each.answers for each in labelled)
             if has_unanswerable and self._reader.threshold is None:
                 log.warning("%s has questions without an answer, but this model has not learnt to give none", name)
             shared = sum((each.question, each.context) in trained for each in questions)
@@ -131,7 +135,8 @@ class AnsweringTask(Task):
         questions = self._data.held_out[split]
         if split.startswith("test") and not any(each.answers for each in questions):
             return []
-        return [row for row, each in enumerate(questions) if each.answers is not None]
+        rows = [row for row, each in enumerate(questions) if each.answers is not None]
+        return [rows[index] for index in self._reader.scored_rows([questions[row].is_blank for row in rows])]
 
     def _labelled_questions(self, split: str) -> list[Question]:
         return [self._data.held_out[split][row] for row in self._labelled_rows(split)]

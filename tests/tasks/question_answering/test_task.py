@@ -138,6 +138,17 @@ def test_the_labelled_rows_of_a_test_file_are_scored(run, options, tmp_path):
     assert len(kit.read_rows(Path(scored["run_dir"], "predictions/test.csv"))) == len(records)
 
 
+def test_an_empty_cell_is_a_missing_label_if_the_model_always_answers(options, tmp_path):
+    rows = [{"question": "the", "context": "red", "answer": answer} for answer in ("red", "red", "red", "[]", "")]
+    train = kit.write_rows(tmp_path / "train.csv", rows[:3])
+    test = kit.write_rows(tmp_path / "test.csv", rows)
+    files = {"data.train_file": train, "data.validation_file": train, "data.test_file": test}
+    results = pipetune.train(options(**files, task="question_answering"))
+    for scores in (results["test"], pipetune.evaluate(results["run_dir"], test)):
+        assert (scores["rows"], scores["f1"]) == (4, 0.75)
+    assert pipetune.evaluate(results["run_dir"], test, no_answer_threshold=0)["rows"] == 5
+
+
 def reference_answer(model, tokenizer, question, context):
     """Every span of every window of transformers' own, of up to 30 tokens."""
     settings = {"truncation": "only_second", "max_length": 384, "stride": 128, "return_overflowing_tokens": True}
