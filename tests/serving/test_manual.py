@@ -4,8 +4,10 @@ import re
 import shlex
 import shutil
 
+import pytest
 from fastapi.testclient import TestClient
 
+import pipetune
 from pipetune.cli import main
 from tests import kit
 
@@ -23,6 +25,10 @@ def test_the_examples(classifier, tmp_path, monkeypatch):
             exec(source, names)
     assert len(kit.read_rows("labels.csv")) == 9
     assert names["rows"][0]["prediction"] == ["red", "green", "blue"][names["logits"].argmax()]
+    long_text = " ".join(kit.WORDS * 4)
+    (whole,) = pipetune.predict("runs/RUN/model", text=[long_text], long_texts="windows")
+    probabilities = names["logits_of_long_text"](long_text).softmax(0).tolist()
+    assert probabilities == pytest.approx([whole[f"prob_{name}"] for name in ("red", "green", "blue")], abs=1e-5)
     client = TestClient(names["app"])
     # The same batch, since without VNNI an int8 folder runs on ONNX Runtime, which has one scale for a batch.
     assert (
