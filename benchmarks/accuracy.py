@@ -107,9 +107,11 @@ class Recipes:
         }
         metrics = ("p_at_20", "ndcg_at_20", "map", "mrr")
         for ranker in ("vanilla_bert", "cedr_knrm", "cedr_pacrr", "cedr_drmm"):
-            untrained = {**common, "ranker": ranker, "do_training": False, "do_validation": False}
+            cut = {"max_document_length": 800, "max_query_length": 64 if ranker == "vanilla_bert" else 20}
+            trained = {**common, **cut, "ranker": ranker}
+            untrained = {**trained, "do_training": False, "do_validation": False}
             yield self._row(f"{ranker}, untrained", untrained, metrics, "test")
-            yield self._row(ranker, {**common, "ranker": ranker}, metrics, "test")
+            yield self._row(ranker, trained, metrics, "test")
         first_stage = self._train("vanilla_bert", {})["test"]["first_stage"]
         yield "first stage", ", ".join(f"{metric} {first_stage[metric]:.4f}" for metric in metrics)
 
@@ -117,6 +119,7 @@ class Recipes:
         folder = self._data / "translation/multi30k"
         options = {
             **{"task": "text_to_text", "model": T5_SMALL, "prefix": "translate English to German:"},
+            **{"max_seq_length": 512, "max_target_length": 128},
             **split_files(folder, train="train.en", validation="val.en"),
             **{"train_target_file": folder / "train.de", "validation_target_file": folder / "val.de"},
             **{"total_num_train_samples": 200 * 32, "global_batch.size": 32, "validation.every": "end"},

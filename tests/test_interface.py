@@ -21,7 +21,7 @@ with open(kit.ROOT / "tests/fixtures/released_options.tsv", newline="") as strea
 MODELS = {"train": pipetune.Options, "predict": PredictOptions, "evaluate": EvaluateOptions, "export": ExportOptions}
 REQUIRED = {"train": {}, "predict": {"model": "m"}, "evaluate": {"model": "m"}, "export": {"model": "m", "output": "o"}}
 # These cut users' texts by default until 0.2.0. Unset, they are chosen so that the texts are read whole.
-NOW_UNSET = ("long_texts",)
+NOW_UNSET = ("long_texts", "max_document_length", "max_target_length")
 WORD_OF_TYPE = {"BOOL": "true", "N": "2", "X": "0.5", "TEXT": "a", "LIST": "1", "MAPPING": "{a: 2}"}
 WORD_OF_LIST = {"later_phases": "[{train_file: a}]", "pipeline.stages": "[[emb], [head]]"}
 

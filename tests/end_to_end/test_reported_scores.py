@@ -70,7 +70,8 @@ def test_evaluate_reproduces_the_results(options, files, tmp_path, task, chooser
     elif chooser == "EarlyStopping":  # on the highest loss, so that it restores other weights than we would
         callbacks.append(keras.callbacks.EarlyStopping("loss", mode="max", patience=2, restore_best_weights=True))
     results = pipetune.train(options(**{**UNSTEADY, **changes}), callbacks)
-    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], **arguments), results["validation"])
+    expected = kit.saved_models_scores(results, "validation")
+    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], **arguments), expected)
     if callbacks:
         ends = [record["update"] for record in kit.read_records(results["run_dir"]) if "loss" not in record]
         assert results["train"]["exported_update"] == ends[callbacks[0].best_epoch]

@@ -36,6 +36,9 @@ def stage_bytes(plan: CpuPlan, options: Options, workload: Workload, stage: int,
     tokens = _update_tokens(options, workload) / (batching.replicas * count)
     example = min(workload.tokens_per_example or workload.max_length, workload.max_length)
     row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing and not plan.fused else example
+    if workload.sides and workload.tokens_per_example:  # T5's longest source is never divided over micro-batches
+        tokens = max(tokens, workload.sides.longest_source)
+        row = max(row, workload.sides.longest_source)
 
     weights = parameter_count(blocks) * (2 if plan.precision == "float16" else 4)
     kept, attention_copies = (_KEPT_WHEN_FUSED, 1) if plan.fused else (1, _ATTENTION_COPIES)

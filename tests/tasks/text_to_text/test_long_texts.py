@@ -8,6 +8,7 @@ import transformers
 import yaml
 
 import pipetune
+from pipetune.backends.cpu import estimates
 from pipetune.run.setup import set_up
 from tests import kit
 
@@ -104,3 +105,10 @@ def test_transformers_writes_a_runs_texts_from_the_saved_folder_alone(options, t
     theirs = tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)
     assert [row["prediction"] for row in kit.read_rows(run / "predictions/validation.csv")] == theirs
     assert len(set(theirs)) > 1
+
+
+def test_the_memory_estimate_counts_the_attention_of_one_long_source(options, tmp_path):
+    rows = [{"source": "the " * 2000, "target": "a"}, *[{"source": "green", "target": "green"}] * 40]
+    setup = set_up(options(**without_limits(tmp_path, rows)))
+    attention_bytes = 2 * 2 * 2000**2 * 4  # of the encoder's two blocks, with two heads each
+    assert sum(estimates.bytes_per_stage(setup.plan, setup.options, setup.workload)) > attention_bytes
