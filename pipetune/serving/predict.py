@@ -7,7 +7,6 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, Iterator, Mapping, TextIO
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from pipetune.backends.engine import InferenceEngine
+from pipetune.options.aliases import TRAINING_NAMES
 from pipetune.options.inference import EvaluateOptions, PredictOptions
 from pipetune.options.loading import validate
 from pipetune.options.memory_tables import MemoryTable, with_tables_named
@@ -94,8 +94,8 @@ def _write_predictions(options: PredictOptions) -> int:
 
 
 def _keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a Python call, as the options take them. As in flags, a name may stand behind `data.`."""
-    values = with_tables_named({re.sub(r"^data\.", "", name): value for name, value in given.items()})
+    """Those of a Python call, as the options take them. Options for reading files may have their names in `train`."""
+    values = with_tables_named({TRAINING_NAMES.get(name, name): value for name, value in given.items()})
     inputs = values["input"] if isinstance(values["input"], list) else []
     if values.get("datafiles") and any(isinstance(each, MemoryTable) for each in inputs):
         raise UserError("With datafiles, input is the path of a TREC run, and cannot be a table. Save it as one.")

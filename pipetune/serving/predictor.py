@@ -19,7 +19,6 @@ from pipetune.data_utils.tables.table import normalize_cell
 from pipetune.options.inference import LoadOptions
 from pipetune.options.loading import validate
 from pipetune.serving.model import Model
-from pipetune.tasks.checks import warn_of_cut_rows
 from pipetune.tasks.truncation import drop_if_unused
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
@@ -110,7 +109,7 @@ class Predictor:
             cut += answers.cut
         if cut and self._warns:
             self._warns = False  # once, or a service's log would be full of it
-            warn_of_cut_rows(cut, self._inference.workload.max_length, self._inference.remedy_for_cut_rows)
+            self._inference.warn_of_cut_rows(cut)
         return drop_if_unused(rows)
 
     def close(self) -> None:

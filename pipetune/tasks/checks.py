@@ -69,11 +69,6 @@ def log_lengths(data_name: str, encoded: Mapping[str, Examples], limit: object) 
     return {name: examples.cut_rows for name, examples in encoded.items()}
 
 
-def warn_of_cut_rows(count: int, limit: int, remedy: str) -> None:
-    if count:
-        log.warning("%s cut at %d tokens; %s", wording.counted(count, "row was", "rows were"), limit, remedy)
-
-
 def shared_rows(held_out: Split, training: Sequence[Split]) -> list[tuple[int, Split, int]]:
     """(a held-out row, and the training split and row that first have its text)"""
     keys = held_out.keys.texts

@@ -33,6 +33,7 @@ from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights, Tensors
 from pipetune.options.inference import EvaluateOptions, LoadOptions
 from pipetune.tasks.scorer import Scorer
+from pipetune.tasks.truncation import warn_of_cut_rows
 from pipetune.utilities.analysis import ErrorAnalysis, Findings
 from pipetune.utilities.errors import TrainingError
 from pipetune.utilities.writing import write_rows
@@ -170,6 +171,9 @@ class Inference(Protocol):
         """A mistake at the start of a file shows here, before the model loads."""
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers: ...
+
+    def warn_of_cut_rows(self, count: int) -> None:
+        warn_of_cut_rows(count, self.workload.max_length, self.remedy_for_cut_rows)
 
     def write(self, stream: TextIO, rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
         """Writes predictions, and counts them."""

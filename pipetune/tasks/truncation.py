@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import json
+import logging
 import tempfile
 from itertools import chain
 from typing import Any, Iterable, Iterator, Sequence
 
+from pipetune.utilities.wording import counted
+
+log = logging.getLogger(__name__)
+
 TRUNCATED = "truncated"
+
+
+def warn_of_cut_rows(count: int, limit: int, remedy: str) -> None:
+    if count:
+        log.warning("%s cut at %d tokens; %s", counted(count, "row was", "rows were"), limit, remedy)
 
 
 def without_column(row: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from pipetune.data_utils.streaming import stream_split
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
-from pipetune.tasks.checks import sequence_limit, warn_of_cut_rows
+from pipetune.tasks.checks import sequence_limit
 from pipetune.tasks.classification import metrics, outputs
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.labels import labels_of_model, with_decision_rule
@@ -82,7 +82,7 @@ class ClassificationInference(Inference):
             cut += examples.cut_rows
             yield chunk, examples, self._classifier.logits(examples, engine)
             on_progress(len(chunk))
-        warn_of_cut_rows(cut, self.workload.max_length, self.remedy_for_cut_rows)
+        self.warn_of_cut_rows(cut)
 
     def _predictions(
         self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress

@@ -33,7 +33,7 @@ from pipetune.tasks.classification.scaling import TargetScale
 from pipetune.tasks.classification.scorer import ClassificationScorer
 from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
-from pipetune.tasks.truncation import without_column
+from pipetune.tasks.truncation import warn_of_cut_rows, without_column
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities.analysis import ErrorAnalysis, Findings, Table
 from pipetune.utilities.errors import UserError
@@ -164,9 +164,7 @@ class ClassificationTask(Task):
             return
         cut = checks.log_lengths(self.name, encoded, self._classifier.max_length)
         if self._options.uses_own_data:
-            checks.warn_of_cut_rows(
-                sum(cut.values()), self._classifier.max_length, self._classifier.remedy_for_cut_rows
-            )
+            warn_of_cut_rows(sum(cut.values()), self._classifier.max_length, self._classifier.remedy_for_cut_rows)
         if self._classifier.groups_windows:
             long_rows = sum(int((examples.segment_counts > 1).sum()) for examples in self._training.values())
             log.info("%s read whole, in windows (--long-texts)", counted(long_rows, "long row is", "long rows are"))

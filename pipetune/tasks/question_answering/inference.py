@@ -14,7 +14,6 @@ from pipetune.data_utils.spans.questions import Question, read_questions
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
-from pipetune.tasks.checks import warn_of_cut_rows
 from pipetune.tasks.question_answering import metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator
 from pipetune.tasks.question_answering.reader import (
@@ -85,7 +84,7 @@ class AnsweringInference(Inference):
             cut += answers.cut
             yield from zip(questions, answers.rows)
             on_progress(len(questions))
-        warn_of_cut_rows(cut, self.workload.max_length, self.remedy_for_cut_rows)
+        self.warn_of_cut_rows(cut)
 
     def _predictions(
         self, chunks: Iterator[list[Question]], engine: InferenceEngine, on_progress: OnProgress

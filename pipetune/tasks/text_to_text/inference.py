@@ -17,7 +17,6 @@ from pipetune.model.pretrained import Pretrained
 from pipetune.model.t5 import ARCHITECTURES
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
-from pipetune.tasks import checks
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
 from pipetune.tasks.text_to_text import metrics
 from pipetune.tasks.text_to_text.outputs import prediction_rows
@@ -66,7 +65,7 @@ class TextToTextInference(Inference):
             cut += sources.cut_rows
             unfinished += sum(generated.is_unfinished)
             yield chunk, sources.is_cut, generated
-        checks.warn_of_cut_rows(cut, self._model.max_seq_length, self.remedy_for_cut_rows)
+        self.warn_of_cut_rows(cut)
         self._model.warn_of_unfinished(unfinished)
 
     def _predictions(

@@ -26,7 +26,7 @@ from pipetune.tasks.text_to_text.default_model import suit_the_languages
 from pipetune.tasks.text_to_text.loss import token_loss
 from pipetune.tasks.text_to_text.scorer import TextScorer
 from pipetune.tasks.text_to_text.seq2seq import SETTINGS, Seq2SeqModel, t5_config
-from pipetune.tasks.truncation import drop_if_unused
+from pipetune.tasks.truncation import drop_if_unused, warn_of_cut_rows
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs, warn_of_unknown_targets
 from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.arithmetic import ceil_div
@@ -115,7 +115,7 @@ class TextToTextTask(Task):
         limits = f"{self._model.max_seq_length}, targets at {self._model.max_target_length}"
         cut = checks.log_lengths(self.name, {**self._sources, **targets}, limits)
         cut_sources = sum(cut[name] for name in self._sources)
-        checks.warn_of_cut_rows(cut_sources, self._model.max_seq_length, "--max-seq-length keeps more")
+        warn_of_cut_rows(cut_sources, self._model.max_seq_length, "--max-seq-length keeps more")
         if any(cut[name] for name in targets):
             log.warning("Targets that are cut teach the model to stop short; --max-target-length keeps more")
         pretrained = self._model.pretrained
