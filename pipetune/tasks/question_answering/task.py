@@ -15,10 +15,11 @@ from pipetune.data_utils.history import History
 from pipetune.data_utils.spans.questions import Question
 from pipetune.data_utils.spans.splits import cluster_keys
 from pipetune.data_utils.spans.tally import Tally
+from pipetune.model.blocks import model_width
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.training import Options
-from pipetune.tasks import checks
+from pipetune.tasks import checks, small_sets
 from pipetune.tasks.question_answering import analysis, metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator, answering_loss
 from pipetune.tasks.question_answering.loading import clusters, load_questions, question_keys
@@ -30,6 +31,7 @@ from pipetune.tasks.question_answering.reader import (
     Candidate,
     Reader,
     encode,
+    warn_of_blank_answers,
 )
 from pipetune.tasks.question_answering.scorer import AnsweringScorer
 from pipetune.tasks.question_answering.targets import find_targets
@@ -82,6 +84,17 @@ class AnsweringTask(Task):
         self.resolved_options = {**encoder.settings, "max_answer_length": longest}
         if data.hub_name:
             self.resolved_options["data.hub_dataset"] = data.hub_name
+        if data.train and options.uses_own_data:
+            self._choose_recipe(options, len(targets.usable), keeps_head=keeps_head)
+
+    def _choose_recipe(self, options: Options, windows: int, *, keeps_head: bool) -> None:
+        """A model that already answers questions keeps the usual, gentler recipe."""
+        if small_sets.is_small(windows) and not keeps_head:
+            width = model_width(self.workload.blocks)
+            self.resolved_options.update(small_sets.small_set_options(options, windows, width))
+        if "validation" in self._data.held_out:
+            questions = len(self._data.held_out["validation"])
+            self.why_last_weights = small_sets.why_last_weights(windows, questions, "question", "questions")
 
     def describe(self) -> None:
         if not self._windows:
@@ -99,7 +112,10 @@ class AnsweringTask(Task):
             log.info("%s no answer, so the model learns to give none", without)
         trained = {(each.question, each.context) for each in data.train}
         for name, questions in data.held_out.items():
-            has_unanswerable = not all(each.answers for each in self._labelled_questions(name))
+            labelled = self._labelled_questions(name)
+            if labelled and not any(each.is_blank for each in labelled):
+                warn_of_blank_answers(sum(each.is_blank for each in questions), name)
+            has_unanswerable = not all(each.answers for each in labelled)
             if has_unanswerable and self._reader.threshold is None:
                 log.warning("%s has questions without an answer, but this model has not learnt to give none", name)
             shared = sum((each.question, each.context) in trained for each in questions)
@@ -119,7 +135,8 @@ class AnsweringTask(Task):
         questions = self._data.held_out[split]
         if split.startswith("test") and not any(each.answers for each in questions):
             return []
-        return [row for row, each in enumerate(questions) if each.answers is not None]
+        rows = [row for row, each in enumerate(questions) if each.answers is not None]
+        return [rows[index] for index in self._reader.scored_rows([questions[row].is_blank for row in rows])]
 
     def _labelled_questions(self, split: str) -> list[Question]:
         return [self._data.held_out[split][row] for row in self._labelled_rows(split)]
