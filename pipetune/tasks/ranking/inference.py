@@ -10,7 +10,7 @@ from typing import Any, Iterable, Iterator, Mapping, TextIO
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.schemas import ranking as trec
+from pipetune.data_utils.schemas.ranking import Scores
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.sniffing.formats import expected_rows, is_trec_run
 from pipetune.data_utils.sniffing.reading import Reading
@@ -100,7 +100,7 @@ class RankingInference(Inference):
         queries, documents = (encode(ranker.pretrained, texts) for texts in both)
         warn_of_empty_texts(queries, documents)
 
-        def rerank(engine: InferenceEngine, on_progress: OnProgress) -> tuple[trec.Scores, set[tuple[str, str]]]:
+        def rerank(engine: InferenceEngine, on_progress: OnProgress) -> tuple[Scores, set[tuple[str, str]]]:
             """Returns the scores, and the candidates that were cut."""
             scores: list[float] = []
             cut: set[tuple[str, str]] = set()
