@@ -14,6 +14,8 @@ import pyarrow.parquet
 import pytest
 
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits import ranking
 from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.data_utils.splits.streaming import stream_split
@@ -97,7 +99,8 @@ def rows_of(dataset: Dataset) -> list[list[Any]]:
 
 
 def streamed_texts(path: Path, **file_options: Any) -> list[str]:
-    return [text for split in stream_split([str(path)], FileFormatOptions(**file_options)) for text in split.texts[0]]
+    reading = Reading(FileFormatOptions(**file_options))
+    return [text for split in stream_split([str(path)], reading) for text in split.texts[0]]
 
 
 def warnings_in(caplog: pytest.LogCaptureFixture) -> str:
@@ -110,3 +113,15 @@ TEAMS = ("billing", "login", "shipping")
 
 def save_records(folder: Path, records: Iterable[Any], name: str = "records.jsonl") -> Path:
     return save(folder, "".join(json.dumps(record) + "\n" for record in records), name)
+
+
+def read_candidates(path: Any, **options: Any) -> Any:
+    return ranking.read_candidates(str(path), Reading(FileFormatOptions(**options)))
+
+
+def read_qrels(path: Any, **options: Any) -> Any:
+    return ranking.read_qrels(str(path), Reading(FileFormatOptions(**options)))
+
+
+def read_texts(paths: Sequence[Any], lists: Any, **options: Any) -> Any:
+    return ranking.read_texts(list(map(str, paths)), lists, Reading(FileFormatOptions(**options)))

@@ -6,9 +6,9 @@ import pytest
 
 import pipetune
 from pipetune.cli import main
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits import streaming
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
-from pipetune.options.reading import FileFormatOptions
 from tests import kit
 from tests.data_utils.file_samples import CASES, TICKETS_CSV, load, refusal, save, warnings_in
 
@@ -81,7 +81,7 @@ def test_predict_copies_cells_as_they_stand_and_guards_formulas(tmp_path, model)
 
 def test_predict_streams_them(tmp_path):
     path = with_notes(tmp_path / "a.csv", 5)
-    chunks = streaming.stream_split([path], FileFormatOptions(), keep_columns=["Note"], chunk_rows=3)
+    chunks = streaming.stream_split([path], Reading(), keep_columns=["Note"], chunk_rows=3)
     assert [chunk.kept["Note"][0] for chunk in chunks] == ["about r0-0", "about r0-3"]
 
 

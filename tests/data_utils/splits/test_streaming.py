@@ -18,7 +18,7 @@ PROSE = ["Hello, where is it?", "One question, please", "Well, it broke", '"No, 
 
 
 def chunks(*paths, **settings):
-    return list(stream_split([str(path) for path in paths], FileFormatOptions(), **settings))
+    return list(stream_split([str(path) for path in paths], Reading(), **settings))
 
 
 def targets(path, labels, **settings):
@@ -67,7 +67,8 @@ def test_the_trained_columns_are_preferred(tmp_path):
     def texts(*names):
         """The first release stored just the names of the text columns."""
         config = migrated_model_config({"pipetune": {"format_version": 1, "text_columns": list(names)}}, "model")
-        return chunks(path, trained=Reading.of_export(config["pipetune"]), text_count=len(names))[0].texts
+        reading = Reading.of_model(FileFormatOptions(), config["pipetune"])
+        return next(stream_split([str(path)], reading, text_count=len(names))).texts
 
     path = save(tmp_path, "text,pros,cons\nnot this one,good things,bad things\n")
     assert texts("cons", "pros") == [["bad things"], ["good things"]]
@@ -102,17 +103,19 @@ def test_label_columns_are_matched_by_name(tmp_path):
     assert targets(path, LabelSpace("multi_label", ("b", "a"))) == [[0, 1], [1, 0]]
 
 
-@pytest.mark.parametrize("name", ["rows.csv", "rows.json"])
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     def peak_bytes(count):
         texts = [f"{'some words ' * 40}{number}" for number in range(count)]
         content = (
-            json.dumps([{"text": text} for text in texts]) if name.endswith("json") else "\n".join(["text", *texts])
+            "\n".join(json.dumps({"text": text}) for text in texts)
+            if name.endswith("jsonl")
+            else "\n".join(["text", *texts])
         )
         path = save(tmp_path, content, name)
         tracemalloc.start()
         try:
-            assert sum(map(len, stream_split([str(path)], FileFormatOptions(), chunk_rows=100))) == count
+            assert sum(map(len, stream_split([str(path)], Reading(), chunk_rows=100))) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -1,7 +1,7 @@
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.data_utils.splits.text_pairs import PairReader
 from pipetune.data_utils.tokens.chunking import MOST_CHARACTERS, bounded_chunks
-from pipetune.options.reading import FileFormatOptions
 from tests import kit
 
 
@@ -14,6 +14,6 @@ def test_long_rows_are_streamed_a_few_at_a_time(tmp_path):
     texts = [f"{number} " + "red river " * 10_000 for number in range(40)]
     table = kit.write_rows(tmp_path / "a.csv", [{"text": text} for text in texts])
     (tmp_path / "a.txt").write_text("\n".join(texts))
-    lines = PairReader(FileFormatOptions()).stream([str(tmp_path / "a.txt")], [], "ignored", "--target-file")
-    for chunks in (stream_split([table], FileFormatOptions()), lines):
+    lines = PairReader(Reading()).stream([str(tmp_path / "a.txt")], [], "ignored", "--target-file")
+    for chunks in (stream_split([table], Reading()), lines):
         assert [len(chunk) for chunk in chunks] == [10] * 4

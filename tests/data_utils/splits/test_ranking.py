@@ -3,14 +3,23 @@
 from pathlib import Path
 
 import pytest
-from pipetune.data_utils.ranking_texts import read_texts
 
 import pipetune
-from pipetune.data_utils.schemas import ranking as trec
 from pipetune.run.setup import set_up
+from pipetune.tasks.ranking.runs import ranked
 from pipetune.utilities.errors import UserError
 from tests import kit
-from tests.data_utils.file_samples import CASES, as_csv, save, save_parquet, save_records, warnings_in
+from tests.data_utils.file_samples import (
+    CASES,
+    as_csv,
+    read_candidates,
+    read_qrels,
+    read_texts,
+    save,
+    save_parquet,
+    save_records,
+    warnings_in,
+)
 
 
 @pytest.mark.parametrize(
@@ -44,9 +53,9 @@ def test_files_saved_on_windows_read_the_same(options, tmp_path):
 
 
 def test_beir_and_ms_marco_give_what_trec_s_files_give(tmp_path):
-    assert trec.read_qrels(str(CASES / "beir_qrels.tsv")) == trec.read_qrels(str(CASES / "rank.qrels"))
-    run, by_rank = (trec.read_candidates(str(CASES / name)) for name in ("rank.run", "msmarco_run.tsv"))
-    orders = [[row["document"] for row in trec.ranked(each.scored(each.first_stage))] for each in (run, by_rank)]
+    assert read_qrels(str(CASES / "beir_qrels.tsv")) == read_qrels(str(CASES / "rank.qrels"))
+    run, by_rank = (read_candidates(str(CASES / name)) for name in ("rank.run", "msmarco_run.tsv"))
+    orders = [[row["document"] for row in ranked(each.scored(each.first_stage))] for each in (run, by_rank)]
     assert (run.pairs, orders[0]) == (by_rank.pairs, orders[1])
     expected = read_texts([str(CASES / "rank_texts.tsv")], [run])
     lines = "".join(f"{name}\t{text}\n" for name, text in expected[0].items())
@@ -65,8 +74,8 @@ def test_every_field_may_be_in_quotes(tmp_path):
         rows = [line.split("\t") for line in (CASES / name).read_text().splitlines()]
         return str(save(tmp_path, as_csv(rows, delimiter="\t", quoting=1), name))
 
-    assert trec.read_qrels(enclosed("beir_qrels.tsv")) == trec.read_qrels(str(CASES / "rank.qrels"))
-    run = trec.read_candidates(enclosed("msmarco_run.tsv"))
+    assert read_qrels(enclosed("beir_qrels.tsv")) == read_qrels(str(CASES / "rank.qrels"))
+    run = read_candidates(enclosed("msmarco_run.tsv"))
     assert read_texts([enclosed("rank_texts.tsv")], [run]) == read_texts([str(CASES / "rank_texts.tsv")], [run])
 
 
@@ -75,13 +84,13 @@ def test_a_title_is_named_as_the_cause(tmp_path):
         return str(save(tmp_path, f"{title}\n{(CASES / name).read_text()}", name))
 
     with pytest.raises(UserError, match="line 1 begins with 'Texts'"):
-        read_texts([titled("rank_texts.tsv", "Texts")], [trec.read_candidates(str(CASES / "rank.run"))])
+        read_texts([titled("rank_texts.tsv", "Texts")], [read_candidates(str(CASES / "rank.run"))])
     with pytest.raises(UserError, match="line 2 has 3 fields, unlike line 1"):
-        trec.read_candidates(titled("msmarco_run.tsv", "My run"))
+        read_candidates(titled("msmarco_run.tsv", "My run"))
 
 
 def test_a_further_column_joins_the_text_with_one_warning(tmp_path, caplog):
-    run = trec.read_candidates(str(save(tmp_path, "1 a\n1 b\n", "pairs")))
+    run = read_candidates(str(save(tmp_path, "1 a\n1 b\n", "pairs")))
     queries = save(tmp_path, "1\twhere is it\t\n", "queries.tsv")
     documents = save(tmp_path, "a\tParcels\tIt is late\nb\tInvoices\tIt is wrong\n", "collection.tsv")
     assert read_texts([str(queries), str(documents)], [run])[1]["a"] == "Parcels\tIt is late"
@@ -93,7 +102,7 @@ DOCUMENTS = {"a": 'The "blue" parcel, late again', "b": "The bill is wrong"}
 
 
 def documents_in(folder, path):
-    run = trec.read_candidates(str(save(folder, "1 a\n1 b\n", "pairs")))
+    run = read_candidates(str(save(folder, "1 a\n1 b\n", "pairs")))
     return read_texts([str(save(folder, "1\twhere is it\n", "queries.tsv")), str(path)], [run])[1]
 
 
@@ -145,29 +154,29 @@ def test_a_text_keeps_quotes_of_its_own(tmp_path):
     ],
 )
 def test_judgements_follow_their_header(tmp_path, content):
-    assert trec.read_qrels(str(save(tmp_path, content))) == {"q": {"a": 1, "b": 2}}
+    assert read_qrels(str(save(tmp_path, content))) == {"q": {"a": 1, "b": 2}}
 
 
 @pytest.mark.parametrize(("name", "best"), [("score", "a"), ("rank", "b")])
 def test_a_run_s_header_tells_scores_from_ranks(tmp_path, name, best):
-    run = trec.read_candidates(str(save(tmp_path, f"qid\tdocid\t{name}\nq\ta\t2\nq\tb\t1\n")))
-    assert next(trec.ranked(run.scored(run.first_stage)))["document"] == best
+    run = read_candidates(str(save(tmp_path, f"qid\tdocid\t{name}\nq\ta\t2\nq\tb\t1\n")))
+    assert next(ranked(run.scored(run.first_stage)))["document"] == best
 
 
 def test_triples_are_named_as_a_possible_cause(tmp_path, caplog):
-    trec.read_candidates(str(save(tmp_path, "1\t101\t205\n2\t102\t207\n")))
+    read_candidates(str(save(tmp_path, "1\t101\t205\n2\t102\t207\n")))
     assert "MS MARCO's triples" in warnings_in(caplog)
     with pytest.raises(UserError, match="MS MARCO's triples"):
-        trec.read_candidates(str(save(tmp_path, "1\t101\t205\n1\t101\t207\n")))
+        read_candidates(str(save(tmp_path, "1\t101\t205\n1\t101\t207\n")))
 
 
 def test_one_file_s_records_give_queries_or_documents_by_its_name(tmp_path):
     records = [{"id": "1", "question": "where is it", "text": None, "passage": "It is late"}]
     paths = [str(save_records(tmp_path, records, name)) for name in ("questions.jsonl", "corpus.jsonl")]
-    run = trec.read_candidates(str(save(tmp_path, "1 1\n", "pairs")))
+    run = read_candidates(str(save(tmp_path, "1 1\n", "pairs")))
     assert read_texts(paths, [run]) == ({"1": "where is it"}, {"1": "It is late"})
 
 
 def test_a_total_below_judgements_is_refused(tmp_path):
     with pytest.raises(UserError, match="line 3 has nothing under 'corpus-id'"):
-        trec.read_qrels(str(save(tmp_path, "query-id\tcorpus-id\tscore\nq\ta\t1\nTotal\t\t1\n")))
+        read_qrels(str(save(tmp_path, "query-id\tcorpus-id\tscore\nq\ta\t1\nTotal\t\t1\n")))

@@ -44,7 +44,7 @@ def test_a_small_parquet_file_that_expands_is_refused_before_it_does(tmp_path, m
     pyarrow.parquet.write_table(
         pyarrow.table({"text": texts}), path, compression="zstd", store_schema=False, **settings
     )
-    monkeypatch.setattr("pipetune.data_utils.tables.parquet._cells", None)
+    monkeypatch.setattr("pipetune.data_utils.readers.parquet._cells", None)
     assert "unpacks to more than" in refusal(str(path))
 
 
@@ -55,15 +55,14 @@ def test_a_parquet_file_whose_texts_merely_recur_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("characters", [150_000, 260_000])
-def test_a_json_value_is_held_to_its_limit(tmp_path, monkeypatch, characters):
-    """Reading by doubling could pass the limit by as much again."""
-    monkeypatch.setattr(limits, "MAX_JSON_VALUE_CHARACTERS", 149_000)
+def test_a_file_that_is_parsed_whole_is_held_to_its_limit(tmp_path, monkeypatch, characters):
+    monkeypatch.setattr(limits, "MAX_JSON_CHARACTERS", 149_000)
     record = json.dumps({"text": "a" * characters, "label": "b"})
-    assert "one JSON value has more than 149,000" in refusal(save(tmp_path, record, "rows.jsonl"))
+    assert "is JSON of more than 149,000" in refusal(save(tmp_path, record, "rows.jsonl"))
 
 
 def test_an_ordinary_parquet_file_is_not_read_twice(tmp_path, monkeypatch):
     texts = [f"the text of row {number}" for number in range(5000)]
     pyarrow.parquet.write_table(pyarrow.table({"text": texts, "label": [0, 1] * 2500}), tmp_path / "rows.parquet")
-    monkeypatch.setattr("pipetune.data_utils.tables.parquet._MEASURED_ROWS", None)
+    monkeypatch.setattr("pipetune.data_utils.readers.parquet._MEASURED_ROWS", None)
     assert load(str(tmp_path / "rows.parquet")).phases[0].texts == [texts]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pipetune.data_utils.sniffing.formats import estimate_rows
+from pipetune.data_utils.sniffing.formats import expected_rows
 from pipetune.data_utils.sniffing.sniff import read_table
 from tests import kit
 from tests.data_utils.file_samples import (
@@ -39,5 +39,5 @@ def test_cut_off_binary_files_are_refused(tmp_path):
 
 def test_rows_are_estimated_from_the_first_bytes(tmp_path):
     lines = str(save(tmp_path, "some words,a\n" * 50_000))
-    assert estimate_rows([lines, lines]) == pytest.approx(100_000, rel=0.01)
-    assert estimate_rows([lines, str(save(tmp_path, '[{"text": "a"}]', "array.json"))]) is None
+    assert expected_rows([lines, lines]) == pytest.approx(100_000, rel=0.01)
+    assert expected_rows([lines, str(save(tmp_path, '[{"text": "a"}]', "array.json"))]) is None

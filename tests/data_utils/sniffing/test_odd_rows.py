@@ -1,8 +1,8 @@
 """Rows that read as examples, but may be something else."""
 
 import pytest
-
 from pipetune.data_utils.labels import odd_rows
+
 from tests.data_utils.file_samples import as_csv, load, save, warnings_in
 
 ROWS = [[f"the text of row {number}", "ab"[number % 2]] for number in range(30)]

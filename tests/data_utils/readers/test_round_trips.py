@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipetune.data_utils.tables import json_records
+from pipetune.data_utils.readers import sources
 from pipetune.utilities.errors import UserError
 from tests.data_utils.file_samples import HEADER, TICKETS_CSV, as_csv, load, rows_of, save
 
@@ -57,7 +57,7 @@ def test_json_is_read_back_wherever_its_blocks_end(folder, rows, as_array, escap
     records = [json.dumps({**dict(zip(HEADER, row)), "n": -1.5e-7}, ensure_ascii=escaped) for row in rows]
     content = f"[{', '.join(records)}]" if as_array else "// a comment\n" + "\n".join(records)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "_PIECE_CHARACTERS", block)
+        patch.setattr(sources, "_BLOCK_CHARACTERS", block)
         assert rows_of(load(save(folder, content, "t.json"))) == rows
 
 

@@ -1,11 +1,11 @@
 """Public files in the field's formats. The counts were worked out without these readers."""
 
 import pytest
-from pipetune.data_utils.ranking_texts import read_texts
 
-from pipetune.data_utils.schemas import ranking as trec
+from pipetune.data_utils.schemas.ranking import Candidates
+from pipetune.tasks.ranking.runs import ranked
 from tests import kit
-from tests.data_utils.file_samples import load
+from tests.data_utils.file_samples import load, read_candidates, read_qrels, read_texts
 
 FOLDER = kit.SHARED / "formats"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="needs the public files in ../shared/data/formats")
@@ -44,14 +44,14 @@ def test_rows_and_labels(name, rows, labels, texts):
 )
 def test_ranking_collections(folder, files, judgements, queries):
     qrels_path, *texts = (str(FOLDER / folder / name) for name in files)
-    qrels = trec.read_qrels(qrels_path)
+    qrels = read_qrels(qrels_path)
     pairs = [(query, document) for query, grades in qrels.items() for document in grades]
-    found, documents = read_texts(texts, [trec.Candidates(qrels_path, pairs, [0] * len(pairs), None)])
+    found, documents = read_texts(texts, [Candidates(qrels_path, pairs, [0] * len(pairs), None)])
     assert (len(pairs), len(found)) == (judgements, queries)
     assert all(found.values()) and all(documents.values())
 
 
 def test_ms_marco_s_run_is_ordered_by_rank():
-    run = trec.read_candidates(str(FOLDER / "msmarco/dev_small/run.msmarco-passage.dev.small.tsv"))
+    run = read_candidates(str(FOLDER / "msmarco/dev_small/run.msmarco-passage.dev.small.tsv"))
     assert len(run) == 10_000
-    assert [(row["query"], row["document"]) for row in trec.ranked(run.scored(run.first_stage))] == run.pairs
+    assert [(row["query"], row["document"]) for row in ranked(run.scored(run.first_stage))] == run.pairs
