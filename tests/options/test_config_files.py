@@ -9,7 +9,7 @@ from pipetune.options.config_files import SHIPPED
 from tests.options.loaders import from_flags, from_text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     options = from_text(tmp_path, "name: café\r\nseed: 010\r\nwandb_tags: [no, 1.10]\r\n", encoding=encoding)
     assert (options.name, options.seed, options.wandb_tags) == ("café", 10, ["no", "1.10"])
@@ -35,3 +35,9 @@ def test_the_files_of_later_phases_are_found_beside_the_config(tmp_path):
     (tmp_path / "rows.csv").touch()
     options = from_text(tmp_path, "later_phases: [{train_file: rows.csv}]")
     assert options.later_phases[0].train_file == [str(tmp_path / "rows.csv")]
+
+
+def test_yaml_s_merge_keys_are_read(tmp_path):
+    phases = "later_phases:\n- &first {train_file: a.csv, num_epochs: 2}\n- {<<: *first, train_file: b.csv}\n"
+    second = from_text(tmp_path, phases).later_phases[1]
+    assert (second.train_file, second.num_epochs) == (["b.csv"], 2)

@@ -18,6 +18,7 @@ from pipetune.utilities.wording import counted, listed
 _FEWEST_ROWS = 10
 _MOST_SINGLES = 3  # Where more classes than these have one row each, such a class is nothing odd.
 _SAMPLED_ROWS = 100_000
+_FEWEST_RELABELLED = 5
 _MOST_RELABELLED = 0.05  # of the rows. Public data sets have a few such rows in a thousand
 
 
@@ -63,7 +64,7 @@ def doubt_repeated_texts(rows: Rows, spec: ReadSpec) -> None:
     order = np.argsort(texts, kind="stable")
     is_relabelled = (texts[order[1:]] == texts[order[:-1]]) & (labels[order[1:]] != labels[order[:-1]])
     relabelled = [row for row in np.sort(order[1:][is_relabelled]) if rows.texts[0][row] and any(rows.labels[row])]
-    if len(relabelled) > max(1, _MOST_RELABELLED * len(rows)):
+    if len(relabelled) >= _FEWEST_RELABELLED and len(relabelled) > _MOST_RELABELLED * len(rows):
         spec.doubt(
             f"{rows.location(relabelled[0])}: an earlier row has the same text and another label "
             f"({counted(len(relabelled), 'row')}). If another column tells them apart, add it to --data.text-columns",

@@ -23,7 +23,7 @@ def test_imdb_s_layout(tmp_path, caplog):
     assert labels_of(dataset) == labels_of(dataset, dataset.held_out["test"]) == sorted(TEAMS * 8)
     assert dataset.phases[0].texts[0][0] == "Größe und Maße stimmen\nüberhaupt nicht"
     assert "8 rows without a label" in warnings_in(caplog)
-    assert "1 file is not UTF-8" in warnings_in(caplog)
+    assert "is read as cp1252, which gives 'Größe'" in warnings_in(caplog)
 
 
 def test_a_folder_of_tables_is_not_read_as_texts(tmp_path):

@@ -27,7 +27,6 @@ SAME_TABLE = {
     "utf-16": TICKETS_CSV.encode("utf-16"),
     "utf-16 without a mark": TICKETS_CSV.encode("utf-16-be"),
     "utf-32": TICKETS_CSV.encode("utf-32"),
-    "windows-1252": TICKETS_CSV.encode("cp1252"),
     "gzip": gzip.compress(TICKETS_CSV.encode()),
     "bzip2": bz2.compress(TICKETS_CSV.encode()),
     "xz": lzma.compress(TICKETS_CSV.encode()),
@@ -87,10 +86,10 @@ def test_a_cell_keeps_its_line_breaks_and_later_lines_keep_their_numbers(tmp_pat
     assert "line 5 has 3 cells" in refusal(save(tmp_path, content + "one, too many,a\r\n"))
 
 
-def test_rows_that_two_stray_quotes_would_merge_get_a_warning(tmp_path, caplog):
+def test_rows_that_two_stray_quotes_would_merge_stop_the_run(tmp_path):
     path = save(tmp_path, 'text,label\n"first one,a\nsecond one,b\nthird one",a\nfourth one,b\n')
-    assert len(load(path).phases[0]) == 2
-    assert "line 2: a quoted cell spans 3 lines" in warnings_in(caplog)
+    assert "line 2: a quoted cell spans several lines" in refusal(path)
+    assert len(load(path, quoting=True).phases[0]) == 2
     assert len(load(path, quoting=False).phases[0]) == 4
 
 
@@ -104,9 +103,9 @@ def test_rows_that_two_stray_quotes_would_merge_get_a_warning(tmp_path, caplog):
         ("", "is empty"),
         ("id,text,label\n", "no rows"),
         (gzip.compress(TICKETS_CSV.encode())[:-20], "damaged or incomplete"),
-        pytest.param((TICKETS_CSV * 1000).encode() + b"t7,caf\xe9,a\n", "line 7001 is neither text", id="late byte"),
+        pytest.param((TICKETS_CSV * 1000).encode() + b"t7,caf\xe9,a\n", "line 7001 is not UTF-8", id="late byte"),
         (b"\xd0\xcf\x11\xe0" + bytes(100), "old or password-protected Excel"),
-        (bytes(range(256)) * 4, "neither text nor"),
+        (bytes(range(256)) * 4, "If it is text at all"),
         ("<!DOCTYPE html><p>Sign in", "a web page"),
     ],
 )

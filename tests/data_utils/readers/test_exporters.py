@@ -79,11 +79,11 @@ def test_classes_that_only_sound_like_verdicts_are_all_kept(tmp_path):
     assert labels_of(load(save(tmp_path, as_csv([["text", "answer"], *zip(TEXTS, answers)])))) == answers
 
 
-def test_empty_lists_get_a_warning_where_no_row_has_two_labels(tmp_path, caplog):
+def test_empty_lists_are_unlabelled_where_no_row_has_two_labels(tmp_path, caplog):
     path = save_records(tmp_path, [{"text": text, "label": list(n)} for text, n in zip(TEXTS, ["a", "", "b", ""])])
-    assert load(path).labels.problem == "multi_label"
-    assert "(2 rows), though no row has two" in warnings_in(caplog)
-    assert labels_of(load(path, problem="single_label")) == ["a", "b"]
+    assert labels_of(load(path)) == ["a", "b"]
+    assert "2 rows without a label" in warnings_in(caplog)
+    assert labels_of(load(path, empty_means="negative")) == [["a"], [], ["b"], []]
 
 
 def test_prodigy_s_verdicts_in_a_spreadsheet(tmp_path):

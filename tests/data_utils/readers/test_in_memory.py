@@ -114,7 +114,7 @@ def test_splits_go_to_their_options_unless_those_are_set(caplog):
         (pd.DataFrame(columns=HEADER), "<train_file> has no rows"),
         (pd.DataFrame(TICKETS, columns=["text", "text", "label"]), "<train_file> has several columns named 'text'"),
         ({"text": TEXTS, "label": ["a"]}, "different lengths: {'text': 6, 'label': 1}"),
-        ([RECORDS, [RECORDS[0], None]], "<train_file[1]>, row 1: 'null' is not a record"),
+        ([RECORDS, [RECORDS[0], 42]], "<train_file[1]>, row 1: '42' is not a record"),
         (pl.LazyFrame(COLUMNS), "Call its collect()"),
         (iter(RECORDS), "list_iterator, which is no path and no table"),
     ],

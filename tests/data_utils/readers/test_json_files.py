@@ -29,7 +29,10 @@ SAME_RECORDS = {
     "keys in another case": JSON_LINES.replace('"text"', '"Text"', 2),
     "array in a fence": f"```json\n{json.dumps(RECORDS)}\n```",
     "array": json.dumps(RECORDS),
-    "indented array with a trailing comma": json.dumps(RECORDS, indent=2)[:-2] + ",\n]",
+    "indented array": json.dumps(RECORDS, indent=2),
+    "indented records": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "lines with commas": JSON_LINES.replace("}\n", "},\n"),
+    "lines of lists": "".join(json.dumps(row) + "\n" for row in [HEADER, *TICKETS]),
     "wrapped array": json.dumps({"version": 1, "data": RECORDS}),
     "nested": json.dumps([{"id": i, "data": {"text": text, "label": label}} for i, text, label in TICKETS]),
     "lists by column": json.dumps(COLUMNS),
@@ -51,11 +54,12 @@ def test_each_shape_of_json_gives_the_same_rows(tmp_path, shape):
         (JSON_LINES + '{"text": "cut off', "line 7: not valid JSON"),
         (JSON_LINES + "42\n", "line 7: '42' is not a record"),
         (json.dumps(RECORDS)[:-1], "never closed"),
+        (json.dumps(RECORDS, indent=2)[:-2] + ",\n]", "no comma ends a list"),
         (json.dumps({"may": RECORDS, "june": RECORDS}), "several lists of records"),
         ('{"text": ' + "[" * 40 + "]" * 40 + ', "label": 1}', "nested more than 32"),
         ('{"text": ' + "[" * 100_000, "nested more than 32"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_broken_json_is_refused_with_its_cause(tmp_path, content, message):
     assert message in refusal(save(tmp_path, content, "tickets.jsonl"))

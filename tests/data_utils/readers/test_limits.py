@@ -51,7 +51,7 @@ def test_a_small_parquet_file_that_expands_is_refused_before_it_does(tmp_path, m
 def test_a_parquet_file_whose_texts_merely_recur_is_read(tmp_path):
     table = pyarrow.table({"text": repeated("a long passage " * 100, 3000), "label": ["a", "b"] * 1500})
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
-    assert len(load(str(tmp_path / "rows.parquet")).phases[0]) == 3000
+    assert len(load(str(tmp_path / "rows.parquet"), repeated_texts="keep").phases[0]) == 3000
 
 
 @pytest.mark.parametrize("characters", [150_000, 260_000])

@@ -1,6 +1,7 @@
 """Vectors, soft targets, and names that only look like lists."""
 
 import json
+import shlex
 from itertools import permutations
 
 import numpy as np
@@ -34,8 +35,8 @@ def test_any_spelling_of_a_vector(tmp_path, form):
 
 def test_digits_that_may_be_vectors_name_the_option(tmp_path, caplog):
     bits = save_labels(tmp_path, ["110", "001"])
-    assert load(bits).labels.names == ("001", "110")
-    assert "If each digit stands for a label, pass --data.problem multi_label" in warnings_in(caplog)
+    assert "If each digit is a label: --data.problem multi_label" in refusal(bits)
+    assert load(bits, problem="single_label").labels.names == ("001", "110")
     assert labels_of(load(bits, problem="multi_label")) == [["0", "1"], ["2"]]
     pairs = save_labels(tmp_path, ["1,0", "0,1", "1,1"])
     assert "could be two labels, or a number" in refusal(pairs)
@@ -67,16 +68,15 @@ def test_names_in_brackets_stay_untouched(problem):
 def test_spaces_between_labels_name_the_option(tmp_path, caplog):
     load(save_labels(tmp_path, ["very good", "good", "bad", "very bad", "C#", "F#"] * 2))
     assert not warnings_in(caplog)
-    load(CASES / "space_tags.csv")
-    assert "--data.label-separator space" in warnings_in(caplog)
+    assert "--data.label-separator space" in refusal(CASES / "space_tags.csv")
+    assert "shipping login" in load(CASES / "space_tags.csv", label_form="names").labels.names
     assert load(CASES / "space_tags.csv", label_separator="space").labels.names == TEAMS
 
 
 @pytest.mark.parametrize("name", ["onehot.csv", "spacy_cats.jsonl"])
-def test_one_label_in_every_row_names_the_option(name, caplog):
-    assert load(CASES / name).labels.problem == "multi_label"
-    assert "pass --data.problem single_label" in warnings_in(caplog)
-    assert labels_of(load(CASES / name, problem="single_label"))[1].endswith("shipping")
+def test_one_label_in_every_row_is_one_class_a_row(name):
+    assert labels_of(load(CASES / name))[1].endswith("shipping")
+    assert load(CASES / name, problem="multi_label").labels.problem == "multi_label"
 
 
 @pytest.mark.parametrize(
@@ -113,14 +113,13 @@ def test_labels_on_lines_of_one_cell(tmp_path):
 @pytest.mark.parametrize("separator", [":", " and "])
 def test_other_signs_between_classes_name_the_option(tmp_path, caplog, separator):
     path = save_labels(tmp_path, ["a", "b", f"a{separator}b"])
-    load(path)
-    assert f"--data.label-separator '{separator}'" in warnings_in(caplog)
+    assert f"--data.label-separator {shlex.quote(separator)}" in refusal(path)
     assert load(path, label_separator=separator).labels.names == ("a", "b")
 
 
 def test_tags_that_never_stand_alone_name_the_option(tmp_path, caplog):
-    load(save_labels(tmp_path, [f"{a} {b}" for a in "abcde" for b in "abcde" if a < b] * 2))
-    assert "--data.label-separator space" in warnings_in(caplog)
+    path = save_labels(tmp_path, [f"{a} {b}" for a in "abcde" for b in "abcde" if a < b] * 2)
+    assert "--data.label-separator space" in refusal(path)
 
 
 def test_millions_are_no_broken_vectors(tmp_path):
@@ -156,16 +155,17 @@ def test_lists_are_not_taken_for_names_with_spaces(tmp_path, caplog):
     assert not warnings_in(caplog)
 
 
-def test_a_comma_that_may_mark_thousands_gets_a_warning(tmp_path, caplog):
-    load(save_labels(tmp_path, ["974", "1,111"]), problem="regression")
-    assert "line 3: read '1,111' as 1.111. If the comma marks thousands" in warnings_in(caplog)
+def test_a_comma_that_may_mark_thousands_needs_the_option(tmp_path):
+    path = save_labels(tmp_path, ["974", "1,111"])
+    assert "line 3: '1,111' has a comma that could mark thousands" in refusal(path, problem="regression")
+    assert labels_of(load(path, problem="regression", decimal_sign="point")) == [974, 1111]
+    assert labels_of(load(path, problem="regression", decimal_sign="comma")) == [974, 1.111]
 
 
 @pytest.mark.parametrize("sign", ["\u3001", "\uff0c"])
 def test_a_chinese_comma_between_classes_names_the_option(tmp_path, caplog, sign):
     path = save_labels(tmp_path, ["a", "b", f"a{sign}b"])
-    load(path)
-    assert f"pass --data.label-separator '{sign}'" in warnings_in(caplog)
+    assert f"--data.label-separator '{sign}'" in refusal(path)
     assert labels_of(load(path, label_separator=sign)) == [["a"], ["b"], ["a", "b"]]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from functools import partial
 
 import openpyxl
 import pyarrow
@@ -12,8 +13,10 @@ from hypothesis import strategies as st
 
 from pipetune.data_utils.readers import sources
 from pipetune.utilities.errors import UserError
-from tests.data_utils.file_samples import HEADER, TICKETS_CSV, as_csv, load, rows_of, save
+from tests.data_utils import file_samples
+from tests.data_utils.file_samples import HEADER, TICKETS_CSV, as_csv, rows_of, save
 
+load = partial(file_samples.load, repeated_texts="keep")  # drawn texts often coincide
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.data_utils.file_samples import CASES, TEAMS, labels_of, load, save, streamed_texts, warnings_in
+from pipetune.utilities.errors import UserError
+from tests.data_utils.file_samples import CASES, TEAMS, labels_of, load, save, streamed_texts
 
 
 def test_fasttext():
@@ -19,9 +20,9 @@ def test_fasttext_with_one_label_anywhere_in_the_line(tmp_path, form):
     assert list(zip(*dataset.phases[0].texts, labels_of(dataset))) == rows
 
 
-def test_a_table_whose_classes_have_fasttext_s_prefix_keeps_it(tmp_path):
+def test_a_table_whose_classes_have_fasttext_s_prefix_loses_it(tmp_path):
     content = "".join(f"__label__{n % 2}\tthe text of row {n}\n" for n in range(6))
-    assert load(save(tmp_path, content, "rows.tsv")).labels.names == ("__label__0", "__label__1")
+    assert load(save(tmp_path, content, "rows.tsv")).labels.names == ("0", "1")
 
 
 @pytest.mark.parametrize("between", [" ", "\t"])
@@ -32,7 +33,11 @@ def test_fasttext_with_a_tab_and_several_labels(tmp_path, between, rows):
     train = save(tmp_path, "".join(f"{between.join(names)}\t{text}\n" for names, text in zip(labels, texts)), "a.txt")
     one_label_each = save(tmp_path, "".join(f"__label__{'ab'[n % 2]}\tthe text {n}\n" for n in range(4)), "b.txt")
     dataset = load(train, validation_file=one_label_each)
-    assert (dataset.phases[0].texts, labels_of(dataset), len(dataset.labels.names)) == ([texts], labels, 3)
+    assert (dataset.phases[0].texts, labels_of(dataset), len(dataset.labels.names)) == (
+        [texts],
+        list(map(list, rows)),
+        3,
+    )
 
 
 def test_fasttext_with_a_tab_below_a_header(tmp_path):
@@ -68,9 +73,10 @@ def test_a_csv_file_whose_texts_begin_with_numbers_is_a_table(tmp_path):
     assert labels_of(load(save(tmp_path, content))) == list("abc" * 3)
 
 
-def test_numbers_that_are_cut_from_texts_to_predict_get_a_warning(tmp_path, caplog):
+def test_numbers_that_begin_every_text_to_predict_need_the_option(tmp_path):
     texts = [f"{n % 2 + 1} cups of flour, sifted" for n in range(6)]
     path = save(tmp_path, "\n".join(texts), "texts.txt")
-    streamed_texts(path)
-    assert "the numbers are no part of the texts" in warnings_in(caplog)
-    assert streamed_texts(path, delimiter="tab", header=False) == texts
+    with pytest.raises(UserError, match="If they belong to the texts: --data.format lines"):
+        streamed_texts(path)
+    assert streamed_texts(path, format="lines") == streamed_texts(path, delimiter="tab", header=False) == texts
+    assert streamed_texts(path, format="labelled_lines") == ["cups of flour, sifted"] * 6

@@ -26,5 +26,5 @@ def test_several_sheets_of_data_need_the_option(tmp_path):
 
 
 def test_a_sheet_s_rows_are_numbered_as_the_spreadsheet_shows_them(tmp_path):
-    rows = [[], ["text", "score"], ["first text", 1.5], [], ["second text", 2], ["third text", "#DIV/0!"]]
-    assert "sheet 'data', row 6: the label '#DIV/0!'" in refusal(save_workbook(tmp_path, data=rows))
+    rows = [[], ["text", "score"], ["first text", 1.5], [], ["second text", 2], ["third text", "high"]]
+    assert "sheet 'data', row 6: the label 'high'" in refusal(save_workbook(tmp_path, data=rows))

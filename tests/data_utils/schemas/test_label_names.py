@@ -23,4 +23,4 @@ from tests.data_utils.file_samples import load, save_labels
     ],
 )
 def test_classes(tmp_path, cells, names):
-    assert load(save_labels(tmp_path, cells)).labels == LabelSpace("single_label", names)
+    assert load(save_labels(tmp_path, cells), no_label=[]).labels == LabelSpace("single_label", names)

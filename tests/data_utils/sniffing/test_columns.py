@@ -56,9 +56,9 @@ def test_two_possible_texts_need_the_option(tmp_path):
         assert load(path, text_columns=given).phases[0].texts == [OTHER_TEXTS, TEXTS]
 
 
-def test_text_beside_the_named_one_is_reported(tmp_path, caplog):
-    assert load(save_columns(tmp_path, subject=OTHER_TEXTS, body=TEXTS, label=CLASSES)).text_columns == ["body"]
-    assert "the text in 'subject' is not used" in warnings_in(caplog)
+def test_other_text_beside_a_column_called_text_is_reported(tmp_path, caplog):
+    assert load(save_columns(tmp_path, bio=OTHER_TEXTS, text=TEXTS, label=CLASSES)).text_columns == ["text"]
+    assert "the text in 'bio' is not used" in warnings_in(caplog)
 
 
 def test_two_possible_labels_need_the_option(tmp_path):
@@ -180,10 +180,9 @@ def test_questions_are_sorted_into_categories_without_their_answers(tmp_path, ca
     assert "the text in 'answer' is not used" in warnings_in(caplog)
 
 
-def test_a_target_of_prose_beside_a_stance_gets_a_warning(tmp_path, caplog):
+def test_a_target_of_prose_beside_a_stance_needs_the_option(tmp_path):
     rows = [[f"the policy number {n // 3}", TICKETS[n][1], ["for", "against"][n % 2]] for n in range(6)]
-    load(save(tmp_path, as_csv([["target", "tweet", "stance"], *rows])))
-    assert "taken from 'target', but could be in 'stance'" in warnings_in(caplog)
+    assert "--data.label-column stance" in refusal(save(tmp_path, as_csv([["target", "tweet", "stance"], *rows])))
 
 
 def test_label_columns_as_numpy_writes_them(tmp_path):
@@ -215,12 +214,11 @@ def test_a_stray_cell_among_label_columns_is_named(tmp_path):
     assert "line 5: 'late' is 'n/a'" in refusal(save(tmp_path, as_csv([["text", "late", "rude"], *rows])))
 
 
-def test_a_target_beside_another_usual_name_gets_a_warning(tmp_path, caplog):
+def test_a_target_beside_another_usual_name_needs_the_option(tmp_path, caplog):
     rows = [[text, "ab"[n % 2], "xy"[n // 3]] for n, text in enumerate(TEXTS)]
     load(save(tmp_path, as_csv([["text", "target", "keyword"], *rows])))
     assert not warnings_in(caplog)
-    load(save(tmp_path, as_csv([["text", "target", "sentiment"], *rows])))
-    assert "taken from 'target', but could be in 'sentiment'" in warnings_in(caplog)
+    assert "--data.label-column sentiment" in refusal(save(tmp_path, as_csv([["text", "target", "sentiment"], *rows])))
 
 
 def test_of_two_columns_of_classes_in_a_test_file_the_usual_name_is_scored(tmp_path):
@@ -231,11 +229,10 @@ def test_of_two_columns_of_classes_in_a_test_file_the_usual_name_is_scored(tmp_p
     assert labels_of(dataset, dataset.held_out["test"]) == [label for _, _, label in TICKETS]
 
 
-def test_a_test_file_s_classes_in_capitals_are_named_and_add_no_class(tmp_path, caplog):
+def test_a_test_file_s_classes_in_capitals_are_scored_and_add_no_class(tmp_path):
     test = save(tmp_path, as_csv([["text", "category"], *([t, c.upper()] for _, t, c in TICKETS)]), "test.csv")
     dataset = load(save(tmp_path, TICKETS_CSV), test_file=test)
-    assert (len(dataset.labels.names), dataset.held_out["test"].targets) == (3, None)
-    assert "not scored, though its labels could be in 'category'" in warnings_in(caplog)
+    assert labels_of(dataset, dataset.held_out["test"]) == labels_of(dataset) == CLASSES
 
 
 def save_rows(folder, header, cells_of):
@@ -246,7 +243,6 @@ def save_rows(folder, header, cells_of):
 def test_a_lone_name_of_bookkeeping_may_hold_the_labels(tmp_path, caplog, name):
     path = save_rows(tmp_path, [name, "date"], lambda n: ["ab"[n % 2], f"2024-01-{n + 1:02}"])
     assert load(path).labels.names == ("a", "b")
-    assert f"taken from '{name}', but could be in 'date'" in warnings_in(caplog)
 
 
 def test_a_label_that_no_row_has_is_announced(tmp_path, caplog):
@@ -256,9 +252,10 @@ def test_a_label_that_no_row_has_is_announced(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("first", ["label", "label1"])
-def test_a_column_of_second_labels_is_announced(tmp_path, caplog, first):
-    load(save_rows(tmp_path, [first, "label2"], lambda n: ["ab"[n % 2], "c" if n % 3 else ""]))
-    assert f"'{first}' is learnt, and not 'label2'" in warnings_in(caplog)
+def test_a_column_of_second_labels_needs_the_option(tmp_path, first):
+    path = save_rows(tmp_path, [first, "label2"], lambda n: ["ab"[n % 2], "c" if n % 3 else ""])
+    assert f"--data.label-column {first} label2" in refusal(path)
+    assert labels_of(load(path, label_column=[first, "label2"]))[:2] == [["a"], ["b", "c"]]
 
 
 def test_each_annotator_s_column_holds_no_second_labels(tmp_path, caplog):

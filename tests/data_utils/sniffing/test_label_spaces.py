@@ -12,18 +12,16 @@ SCORING = {"do_training": False}
 @pytest.mark.parametrize(
     ("cells", "warning"),
     [
-        (["praise", "praise", "Praise", "fault"], "'Praise', 'praise' differ only in case"),
-        (["top up", "top  up", "fault"], "'top  up', 'top up' differ"),
-        (["praise", "praise.", "ｐｒａｉｓｅ"], "'praise', 'praise.', 'ｐｒａｉｓｅ' differ"),
-        (["0", "1", "2", "n/a"], "line 5: 'n/a' counts as a class"),
-        (["a", "b", "#N/A"], "line 4: '#N/A' counts as a class"),
-        (["Food, drink", "Travel"], "read 'Food, drink' as one class"),
+        (["praise", "praise", "Praise", "fault"], "'praise', 'Praise' are read as one"),
+        (["top up", "top  up", "fault"], "'top up', 'top  up' are read as one"),
+        (["praise", "praise.", "ｐｒａｉｓｅ", "fault"], "'praise', 'praise.', 'ｐｒａｉｓｅ' are read as one"),
+        (["0", "1", "2", "n/a"], "'n/a' is read as no label, in 1 row"),
+        (["a", "b", "#N/A"], "'#N/A' is read as no label, in 1 row"),
         (["a", "", "b"], "1 row without a label, left out"),
-        (list(range(30)) * 2, "If they are amounts"),
         (range(101, 109), "Most of the 8 labels occur only once"),
     ],
 )
-def test_doubtful_labels_get_a_warning(tmp_path, caplog, cells, warning):
+def test_labels_that_are_merged_or_left_out_get_a_warning(tmp_path, caplog, cells, warning):
     load(save_labels(tmp_path, cells))
     assert warning in warnings_in(caplog)
 

@@ -15,7 +15,7 @@ def test_a_rare_dash_is_left_out_and_counted(caplog):
 
 @pytest.mark.parametrize(
     ("others", "rare", "is_class"),
-    [("01", "-1", True), ("+0", "-", True), ("012", "-1", False), ("ab", "-1", False), ("ab", "?", False)],
+    [("+0", "-", True), ("012", "-1", False), ("ab", "-1", False), ("ab", "?", False)],
 )
 def test_a_scale_keeps_its_rare_class(tmp_path, others, rare, is_class):
     assert (rare in load(save_labels(tmp_path, [*others * 20, rare])).labels.names) == is_class

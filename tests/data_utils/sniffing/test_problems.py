@@ -54,7 +54,8 @@ def test_a_comma_between_digits_is_never_settled_in_silence(tmp_path, caplog):
     assert labels_of(load(ratings, problem="multi_label"))[-1] == ["3", "5"]
     emotions = save_labels(tmp_path, ["3", "10", "4", "7", "3,10", "3,4", "4,7"])
     assert labels_of(load(emotions))[4] == ["3", "10"]
-    assert "read '3,10' as two labels" in warnings_in(caplog)
+    decimals = save_labels(tmp_path, ["3", "1", "4", "7", "7,1", "3,4", "4,7"])
+    assert "could be two labels, or a number" in refusal(decimals)
 
 
 @pytest.mark.parametrize(
@@ -73,9 +74,9 @@ def test_unclear_or_unusable_labels_are_refused(tmp_path, cells, message):
     assert message in refusal(save_labels(tmp_path, cells))
 
 
-def test_a_row_of_totals_is_reported(tmp_path, caplog):
-    load(save(tmp_path, "text;score\nfirst text;1,5\nsecond text;2,25\nTotal;3,75\n"))
-    assert "line 4: 'Total' is read as an example" in warnings_in(caplog)
+def test_a_row_of_totals_is_left_out(tmp_path, caplog):
+    assert labels_of(load(save(tmp_path, "text;score\nfirst text;1,5\nsecond text;2,25\nTotal;3,75\n"))) == [1.5, 2.25]
+    assert "line 4: the row 'Total' is left out" in warnings_in(caplog)
 
 
 def test_the_problem_is_printed_and_can_be_overridden(tmp_path, caplog):
@@ -100,4 +101,3 @@ def test_a_few_amounts_that_recur_are_classes(tmp_path, caplog):
         "$1,000",
         "$1,500",
     }
-    assert "looks like an amount" in warnings_in(caplog)

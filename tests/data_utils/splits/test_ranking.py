@@ -89,21 +89,34 @@ def test_a_title_is_named_as_the_cause(tmp_path):
         read_candidates(titled("msmarco_run.tsv", "My run"))
 
 
-def test_a_further_column_joins_the_text_with_one_warning(tmp_path, caplog):
-    run = read_candidates(str(save(tmp_path, "1 a\n1 b\n", "pairs")))
-    queries = save(tmp_path, "1\twhere is it\t\n", "queries.tsv")
-    documents = save(tmp_path, "a\tParcels\tIt is late\nb\tInvoices\tIt is wrong\n", "collection.tsv")
-    assert read_texts([str(queries), str(documents)], [run])[1]["a"] == "Parcels\tIt is late"
-    (warning,) = warnings_in(caplog).splitlines()
-    assert "collection.tsv, line 1 has several cells after its id: 'Parcels', 'It is late'" in warning
+@pytest.mark.parametrize("kind", ["", "doc\t"])
+def test_a_further_cell_after_a_text_needs_the_option(tmp_path, kind):
+    path = save(tmp_path, f"{kind}a\tIt is late\t2019\n{kind}b\tIt is wrong\t2021\n", "collection.tsv")
+    text = "3" if kind else "2"
+    with pytest.raises(UserError, match=f"(?s)line 1 has several cells after its id.*If cell {text} is the text"):
+        documents_in(tmp_path, path)
+    own = {"collection.tsv": {"text_columns": [text]}}
+    assert documents_in(tmp_path, path, per_file=own) == {"a": "It is late", "b": "It is wrong"}
+
+
+def test_the_encoding_option_reaches_every_file(tmp_path):
+    run = read_candidates(save(tmp_path, "я Q0 ж 1 2.5 x\n".encode("cp1251"), "run"), encoding="cp1251")
+    assert read_qrels(save(tmp_path, "я 0 ж 1\n".encode("cp1251"), "qrels"), encoding="cp1251") == {"я": {"ж": 1}}
+    texts = save(tmp_path, "query\tя\tгде\ndoc\tж\tтут\n".encode("cp1251"), "texts")
+    assert read_texts([texts], [run], encoding="cp1251") == ({"я": "где"}, {"ж": "тут"})
+
+
+def test_an_id_with_two_texts_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 3: the doc 'a' has another text"):
+        documents_in(tmp_path, save(tmp_path, "a\tone\nb\ttwo\na\tthree\n", "collection.tsv"))
 
 
 DOCUMENTS = {"a": 'The "blue" parcel, late again', "b": "The bill is wrong"}
 
 
-def documents_in(folder, path):
+def documents_in(folder, path, **options):
     run = read_candidates(str(save(folder, "1 a\n1 b\n", "pairs")))
-    return read_texts([str(save(folder, "1\twhere is it\n", "queries.tsv")), str(path)], [run])[1]
+    return read_texts([str(save(folder, "1\twhere is it\n", "queries.tsv")), str(path)], [run], **options)[1]
 
 
 @pytest.mark.parametrize("keys", [("_id", "Text"), ("doc_id", "body"), ("ID", "abstract")])
@@ -114,10 +127,12 @@ def test_a_corpus_may_have_other_usual_keys(tmp_path, caplog, keys):
     assert not warnings_in(caplog)
 
 
-def test_other_prose_in_a_corpus_is_announced_once(tmp_path, caplog):
-    records = [{"_id": name, "title": "Mail", "story": text} for name, text in DOCUMENTS.items()]
-    documents_in(tmp_path, save_records(tmp_path, records))
-    assert warnings_in(caplog).count("the text in 'story' is not used") == 1
+def test_prose_of_an_unusual_name_beside_a_title_needs_the_option(tmp_path):
+    path = save_records(tmp_path, [{"_id": name, "title": "Mail", "story": text} for name, text in DOCUMENTS.items()])
+    with pytest.raises(UserError, match="the text in 'story' is not used"):
+        documents_in(tmp_path, path)
+    own = {path.name: {"text_columns": ["title", "story"]}}
+    assert documents_in(tmp_path, path, per_file=own)["b"] == "Mail The bill is wrong"
 
 
 def test_texts_may_be_in_any_table(tmp_path):
@@ -164,8 +179,10 @@ def test_a_run_s_header_tells_scores_from_ranks(tmp_path, name, best):
 
 
 def test_triples_are_named_as_a_possible_cause(tmp_path, caplog):
-    read_candidates(str(save(tmp_path, "1\t101\t205\n2\t102\t207\n")))
-    assert "MS MARCO's triples" in warnings_in(caplog)
+    path = save(tmp_path, "1\t101\t205\n2\t102\t207\n")
+    with pytest.raises(UserError, match="MS MARCO's triples"):
+        read_candidates(path)
+    assert read_candidates(path, run_values="score").first_stage == [205, 207]
     with pytest.raises(UserError, match="MS MARCO's triples"):
         read_candidates(str(save(tmp_path, "1\t101\t205\n1\t101\t207\n")))
 
