@@ -1,4 +1,4 @@
-"""Time and memory to read a training file, at two sizes."""
+"""CPU time and memory to read a training file, at two sizes."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ def write(path: Path, count: int) -> None:
         elif path.suffix == ".tsv":
             stream.write("id\ttext\tlabel\n")
             stream.writelines("\t".join(row.values()) + "\n" for row in _rows(count))
+        elif path.suffix == ".json":
+            json.dump(list(_rows(count)), stream)
         else:
             stream.writelines(json.dumps(row) + "\n" for row in _rows(count))
 
@@ -45,23 +47,24 @@ def reading(path: str) -> Figures:
     from pipetune.options.loading import load_options
 
     options = load_options(None, **{"data.train_file": path, "data.validation_fraction": 0})
-    started = time.perf_counter()
+    started = time.process_time()
     rows = len(load_dataset(options).phases[0])
-    return {"rows": rows, "seconds": time.perf_counter() - started}
+    return {"rows": rows, "seconds": time.process_time() - started}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    most, table = parser.parse_args().rows, []
+    most = parser.parse_args().rows
+    table = []
     with tempfile.TemporaryDirectory() as folder:
-        for suffix in (".csv", ".tsv", ".jsonl", ".parquet"):
+        for suffix in (".csv", ".tsv", ".jsonl", ".json", ".parquet"):
             for count in (most // 10, most):
                 path = Path(folder, f"rows{suffix}")
                 write(path, count)
                 figures = run_job("reading", "reading", path=str(path))
                 table.append([suffix, int(figures["rows"]), round(figures["seconds"], 2), round(figures["memory"], 2)])
-    print_table("Reading a training file", ["format", "rows", "seconds", "peak GB"], table)
+    print_table("Reading a training file", ["format", "rows", "CPU seconds", "peak GB"], table)
 
 
 if __name__ == "__main__":

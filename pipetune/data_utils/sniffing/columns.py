@@ -242,6 +242,12 @@ def _check_choice(table: Table, request: Request, known: Columns, columns: Colum
         log.warning("%s %s. If those are not the same, set --data.label-column.", table.origin.name, problem)
 
 
+def _hold_names(table: Table, request: Request, labels: list[int]) -> bool:
+    if labels == _as_earlier(table, request, "label_column"):
+        return bool(request.earlier[0].join_label_columns)
+    return not any(label_columns.holds_shares(table, column) for column in labels)
+
+
 def sniff_columns(table: Table, request: Request) -> ReadSpec:
     """Settles the columns of a table whose rows are a classifier's or a T5's examples."""
     if request.target_flag and request.labels == "required" and table.spec.format == "lines":
@@ -255,7 +261,7 @@ def sniff_columns(table: Table, request: Request) -> ReadSpec:
     spec = with_columns(table, request, columns)
     if request.schema is not CLASSIFICATION or spec.is_format_1:
         return spec
-    if len(columns.labels) > 1 and not any(label_columns.holds_shares(table, column) for column in columns.labels):
+    if len(columns.labels) > 1 and _hold_names(table, request, columns.labels):
         spec = spec.choose("they hold names, and not numbers from 0 to 1", join_label_columns=True)
     if request.labels == "required":
         odd_rows.doubt_titles(table, columns)

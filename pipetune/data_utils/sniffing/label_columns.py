@@ -46,15 +46,19 @@ def holds_shares(table: Table, column: int, *, fractions: bool = True) -> bool:
     return len(fitting) >= _MOSTLY * len(cells)
 
 
+def _has_fractions(table: Table, column: int) -> bool:
+    profile = table.profile(column)
+    return profile.is_numeric and any((as_number(value) or 0) % 1 for value in profile.values)
+
+
 def _has_values_of_labels(table: Table, column: int) -> bool:
     profile = table.profile(column)
     if profile.is_date or ID_SUFFIX.fullmatch(table.names[column]):
         return False
     if len(profile.values) < 2:  # a rare label may have no mark in the first rows
         return (_is_binary(table, column) or len(table.sample) >= SAMPLE_ROWS) and varies(table, column)
-    has_fractions = profile.is_numeric and any((as_number(value) or 0) % 1 for value in profile.values)
     recurs = profile.repeats or len(profile.values) < profile.filled < _FEW_ROWS
-    return recurs or has_fractions or _is_binary(table, column)
+    return recurs or _has_fractions(table, column) or _is_binary(table, column)
 
 
 def could_be_labels(table: Table, column: int) -> bool:
@@ -105,7 +109,8 @@ def _rivals(table: Table, chosen: int, free: Sequence[int]) -> list[int]:
     if best_named(table, [chosen], LABEL_TIERS[1:2]):
         # Where a stance is learnt, `target` is the phrase that it is about.
         return likely if is_prose(table, chosen) else best_named(table, likely, LABEL_TIERS[2:])
-    if last_key(table.names[chosen]) not in AMOUNT_NAMES:
+    # A rating may merely be noted beside the classes, but a score with fractions has been worked out to be learnt.
+    if last_key(table.names[chosen]) not in AMOUNT_NAMES or _has_fractions(table, chosen):
         return []
     of_words = [column for column in likely if not (table.profile(column).is_numeric or _is_binary(table, column))]
     return [column for column in of_words if last_key(table.names[column]) not in _CIRCUMSTANCES]

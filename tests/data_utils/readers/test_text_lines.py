@@ -76,7 +76,7 @@ def test_a_csv_file_whose_texts_begin_with_numbers_is_a_table(tmp_path):
 def test_numbers_that_begin_every_text_to_predict_need_the_option(tmp_path):
     texts = [f"{n % 2 + 1} cups of flour, sifted" for n in range(6)]
     path = save(tmp_path, "\n".join(texts), "texts.txt")
-    with pytest.raises(UserError, match="If they belong to the texts: --data.format lines"):
+    with pytest.raises(UserError, match=r"If they belong to the texts: --data\.format lines"):
         streamed_texts(path)
     assert streamed_texts(path, format="lines") == streamed_texts(path, delimiter="tab", header=False) == texts
     assert streamed_texts(path, format="labelled_lines") == ["cups of flour, sifted"] * 6
