@@ -46,7 +46,7 @@ def reading(path: str) -> Figures:
     from pipetune.data_utils.splits.loading import load_dataset
     from pipetune.options.loading import load_options
 
-    options = load_options(None, **{"data.train_file": path, "data.validation_fraction": 0})
+    options = load_options(None, **{"data.train_file": path, "do_validation": False})
     started = time.process_time()
     rows = len(load_dataset(options).phases[0])
     return {"rows": rows, "seconds": time.process_time() - started}

@@ -8,7 +8,7 @@ from pipetune.options.aliases import APPLY_ALIASES, OPTION_ALIASES
 from pipetune.options.config_files import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from pipetune.options.fields import Leaf, flag, leaves
 from pipetune.options.flags import default_text, value_hint
-from pipetune.options.inference import ExportOptions, LoadOptions, PredictOptions
+from pipetune.options.inference import ExportOptions, InspectOptions, LoadOptions, PredictOptions
 from pipetune.options.reading import FileFormatOptions
 from pipetune.options.training import Options
 
@@ -53,6 +53,9 @@ def reference() -> str:
     exporting = [leaf for leaf in leaves(ExportOptions) if leaf.name not in FileFormatOptions.model_fields]
     note = "`input` is optional: labelled rows, read as `evaluate` reads them, on which to compare scores."
     parts += ["## load", f"It takes {loading}, as above.", "## export", note, _table(exporting, with_roles=False)]
+    inspecting = [leaf for leaf in leaves(InspectOptions) if leaf.name not in FileFormatOptions.model_fields]
+    note = "It also takes the options for reading files. `files` needs no flag."
+    parts += ["## inspect", note, _table(inspecting, with_roles=False)]
     return "\n\n".join(parts)
 
 

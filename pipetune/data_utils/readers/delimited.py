@@ -91,7 +91,11 @@ def _body(origin: Origin, spec: ReadSpec, rows: Iterator[Row], header: list[str]
     omitted = set(spec.omit_rows or ())
     blanks: list[Row] = []  # in a single column they are empty texts, so that the nth prediction is the nth line's
     spills = []
-    for number, cells in rows:
+    for row in rows:
+        number, cells = row
+        if len(cells) == width > 1 and cells[0].strip() and cells != header and number not in omitted:
+            yield row  # as nearly every row is
+            continue
         if number in omitted or cells == header:
             blanks = []
             continue

@@ -114,10 +114,10 @@ def _total_in(table: Table, row: Row, labels: Sequence[int]) -> str | None:
 
 
 def _without_totals(table: Table, rows: Iterator[Row], labels: Sequence[int]) -> Iterator[Row]:
-    last_rows = deque(islice(rows, _MOST_TOTALS))
+    last_rows = deque(islice(rows, _MOST_TOTALS), _MOST_TOTALS)
     for row in rows:
+        yield last_rows[0]
         last_rows.append(row)
-        yield last_rows.popleft()
     while last_rows and (word := _total_in(table, last_rows[-1], labels)):
         place = table.origin.at(last_rows.pop()[0])
         log.warning("%s: the row %s is left out. If it is an example, pass --data.totals false.", place, quoted(word))

@@ -118,13 +118,14 @@ def _try_dialect(rows: Iterator[Row], width: int, delimiter: str) -> tuple[float
     """Returns the first line below any title that is no row of `width` cells, and the first that may be several."""
     in_table = False
     merged = None
-    previous: Row = (0, [])
+    previous_number = 0
+    previous_cells: list[str] = []
     try:
-        for row in chain(rows, [(-1, [])]):
-            number, cells = row
-            if number != previous[0] + 1 and not merged and _looks_like_rows(previous[1], delimiter):
-                merged = previous[0]
-            previous = row
+        for number, cells in chain(rows, [(-1, [])]):
+            if number - previous_number != 1 and not merged and _looks_like_rows(previous_cells, delimiter):
+                merged = previous_number
+            previous_number = number
+            previous_cells = cells
             if len(cells) == width or (len(cells) > width and not filled_cells(cells[width:])):
                 in_table = True
             elif in_table and filled_cells(cells) not in ([], CODE_FENCE):

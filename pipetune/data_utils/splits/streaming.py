@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from itertools import islice
 from operator import length_hint
 from typing import Any, Iterator, Sequence
 
 from pipetune.data_utils.readers.cells import name_key
+from pipetune.data_utils.readers.table import Row
 from pipetune.data_utils.schemas.binding import bind
 from pipetune.data_utils.schemas.rows import LabelSpace, Rows, Split
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
@@ -25,15 +27,24 @@ log = logging.getLogger(__name__)
 _CHUNK_ROWS = 512  # few enough to be gone before Python's collector has looked through them twice
 
 
+def _chunks(rows: Iterator[Row], most_rows: int | None) -> Iterator[list[Row]]:
+    if most_rows:
+        return bounded_chunks(rows, most_rows, lambda row: sum(map(length_hint, row[1])))
+    return iter(lambda: list(islice(rows, _CHUNK_ROWS)), [])
+
+
 def row_chunks(
     paths: Sequence[str],
     reading: Reading,
     request: Request,
     kept: KeptColumns,
-    chunk_rows: int = _CHUNK_ROWS,
+    chunk_rows: int | None = None,
     **options: Any,
 ) -> Iterator[Rows]:
-    """Yields the rows of the files in order. `options` are reading options for these files alone."""
+    """Yields the rows of the files in order. `options` are reading options for these files alone.
+
+    With `chunk_rows`, a chunk's memory is bounded too, for a caller that does not keep the rows.
+    """
     are_tokenised = {container_of(path) == "tfrecord" for path in paths}
     if len(are_tokenised) > 1:
         raise UserError(f"{listed(paths)} mix TFRecords with tables. Give one split files of one kind.")
@@ -42,7 +53,7 @@ def row_chunks(
     count = 0
     for path in paths:
         if True in are_tokenised:
-            for rows in tfrecord_chunks(path, count, chunk_rows):
+            for rows in tfrecord_chunks(path, count, chunk_rows or _CHUNK_ROWS):
                 if request.labels == "required" and not rows.label_columns:
                     raise UserError(f"{rows.location(0)} has no label_ids. Only a test file may lack labels.")
                 count += len(rows)
@@ -51,7 +62,7 @@ def row_chunks(
         table = reading.open(path, request, **options)
         columns, bound = bind(table, request)
         kept_columns = kept.find(table)
-        for chunk in bounded_chunks(bound, chunk_rows, lambda row: sum(map(length_hint, row[1]))):
+        for chunk in _chunks(bound, chunk_rows):
             yield Rows.of(table, columns, chunk, kept_columns, count)
             count += len(chunk)
     if not count:
