@@ -8,7 +8,7 @@ import pytest
 from pipetune.options.config_files import SHIPPED
 from pipetune.options.reference import reference
 from tests import kit
-from tests.data_utils.spans.test_documents import task_of
+from tests.data_utils.schemas.test_tagging import task_of
 
 
 def test_the_option_reference_is_current():

@@ -39,8 +39,12 @@ Format = Literal[
     "class_folders",
     "rasa",
     "trec",
+    "conll",
+    "iob",
+    "two_files",
+    "brat",
 ]
-Exporter = Literal["none", "label_studio", "label_studio_short", "prodigy", "doccano", "chat"]
+Exporter = Literal["none", "label_studio", "label_studio_short", "prodigy", "doccano", "chat", "squad"]
 QuoteStyle = Literal["double", "double_padded", "double_backslash", "single", "single_backslash"]
 
 
@@ -62,6 +66,8 @@ RowNumbers = Annotated[List[PositiveInt], BeforeValidator(as_list)]
 
 Reads = partial(Recipe, resumable=True, tasks=get_args(TaskName))  # a resume compares the examples that come of it
 ReadsLabels = partial(Reads, tasks=["classification"])
+ReadsTags = partial(Reads, tasks=["token_classification"])
+ReadsOffsets = partial(Reads, tasks=SPAN_TASKS)
 ReadsRanking = partial(Reads, tasks=["ranking"])
 
 
@@ -125,6 +131,22 @@ class ReadOptions(Section):
     tag_names: OneOrMore = Recipe(
         list, "For tags that are numbers, the name of each, from 0.", tasks=["token_classification"]
     )
+    row_holds: Optional[Literal["text", "words", "word"]] = ReadsTags(
+        None, "Whether a row has a raw text with spans, a sentence's words with their tags, or one word."
+    )
+    sentence_column: Optional[str] = ReadsTags(None, "Where a row has one word, the column that names its sentence.")
+    word_separator: Optional[Literal["space", "none"]] = ReadsTags(None, "What joins a sentence's words.")
+    word_affix: Optional[Literal["none", "language", "position"]] = ReadsTags(
+        None, "What to take off each word: a language's code before it, or a number after it."
+    )
+    outside_tag: Optional[str] = ReadsTags(None, "The tag of a word in no entity, if it is not O.")
+    tag_suffixes: Optional[bool] = ReadsTags(None, "Whether tags are written as PER-B and PER-E.")
+    tag_key: Optional[str] = ReadsTags(None, "The key of the tag in cells such as SpaceAfter=No|name=B-PER.")
+    offsets: Optional[Literal["characters", "utf16", "bytes"]] = ReadsOffsets(None, "What a span's offsets count.")
+    line_breaks: Optional[Literal["as_written", "lf", "crlf"]] = ReadsOffsets(
+        None, "Whether offsets count a line break as the text has it, always as one (lf), or always as two (crlf)."
+    )
+    inclusive_ends: Optional[bool] = ReadsTags(None, "Whether a span's end is the offset of its last character.")
 
 
 class FileFormatOptions(ReadOptions):

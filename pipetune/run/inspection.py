@@ -14,7 +14,7 @@ from pipetune.data_utils.readers.spec import ReadSpec, as_flag
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.sniffing.tasks import recognised_task
-from pipetune.data_utils.splits import ranking, spans
+from pipetune.data_utils.splits import ranking, span_files
 from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.options.inference import InspectOptions
@@ -71,8 +71,8 @@ EXAMPLES: dict[str, Callable[[Options, Reading], Iterator[dict[str, Any]]]] = {
     "classification": _classification,
     "text_to_text": _text_to_text,
     "ranking": _ranking,
-    "token_classification": lambda options, reading: spans.tagging_examples(options.data.train_file, reading),
-    "question_answering": lambda options, reading: spans.question_examples(options.data.train_file, reading),
+    "token_classification": lambda options, reading: span_files.tagging_examples(options.data.train_file, reading),
+    "question_answering": lambda options, reading: span_files.question_examples(options.data.train_file, reading),
 }
 
 

@@ -13,22 +13,24 @@ from pipetune.data_utils.readers.cells import find_name
 from pipetune.data_utils.readers.formats import read
 from pipetune.data_utils.readers.in_memory import numbered_records
 from pipetune.data_utils.readers.spec import ReadSpec
+from pipetune.data_utils.readers.table import Row, Table
 from pipetune.data_utils.schemas.binding import bind
+from pipetune.data_utils.schemas.questions import ANSWERING, detail_columns
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, TEXT_TO_TEXT, Request
+from pipetune.data_utils.schemas.tagging import TAGGING
 from pipetune.data_utils.sniffing.reading import Reading
-from pipetune.data_utils.spans.documents import document_of
-from pipetune.data_utils.spans.questions import flattened, is_header, question_of
-from pipetune.data_utils.spans.records import Record, read_records
-from pipetune.data_utils.spans.tally import Tally
 from pipetune.options.fields import SPAN_TASKS
 from pipetune.options.memory_tables import MemoryTable
 from pipetune.options.training import Options
 from pipetune.utilities import terminal
-from pipetune.utilities.errors import UserError
 from pipetune.utilities.writing import whole_file
 
 _COPIES = "data"  # the folder, in a run's
-_REFUSALS = "reject", "ignore"  # Prodigy's answers for a row whose labels do not count
+_MARKS_OF_EXPORTERS = {
+    "prodigy": ["answer"],
+    "label_studio": ["annotation_id"],
+    "label_studio_short": ["annotation_id"],
+}
 
 
 def with_read_columns(config: Mapping[str, Any], options: Options, reading: Reading | None) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def with_read_columns(config: Mapping[str, Any], options: Options, reading: Read
     def cut_down(table: MemoryTable) -> MemoryTable:
         with terminal.logging_to(sys.stderr, "CRITICAL"):  # the task has already said what is odd about the rows
             if options.task in SPAN_TASKS:
-                return table.with_content(_read_fields(table, options))
+                return table.with_content(_read_fields(table, options, reading or Reading()))
             return table.with_content(_read_cells(table, options, reading or Reading()))
 
     return map_tables(config, cut_down)
@@ -84,7 +86,11 @@ def _read_cells(source: MemoryTable, options: Options, reading: Reading) -> list
     names = table.names
     specs = [spec] if spec else reading.specs
     titles = [title for each in specs for title in (*each.text_columns, *each.label_column, each.id_column)]
-    wanted = set(_positions(names, [*titles, *_named_in(options)]))
+    return _with_only(table, rows, set(_positions(names, [*titles, *_named_in(options)])), options)
+
+
+def _with_only(table: Table, rows: Iterable[Row], wanted: Collection[int], options: Options) -> list[Any]:
+    names = table.names
     if all(names) and len(set(names)) == len(names):
         wanted_names = {names[position] for position in wanted}
         return [_only(dict(zip(names, values)), wanted_names, options) for _, values in rows]
@@ -93,39 +99,18 @@ def _read_cells(source: MemoryTable, options: Options, reading: Reading) -> list
     return header + [[value if at in wanted else "" for at, value in enumerate(values)] for _, values in rows]
 
 
-def _example(fields: Mapping[str, Any], options: Options) -> object:
-    """Returns what the task reads from a record with these fields, or None if it cannot read it."""
-    record = Record("", dict(fields))
-    try:
-        if options.task == "question_answering":
-            return is_header(record) or question_of(record, 0, options.data, labels=True)
-        is_refused = fields.get("answer") in _REFUSALS
-        return is_refused, document_of(record, 0, options.data, Tally(), labels=not is_refused)
-    except UserError:
-        return None
-
-
-def _read_fields(source: MemoryTable, options: Options) -> list[dict[str, Any]]:
-    """Returns the records of a table of tags or answers.
-
-    Each record may have its own fields, so a field counts as read if some example would be another without it.
-    """
-    has_tags = options.task == "token_classification"
-    records = read_records(source, options.data, None, of_words=has_tags)
-    rows = [record.fields for record in (records if has_tags else flattened(records))]
-    wanted: set[str] = set()
-    for fields in rows:
-        names = list(fields)
-        wanted.update(names[position] for position in _positions(names, _named_in(options)))
-        example = _example(fields, options)
-        if example is None or _example(_only(fields, wanted, options), options) == example:
-            continue
-        needed = set(names)
-        for name in reversed(names):
-            if name not in wanted and _example(_only(fields, needed - {name}, options), options) == example:
-                needed.remove(name)
-        wanted |= needed
-    return [_only(fields, wanted, options) for fields in rows]
+def _read_fields(source: MemoryTable, options: Options, reading: Reading) -> list[Any]:
+    """Returns the rows of a table of tags or answers, with a labelling tool's mark of those that count."""
+    spec = next((spec for spec in reading.specs if spec.file == source), None)
+    if spec is None:
+        schema = TAGGING if options.task == "token_classification" else ANSWERING
+        spec = Reading(options.data).open(source, Request(schema, "optional")).spec
+    table = read(source, spec)
+    titles = [*spec.text_columns, *spec.label_column, spec.id_column, spec.sentence_column, *_named_in(options)]
+    wanted = set(_positions(table.names, [*titles, _MARK_OF_EXPORTER.get(str(spec.exporter))]))
+    if options.task == "question_answering":
+        wanted.update(column for column in detail_columns(table) if column is not None)
+    return _with_only(table, table.rows, wanted, options)
 
 
 def map_tables(config: Any, change: Callable[[MemoryTable], Any]) -> Any:

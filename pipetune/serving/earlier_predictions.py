@@ -11,7 +11,8 @@ from typing import Any, Iterable, Sequence, TextIO
 
 from pipetune.data_utils.readers.cells import name_key
 from pipetune.data_utils.readers.limits import MAX_LINE_CHARACTERS
-from pipetune.data_utils.spans.questions import read_questions
+from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.span_files import read_questions
 from pipetune.options.inference import PredictOptions
 from pipetune.tasks.truncation import TRUNCATED
 from pipetune.utilities import terminal
@@ -114,7 +115,9 @@ def _asks_any_of(options: PredictOptions, ids: Iterable[str]) -> bool:
     if any(path.is_fifo() or path.is_char_device() for path in paths):  # these can be read only once
         return False
     with terminal.logging_to(sys.stderr, "ERROR"):
-        return any(question.id in wanted for question in read_questions(options.input, options, None, labels="ignored"))
+        return any(
+            question.id in wanted for question in read_questions(options.input, Reading(options), None, "ignored")
+        )
 
 
 def _is_answers_by_id(text: str, options: PredictOptions) -> bool:

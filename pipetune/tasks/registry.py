@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Callable, NamedTuple
 
-from pipetune.data_utils.spans.recognising import Sample, holds_answers, holds_tags, sample_of
+from pipetune.data_utils.sniffing.tasks import recognised_task
 from pipetune.options.loading import replaced
 from pipetune.options.training import DEFAULT_MODEL, DEFAULT_READER, DEFAULT_T5, DEFAULT_TAGGER, Options
 from pipetune.tasks.classification.inference import ClassificationInference
@@ -30,24 +30,23 @@ class TaskKind(NamedTuple):
     inference: type[Inference]
     default_model: str
     takes_evaluator: bool = False
-    recognises: Callable[[Sample], bool] | None = None  # whether the user's file is plainly one for this task
 
 
 # By the option `task`.
 TASKS = {
     "text_to_text": TaskKind(TextToTextTask, TextToTextInference, DEFAULT_T5, takes_evaluator=True),
     "ranking": TaskKind(RankingTask, RankingInference, DEFAULT_MODEL),
-    "question_answering": TaskKind(AnsweringTask, AnsweringInference, DEFAULT_READER, recognises=holds_answers),
-    "token_classification": TaskKind(TaggingTask, TaggingInference, DEFAULT_TAGGER, recognises=holds_tags),
+    "question_answering": TaskKind(AnsweringTask, AnsweringInference, DEFAULT_READER),
+    "token_classification": TaskKind(TaggingTask, TaggingInference, DEFAULT_TAGGER),
     "classification": TaskKind(ClassificationTask, ClassificationInference, DEFAULT_MODEL),
 }
 
 
 def with_recognised_task(options: Options) -> Options:
-    """If the user has not set one."""
-    sample = None if "task" in options.model_fields_set else sample_of(options)
-    for name, kind in TASKS.items():
-        if sample and kind.recognises and kind.recognises(sample):
-            log.info("By the form of %s, the task is %s. --task overrides that.", sample.path, name)
-            return replaced(options, {"task": name})
-    return options
+    """Returns the options with the task that their first file is plainly for, if the user has not set one."""
+    task = None if "task" in options.model_fields_set else recognised_task(options)
+    if task is None:
+        return options
+    path = [*options.data.train_file, *options.data.validation_file, *options.data.test_file][0]
+    log.info("By the form of %s, the task is %s. --task overrides that.", path, task)
+    return replaced(options, {"task": task})

@@ -14,9 +14,9 @@ from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Workload
 from pipetune.data_utils.batching.batches import Collator, encoder_inputs, prediction_batches
 from pipetune.data_utils.batching.packing import Row, Shape
-from pipetune.data_utils.spans.windows import Windows, encode_windows, room_for_text
 from pipetune.data_utils.tokens.chunking import bounded_chunks
 from pipetune.data_utils.tokens.examples import Examples
+from pipetune.data_utils.tokens.windows import Windows, encode_windows, room_for_text
 from pipetune.model import token_heads
 from pipetune.model.blocks import Block
 from pipetune.model.families import EncoderConfig

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 import pipetune
-from pipetune.data_utils.spans.documents import read_documents
-from pipetune.data_utils.spans.questions import read_questions
 from pipetune.data_utils.splits.loading import load_dataset
+from pipetune.data_utils.splits.span_files import read_documents, read_questions
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.run.table_copies import with_read_columns, with_tables_saved
 from tests import kit
@@ -22,10 +21,10 @@ def with_secrets(records):
 
 def examples_and_reading(options):
     if options.task == "token_classification":
-        documents = read_documents(options.data.train_file, options.data, "train", labels="required")
+        documents = read_documents(options.data.train_file, Reading(options.data), "train", "required")
         return [(each.id, each.text, each.tags, each.spans) for each in documents], None
     if options.task == "question_answering":
-        questions = read_questions(options.data.train_file, options.data, "train", labels="required")
+        questions = read_questions(options.data.train_file, Reading(options.data), "train", "required")
         return [(each.id, each.question, each.context, each.answers, each.starts) for each in questions], None
     dataset = load_dataset(options) if options.task == "classification" else load_text_pairs(options)
     splits = [*dataset.phases, *dataset.held_out.values()]

@@ -10,7 +10,7 @@ from pipetune.run.setup import set_up
 from pipetune.tasks import windowed
 from pipetune.utilities.errors import UserError
 from tests import kit
-from tests.data_utils.spans.test_documents import lines_of, saved
+from tests.data_utils.schemas.test_tagging import lines_of, saved
 
 LONG_TEXT = "red" + " " * 100_000 + "river"
 

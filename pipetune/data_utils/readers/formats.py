@@ -6,7 +6,11 @@ from functools import partial
 from typing import Callable
 
 from pipetune.data_utils.readers import class_folders, delimited, exporters, in_memory, json_files, rasa, text_lines
+from pipetune.data_utils.readers.brat import read_brat
+from pipetune.data_utils.readers.conll import read_conll
+from pipetune.data_utils.readers.sentence_lines import read_iob, read_two_files
 from pipetune.data_utils.readers.spec import ReadSpec
+from pipetune.data_utils.readers.squad import unwrap_squad
 from pipetune.data_utils.readers.table import Table
 from pipetune.options.memory_tables import MemoryTable
 
@@ -36,6 +40,10 @@ READERS: dict[str, Callable[[str, ReadSpec], Table]] = {
     "class_folders": class_folders.read_class_folders,
     "rasa": rasa.read_rasa,
     "trec": delimited.read_trec,
+    "conll": read_conll,
+    "iob": read_iob,
+    "two_files": read_two_files,
+    "brat": read_brat,
 }
 
 # By `ReadSpec.exporter`. The records of other exporters need no unwrapping.
@@ -43,6 +51,7 @@ UNWRAPPERS: dict[str, Callable[[Table], Table]] = {
     "label_studio": exporters.unwrap_label_studio,
     "doccano": exporters.unwrap_doccano,
     "chat": exporters.unwrap_chat,
+    "squad": unwrap_squad,
 }
 
 

@@ -68,7 +68,7 @@ def load_document(path: str, encoding: str | None) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _line_values(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def line_values(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(read_lines(path, encoding), 1):
         try:
             value, end = _decode(line)
@@ -195,7 +195,7 @@ def records_table(origin: Origin, spec: ReadSpec, records: Records) -> Table:
 
 
 def read_json_lines(path: str, spec: ReadSpec) -> Table:
-    return records_table(Origin(path), spec, partial(_line_values, path, spec.encoding))
+    return records_table(Origin(path), spec, partial(line_values, path, spec.encoding))
 
 
 def read_json(path: str, spec: ReadSpec) -> Table:

@@ -20,6 +20,8 @@ _TYPED = re.compile(
     r"""\b(?:np\.\w+|tensor)\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+)(?:, [^()]*)?\)|\bnp\.(True|False)_"""
 )
 _ENCLOSED_NAMES = re.compile(r"(?:<[^<>]+> ?)+|(?:\[[^\[\]]+\] ?){2,}")  # Stack Exchange's <a><b>, and [a][b]
+# In what Python and NumPy print: an item, with the space that NumPy puts for a comma; or what is around an array.
+_PRINTED = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)(\s+(?=['"\d]))?|\barray|,\s*dtype=[^)]+""")
 _EMPTY_LISTS = frozenset(("()", "{}", "set()", "c()", "character(0)"))
 _TRUTH_VALUES = {"true": "1", "false": "0"}
 _ROUNDING = 0.021  # by which shares of two decimals may miss a sum of 1
@@ -28,6 +30,22 @@ _ROUNDING = 0.021  # by which shares of two decimals may miss a sum of 1
 def without_types(cell: str) -> str:
     """Returns `[1, 0]` for `[np.int64(1), np.int64(0)]`."""
     return _TYPED.sub(lambda match: match[1] or match[2], cell) if "np." in cell or "tensor(" in cell else cell
+
+
+def _as_python(match: re.Match[str]) -> str:
+    item, space = match.groups("")
+    return f"{item}," if space else item
+
+
+def parsed_cell(value: Any) -> Any:
+    """Returns the list or object in a cell, as JSON, Python or NumPy write them. Any other value stays as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(_PRINTED.sub(_as_python, without_types(value.strip())))
+    return value
 
 
 def _json_items(value: Any) -> list[str]:

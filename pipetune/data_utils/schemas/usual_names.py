@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import AbstractSet, Iterable, Sequence
+from typing import AbstractSet, Collection, Iterable, Sequence
 
 from pipetune.data_utils.readers.cells import name_key
 from pipetune.data_utils.readers.table import Table
@@ -21,6 +21,11 @@ def tiers(*groups: str) -> tuple[frozenset[str], ...]:
     return tuple(map(names, groups))
 
 
+def ranked(words: str) -> tuple[frozenset[str], ...]:
+    """Returns a tier for each name, so that each outranks those after it."""
+    return tiers(*words.split())
+
+
 def last_key(name: str) -> str:
     """Returns the key of a nested name's last part, so that `data.text` counts as `text`."""
     return name_key(name.rpartition(".")[2])
@@ -35,6 +40,10 @@ def best_named(table: Table, columns: Iterable[int], usual: Tiers) -> list[int]:
             if named:
                 return named
     return []
+
+
+def first_named(table: Table, usual: Tiers, but: Collection[int] = ()) -> int | None:
+    return next(iter(best_named(table, [column for column in table.columns if column not in but], usual)), None)
 
 
 def count_names(cells: Sequence[str], expected: AbstractSet[str]) -> int:

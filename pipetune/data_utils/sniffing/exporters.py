@@ -8,6 +8,7 @@ from typing import Any
 from pipetune.data_utils.readers.cells import name_key
 from pipetune.data_utils.readers.exporters import ANNOTATION_LISTS, MESSAGE_LISTS, objects_in
 from pipetune.data_utils.readers.spec import ReadSpec
+from pipetune.data_utils.readers.squad import PART_NAMES
 from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.options.fields import SPAN_TASKS
@@ -45,6 +46,8 @@ def sniff_exporter(table: Table) -> ReadSpec:
     are_classes = all("label" in each and not {"start_offset", "start", "points"} & each.keys() for each in annotations)
     if annotations and are_classes and not table.find("label"):
         return spec.choose("each of its `annotations` has a `label`", exporter="doccano")
+    if any(map(table.find, PART_NAMES)) and (table.find("qas") or _objects(table, PART_NAMES)):
+        return spec.choose("records hold paragraphs or questions, as SQuAD's do", exporter="squad")
     messages = _objects(table, MESSAGE_LISTS)
     if messages and all("role" in each or "from" in each for each in messages) and not table.find("text"):
         return spec.choose("records are lists of messages with roles", exporter="chat")

@@ -18,7 +18,7 @@ from pipetune.data_utils.readers.table import Origin
 from pipetune.data_utils.readers.text_lines import LEADING_LABEL
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.schemas.usual_names import count_names
-from pipetune.data_utils.sniffing import dialects, parts, ranking
+from pipetune.data_utils.sniffing import dialects, parts, ranking, tagged_files
 from pipetune.data_utils.sniffing.encodings import sniff_encoding
 from pipetune.data_utils.sniffing.headers import sniff_header
 from pipetune.options.memory_tables import MemoryTable
@@ -230,6 +230,8 @@ def _sniff_text(path: str, spec: ReadSpec, request: Request, expected: AbstractS
         return spec
 
     lines = [line for line in islice(read_lines(path, spec.encoding), _HEAD_LINES) if line.strip()]
+    if lines and request.schema.task == "token_classification" and spec.format in (None, "conll"):
+        spec = tagged_files.sniff_word_lines(path, spec, expected) or spec
     if not spec.format:
         spec = _text_format(path, spec, request, lines, expected)
     if spec.format == "delimited":
@@ -255,6 +257,9 @@ def sniff_format(path: str, spec: ReadSpec, request: Request, expected: Abstract
     trained_encoding = next((earlier.given.get("encoding") for earlier in request.earlier), None)
     if container == "memory":
         return spec
+    may_be_several = request.schema.task == "token_classification" and container in ("folder", "text")
+    if may_be_several and (several := tagged_files.sniff_several_files(path, spec, trained_encoding)):
+        return several
     if container == "folder":
         return _folder_format(path, spec, trained_encoding)
     if container == "tfrecord":

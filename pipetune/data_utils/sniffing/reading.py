@@ -20,7 +20,7 @@ from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.schemas.usual_names import USUAL_NAMES, count_names
 from pipetune.data_utils.sniffing.columns import AS_EARLIER
-from pipetune.data_utils.sniffing.sniff import sniff
+from pipetune.data_utils.sniffing.sniff import preview, sniff
 from pipetune.options.loading import validate
 from pipetune.options.memory_tables import MemoryTable
 from pipetune.options.reading import FileFormatOptions, ReadOptions
@@ -34,6 +34,7 @@ _OF_THE_FIRST_FILE = ("header_row", "omit_rows")  # options that mean nothing in
 # What was given in training is tried on another file of the same kind, and holds for the labels of any file.
 _OF_THE_LAYOUT = ("format", "header", "delimiter", "quoting", "quote_style", "sheet", "join_spills", "exporter")
 _OF_THE_LABELS = ("label_separator", "no_label", "decimal_sign", "empty_means", "repeated_texts", "annotations")
+_OF_THE_TAGS = ("tag_names", "outside_tag", "word_separator")
 _OF_ALL_LABELS = ("label_form", "label_separator", "no_label", "merge_spellings")
 _PRIVATE = {"file", "reasons"}  # a saved model holds no paths and no cells
 _OF_ONE_COMMAND = {"is_later", "is_format_1"}
@@ -135,7 +136,10 @@ class Reading:
         if self.specs:
             given = {name: value for name, value in given.items() if name not in _OF_THE_FIRST_FILE}
         for trained in self.stored[:1]:
-            given = {**{name: trained.given[name] for name in _OF_THE_LABELS if name in trained.given}, **given}
+            given = {
+                **{name: trained.given[name] for name in _OF_THE_LABELS + _OF_THE_TAGS if name in trained.given},
+                **given,
+            }
         for name, own in (self.options.per_file or {}).items():
             if name == os.path.basename(path) or os.path.abspath(name) == os.path.abspath(path):
                 given.update({key.replace("-", "_"): value for key, value in own.items()})
@@ -172,6 +176,9 @@ class Reading:
                     log.info("%s is read as in training: %s.", path, ReadSpec().flags(options))
                     return table
         return None
+
+    def preview(self, path: str, request: Request) -> Table:
+        return preview(path, self._begun(path, {}).model_copy(update={"split": request.split}), request)
 
     def open(self, path: str, request: Request, **for_this_file: Any) -> Table:
         """Returns the table in a file, whose `spec` says how it is read."""

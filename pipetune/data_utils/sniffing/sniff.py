@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Callable
 
 from pipetune.data_utils.readers.cells import cell_text, name_key
 from pipetune.data_utils.readers.formats import read_wrapped, unwrapped
+from pipetune.data_utils.readers.json_files import line_values, records_table
 from pipetune.data_utils.readers.spec import ReadSpec
-from pipetune.data_utils.readers.table import Table
+from pipetune.data_utils.readers.table import SAMPLE_ROWS, Origin, Table
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
 from pipetune.data_utils.schemas.usual_names import USUAL_NAMES, count_names
-from pipetune.data_utils.sniffing import columns, exporters, ranking
+from pipetune.data_utils.sniffing import columns, exporters, questions, ranking, tagging
 from pipetune.data_utils.sniffing.formats import sniff_format
 from pipetune.options.reading import as_list
 from pipetune.utilities.errors import UserError
@@ -20,6 +22,8 @@ COLUMN_SNIFFERS: dict[str, Callable[[Table, Request], ReadSpec]] = {
     "classification": columns.sniff_columns,
     "text_to_text": columns.sniff_columns,
     "ranking": ranking.sniff_columns,
+    "token_classification": tagging.sniff_tagging,
+    "question_answering": questions.sniff_questions,
 }
 
 
@@ -30,6 +34,18 @@ def _expected_names(spec: ReadSpec, request: Request) -> frozenset[str]:
         named += [*each.text_columns, *each.label_column, *as_list(each.id_column)]
     keys = {*map(name_key, named), *request.earlier_names}
     return request.schema.usual_names | {key for key in keys if key and not key.isdigit()}
+
+
+def preview(path: str, spec: ReadSpec, request: Request) -> Table:
+    """Returns a table of the first records, with no columns chosen, to tell which task a file is for."""
+    spec = sniff_format(path, spec, request, _expected_names(spec, request))
+    if spec.format == "jsonl":  # which is otherwise read to its end, for keys that only late records have
+        head = list(islice(line_values(path, spec.encoding), SAMPLE_ROWS))
+        table = records_table(Origin(path), spec, lambda: head)
+    else:
+        table = read_wrapped(path, spec)
+    table.spec = exporters.sniff_exporter(table)
+    return unwrapped(table)
 
 
 def sniff(path: str, spec: ReadSpec, request: Request) -> Table:

@@ -6,7 +6,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.spans.questions import Question
+from pipetune.data_utils.schemas.questions import Question
 from pipetune.tasks.highlighting import highlighted
 from pipetune.tasks.question_answering import metrics
 from pipetune.tasks.question_answering.reader import Answer

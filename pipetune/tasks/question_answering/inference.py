@@ -8,8 +8,11 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence, TextIO
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
+from pipetune.data_utils.schemas.questions import Question
 from pipetune.data_utils.schemas.rows import Split
-from pipetune.data_utils.spans.questions import Question, read_questions
+from pipetune.data_utils.schemas.schema import Labels
+from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.span_files import read_questions
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
@@ -58,8 +61,9 @@ class AnsweringInference(Inference):
         return self._reader.encoder.trained_weights(self.workload.blocks)
 
     def open(self, options: EvaluateOptions) -> Input:
-        labels = "ignored" if isinstance(options, PredictOptions) else "required"
-        questions = read_questions(options.input, options, None, labels=labels)
+        labels: Labels = "ignored" if isinstance(options, PredictOptions) else "required"
+        reading = Reading.of_model(options, self._reader.encoder.pretrained.settings)
+        questions = read_questions(options.input, reading, None, labels)
         chunks = in_chunks(questions, lambda each: len(each.question) + len(each.context))
         return Input(None, partial(self._predictions, chunks), partial(self._scores, chunks))
 

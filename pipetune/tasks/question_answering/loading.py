@@ -11,8 +11,9 @@ import numpy as np
 
 from pipetune.data_utils.history import History
 from pipetune.data_utils.row_keys import RowKeys, text_keys
-from pipetune.data_utils.spans.questions import Question, read_questions
-from pipetune.data_utils.spans.splits import Splits, load_splits
+from pipetune.data_utils.schemas.questions import Question
+from pipetune.data_utils.splits.span_files import read_questions
+from pipetune.data_utils.splits.spans import Splits, load_splits
 from pipetune.options.training import DataOptions, Options
 from pipetune.tasks import checks
 from pipetune.tasks.task import DataAccess

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.spans.questions import Question
+from pipetune.data_utils.schemas.questions import Question
 from pipetune.tasks.question_answering import metrics
 from pipetune.tasks.question_answering.analysis import row_scores
 from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer

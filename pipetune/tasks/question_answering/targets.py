@@ -6,10 +6,10 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.spans.offsets import covering
-from pipetune.data_utils.spans.questions import Question, answer_span
-from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.spans.windows import Windows
+from pipetune.data_utils.schemas.questions import Question, answer_span
+from pipetune.data_utils.schemas.tally import Tally
+from pipetune.data_utils.tokens.offsets import covering
+from pipetune.data_utils.tokens.windows import Windows
 
 
 class Targets(NamedTuple):

@@ -12,9 +12,9 @@ import numpy as np
 from pipetune.backends.engine import Engine
 from pipetune.data_utils.batching.order import ShuffleSampler
 from pipetune.data_utils.history import History
-from pipetune.data_utils.spans.questions import Question
-from pipetune.data_utils.spans.splits import cluster_keys
-from pipetune.data_utils.spans.tally import Tally
+from pipetune.data_utils.schemas.questions import Question
+from pipetune.data_utils.schemas.tally import Tally
+from pipetune.data_utils.splits.spans import cluster_keys
 from pipetune.model.blocks import model_width
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
@@ -55,6 +55,7 @@ class AnsweringTask(Task):
         WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=True)  # mistakes here come before the data
         self._data = data = load_questions(options, access, history)
         self.split_record = data.record
+        self.reading = data.reading
         checks.suit_the_language(pretrained, [each.context for each in data.train] if options.uses_own_data else [])
         encoder = WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=True)
         self._windows = {name: encode(encoder, questions) for name, questions in data.by_name.items()}
@@ -195,5 +196,6 @@ class AnsweringTask(Task):
             "task": "question_answering",
             "max_answer_length": reader.max_answer_length,
             "no_answer_threshold": reader.threshold,
+            **self._data.reading.as_settings(),
         }
         reader.encoder.export(folder, tensors, PURPOSE, ["start", "end"], settings)

@@ -7,7 +7,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.spans.tags import OUTSIDE, Span, entities_of, tags_of
+from pipetune.data_utils.readers.tags import OUTSIDE, Span, entities_of, tags_of
 from pipetune.tasks.highlighting import highlighted
 from pipetune.tasks.token_classification.metrics import Comparison
 from pipetune.tasks.token_classification.tagger import Tagged, Text

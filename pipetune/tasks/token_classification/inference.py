@@ -7,10 +7,13 @@ from functools import partial
 from typing import Any, Iterable, Iterator, Mapping, TextIO
 
 from pipetune.backends.engine import InferenceEngine
+from pipetune.data_utils.readers.tags import Span
 from pipetune.data_utils.schemas.rows import Split
-from pipetune.data_utils.spans.documents import Document, read_documents
-from pipetune.data_utils.spans.tags import Span
-from pipetune.data_utils.spans.tally import Tally
+from pipetune.data_utils.schemas.schema import Labels
+from pipetune.data_utils.schemas.tagging import Document
+from pipetune.data_utils.schemas.tally import Tally
+from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.span_files import read_documents
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
@@ -44,8 +47,9 @@ class TaggingInference(Inference):
         return self._tagger.encoder.trained_weights(self.workload.blocks)
 
     def open(self, options: EvaluateOptions) -> Input:
-        labels = "ignored" if isinstance(options, PredictOptions) else "required"
-        documents = read_documents(options.input, options, None, labels=labels)
+        labels: Labels = "ignored" if isinstance(options, PredictOptions) else "required"
+        reading = Reading.of_model(options, self._tagger.encoder.pretrained.settings)
+        documents = read_documents(options.input, reading, None, labels)
         chunks = in_chunks(documents, lambda document: len(document.text))
         source = ", ".join(options.input)
         return Input(None, partial(self._predictions, chunks), partial(self._scores, chunks, source))

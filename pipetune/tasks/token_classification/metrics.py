@@ -6,7 +6,7 @@ from typing import Any, Iterable, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.spans.tags import Span, tags_of
+from pipetune.data_utils.readers.tags import Span, tags_of
 
 NAMES = ["f1", "precision", "recall", "accuracy"]
 _NONE = 0

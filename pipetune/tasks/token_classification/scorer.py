@@ -8,7 +8,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.spans.tags import entities_of
+from pipetune.data_utils.readers.tags import entities_of
 from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer
 from pipetune.tasks.token_classification.analysis import comparison
 from pipetune.tasks.token_classification.tagger import Text

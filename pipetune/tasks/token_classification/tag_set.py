@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Iterable, Mapping, Sequence
 
+from pipetune.data_utils.readers.tags import OUTSIDE, entities_of, is_entity_tag, tag_every_word
 from pipetune.data_utils.schemas.label_names import NameMatcher
-from pipetune.data_utils.spans.documents import Document
-from pipetune.data_utils.spans.tags import OUTSIDE, entities_of, is_entity_tag, tag_every_word
+from pipetune.data_utils.schemas.tagging import Document
 from pipetune.utilities.model_source import SETTINGS_KEY
 
 

@@ -9,11 +9,11 @@ from typing import Iterable, NamedTuple, Sequence
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.spans.documents import Document
-from pipetune.data_utils.spans.offsets import covering, words_of
-from pipetune.data_utils.spans.tags import OUTSIDE, Span, entities_of
-from pipetune.data_utils.spans.tally import Tally
-from pipetune.data_utils.spans.windows import Windows
+from pipetune.data_utils.readers.tags import OUTSIDE, Span, entities_of
+from pipetune.data_utils.schemas.tagging import Document
+from pipetune.data_utils.schemas.tally import Tally
+from pipetune.data_utils.tokens.offsets import covering, words_of
+from pipetune.data_utils.tokens.windows import Windows
 from pipetune.model.blocks import Block
 from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.token_heads import tagger_blocks
@@ -136,10 +136,18 @@ class Tagger:
         """`probabilities` are [tokens, tags]."""
         names, per_word = self.tags.names, self.tags.per_word
         best, highest = probabilities.argmax(1).tolist(), probabilities.max(1).tolist()
-        tags, scores = [], []
-        for start, end in text.words.tolist():
+        tags = []
+        scores = []
+        firsts = []  # Words within one token, as Chinese characters often are, can only be in an entity together.
+        previous = range(0)
+        for index, (start, end) in enumerate(text.words.tolist()):
             own = covering(tokens, start, end)  # none, for a word of characters that the tokenizer drops
-            tags.append(names[best[own.start]] if own else OUTSIDE)
-            scores.append(highest[own.start] if own else 0.0)
+            if per_word or not (own and own[-1] in previous):
+                firsts.append(index)
+                tags.append(names[best[own.start]] if own else OUTSIDE)
+                scores.append(highest[own.start] if own else 0.0)
+            previous = own
+        firsts.append(len(text.words))
         entities = entities_of(tags, per_word=per_word)
-        return Tagged(entities, [sum(scores[start:end]) / (end - start) for start, end, _ in entities])
+        means = [sum(scores[start:end]) / (end - start) for start, end, _ in entities]
+        return Tagged([Span(firsts[start], firsts[end], label) for start, end, label in entities], means)

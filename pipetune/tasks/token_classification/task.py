@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Sequence
@@ -13,10 +14,10 @@ from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.data_utils.batching.order import ShuffleSampler
 from pipetune.data_utils.history import History
 from pipetune.data_utils.row_keys import RowKeys, text_keys
-from pipetune.data_utils.schemas.label_names import near_duplicates
-from pipetune.data_utils.spans.documents import Document, read_documents
-from pipetune.data_utils.spans.splits import Splits, load_splits
-from pipetune.data_utils.spans.tally import Tally
+from pipetune.data_utils.schemas.tagging import Document
+from pipetune.data_utils.schemas.tally import Tally
+from pipetune.data_utils.splits.span_files import read_documents, with_merged_types
+from pipetune.data_utils.splits.spans import Splits, load_splits
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.blocks import model_width
 from pipetune.model.pretrained import Pretrained
@@ -34,7 +35,7 @@ from pipetune.tasks.token_classification.type_names import check_type_names, war
 from pipetune.tasks.windowed import WindowedEncoder
 from pipetune.utilities.analysis import ErrorAnalysis
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.wording import counted, listed
+from pipetune.utilities.wording import counted
 from pipetune.utilities.writing import whole_file
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,8 @@ def _read(options: Options, access: DataAccess, history: History) -> Splits[Docu
     if checks.lacks_own_data(options, access):
         log.warning("The data is not on this machine, so the head is taken to have one type of entity")
         return Splits()
-    return load_splits(options, read_documents, _keys, _texts, history)
+    splits = load_splits(options, read_documents, _keys, _texts, history)
+    return replace(splits, train=with_merged_types(splits.train, splits.reading))
 
 
 def _choose_tags(options: Options, pretrained: Pretrained, train: list[Document]) -> tuple[TagSet, bool]:
@@ -89,6 +91,7 @@ class TaggingTask(Task):
         WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=False)  # mistakes here come before the data
         self._data = data = _read(options, access, history)
         self.split_record = data.record
+        self.reading = data.reading
         checks.suit_the_language(pretrained, [document.text for document in data.train])
         encoder = WindowedEncoder.of(pretrained, options, USUAL_LENGTH, with_question=False)
         tags, keeps_head = _choose_tags(options, pretrained, data.train)
@@ -149,8 +152,6 @@ class TaggingTask(Task):
             kinds = counted(len(counts), *(("tag",) if tags.per_word else ("type of entity", "types of entity")))
             shown = ", ".join(f"{name} {count:,}" for name, count in counts.most_common(12))
             log.info("%s%s: %s", kinds, ", one for every word" if tags.per_word else "", shown)
-            for group in near_duplicates(counts):
-                log.warning("The types %s count as different. If they are one, spell them alike", listed(group))
         self._tally.report()
         trained = {document.text for document in data.train}
         for name, documents in data.held_out.items():
@@ -207,5 +208,5 @@ class TaggingTask(Task):
 
     def export(self, folder: Path, tensors: Tensors) -> None:
         tags = self._tagger.tags
-        settings = {"task": "token_classification", "per_word": tags.per_word}
+        settings = {"task": "token_classification", "per_word": tags.per_word, **self._data.reading.as_settings()}
         self._tagger.encoder.export(folder, tensors, PURPOSE, tags.names, settings)

@@ -11,13 +11,13 @@ import transformers
 
 import pipetune
 from pipetune import cli
-from pipetune.data_utils.spans.questions import Question
+from pipetune.data_utils.schemas.questions import Question
 from pipetune.options.training import DEFAULT_READER
 from pipetune.run.setup import set_up
 from pipetune.tasks.question_answering import metrics
 from pipetune.tasks.question_answering.reader import encode
 from tests import kit
-from tests.data_utils.spans.test_documents import lines_of, saved
+from tests.data_utils.schemas.test_tagging import lines_of, saved
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,11 @@ import transformers
 
 import pipetune
 from pipetune import cli
-from pipetune.data_utils.spans.tags import entities_of
+from pipetune.data_utils.readers.tags import entities_of
 from pipetune.run.setup import set_up
 from pipetune.tasks.token_classification.metrics import Comparison
 from tests import kit
-from tests.data_utils.spans.test_documents import lines_of, read, saved
+from tests.data_utils.schemas.test_tagging import lines_of, read, saved
 
 WNUT = kit.SHARED / "tokens/wnut17"
 LEARNS = {"num_epochs": 20, "optimizer_opts.learning_rate.max_learning_rate": 0.01}

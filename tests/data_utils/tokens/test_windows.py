@@ -6,9 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pipetune.data_utils.spans.offsets import covering, words_of
-from pipetune.data_utils.spans.windows import encode_windows
+from pipetune.data_utils.tokens.offsets import covering, words_of
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
+from pipetune.data_utils.tokens.windows import encode_windows
 from pipetune.utilities.model_source import ModelSource
 from tests.data_utils.tokens.test_tokenizer import FORMS, XLM_R, write_form
 

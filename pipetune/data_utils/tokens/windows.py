@@ -7,8 +7,8 @@ from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.spans.offsets import token_spans
 from pipetune.data_utils.tokens.examples import Examples
+from pipetune.data_utils.tokens.offsets import token_spans
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 
 _TEXTS_PER_CHUNK = 2048

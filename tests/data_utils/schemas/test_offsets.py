@@ -5,7 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from pipetune.data_utils.spans import offsets
+from pipetune.data_utils.schemas import offsets
+from pipetune.data_utils.tokens.offsets import covering
 
 
 def test_finding_the_tokens_of_a_word_does_not_copy_all_tokens():
@@ -13,7 +14,7 @@ def test_finding_the_tokens_of_a_word_does_not_copy_all_tokens():
     tokens = np.arange(2_000_000, dtype=np.int32).reshape(-1, 2)
     tracemalloc.start()
     try:
-        found = offsets.covering(tokens, 1000, 1005)
+        found = covering(tokens, 1000, 1005)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

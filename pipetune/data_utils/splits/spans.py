@@ -10,13 +10,12 @@ import numpy as np
 
 from pipetune.data_utils.history import NO_HISTORY, History, SplitRecord
 from pipetune.data_utils.row_keys import RowKeys, group_numbers, hashed
-from pipetune.data_utils.spans.documents import Document
-from pipetune.data_utils.spans.questions import Question
+from pipetune.data_utils.schemas.questions import Question
+from pipetune.data_utils.schemas.tagging import Document
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.files import dataset_name, files_by_split, tests_last
 from pipetune.data_utils.splits.holdout import new_rows, split_seed, validation_rows, whole_groups
 from pipetune.options.training import Options
-from pipetune.utilities.errors import UserError
-from pipetune.utilities.wording import quoted
 
 _Row = TypeVar("_Row", Document, Question)
 
@@ -28,6 +27,7 @@ class Splits(Generic[_Row]):
     name: str = "data"
     train: list[_Row] = field(default_factory=list)
     held_out: dict[str, list[_Row]] = field(default_factory=dict)
+    reading: Reading = field(default_factory=Reading)
     hub_name: str | None = None  # `data.hub_dataset`, with the commit that was read
     record: SplitRecord = field(default_factory=SplitRecord)
     sources: dict[str, str] = field(default_factory=dict)  # the files of each split that was not split off
@@ -53,20 +53,6 @@ def _held_rows(groups: np.ndarray, seed: int, is_eligible: np.ndarray, wanted: f
     return is_first | whole_groups(could_follow, groups, rest)
 
 
-def _read_split(options: Options, read: Callable[..., Iterator[_Row]], split: str, paths: Sequence[str]) -> list[_Row]:
-    """Only training files must have the group column."""
-    kind = split.partition("_")[0]
-    labels = "optional" if kind == "test" else "required"
-    column = options.data.group_column
-    rows = list(read(paths, options.data, kind, labels=labels, group_column=column))
-    if column and kind == "train" and all(row.group is None for row in rows):
-        raise UserError(
-            f"--data.group-column: {', '.join(paths)} has no column {quoted(column)}. Name a column of a table, or a "
-            "field of JSON records. A CoNLL file has neither, so save it as one of those."
-        )
-    return rows
-
-
 def load_splits(
     options: Options,
     read: Callable[..., Iterator[_Row]],
@@ -76,7 +62,12 @@ def load_splits(
 ) -> Splits[_Row]:
     """`read` is as `read_documents`. Rows that share a text, a group or a cluster are held out together."""
     files, hub_name = files_by_split(options)
-    splits = {split: _read_split(options, read, split, paths) for split, paths in files.items()}
+    reading = Reading.of_run(options, history)
+    splits = {}
+    for split, paths in files.items():
+        kind = split.partition("_")[0]
+        labels = "optional" if kind == "test" else "required"
+        splits[split] = list(read(paths, reading, kind, labels, options.data.group_column))
     train = splits.pop("train", [])
     given = [name for name in splits if name.startswith("validation")]
     for name in given if options.do_training else ():
@@ -99,4 +90,4 @@ def load_splits(
     record = SplitRecord.of(history, [keys_of(train)], validated, split_off, options.data.label_column)
     name = dataset_name(options, next(iter(files.values()))[0])
     sources = {split: ", ".join(paths) for split, paths in files.items()}
-    return Splits(name, train, tests_last(splits), hub_name, record, sources)
+    return Splits(name, train, tests_last(splits), reading, hub_name, record, sources)

@@ -11,6 +11,7 @@ OUTSIDE = "O"
 
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(.+)[-_]([BI])")
+_ANY_SUFFIX = re.compile(r"(.+)[-_]([BIESLUM])", re.IGNORECASE)
 _PLACES = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's letters
 _NO_TYPE = "entity"
 _OUTSIDES = OUTSIDE, "o", "0", "_", "-"
@@ -26,7 +27,7 @@ class Span(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _parsed(tag: str) -> tuple[str, str]:
-    """(O, B, I, E or S, or nothing for a plain name; the type)"""
+    """Returns the word's place in its entity (O, B, I, E or S, or nothing for a plain name), and the type."""
     if tag in _OUTSIDES:
         return OUTSIDE, ""
     if tag in ("B", "I", "E", "S"):
@@ -35,6 +36,14 @@ def _parsed(tag: str) -> tuple[str, str]:
         return _PLACES.get(match[1].upper(), match[1].upper()), match[2]
     match = _SUFFIXED.fullmatch(tag)
     return (match[2], match[1]) if match else ("", tag)
+
+
+def standard_tag(tag: str, outside_tag: str | None, has_suffixes: bool | None) -> str:
+    """Returns O for a file's own name for a word in no entity, and `E-PER` for `PER-E`."""
+    if tag.casefold() == (outside_tag or OUTSIDE).casefold() != "o":
+        return OUTSIDE
+    match = _ANY_SUFFIX.fullmatch(tag) if has_suffixes else None
+    return f"{match[2].upper()}-{match[1]}" if match else tag
 
 
 def type_of(tag: str) -> str:
@@ -46,20 +55,20 @@ def is_entity_tag(tag: str) -> bool:
 
 
 def are_entity_tags(tags: Sequence[str]) -> bool:
-    """Whether nearly all are O or have a prefix, and some begin or continue an entity."""
+    """Returns True if nearly all are O or have a prefix, and some begin or continue an entity."""
     places = Counter(_parsed(tag)[0] for tag in tags)
     return places[""] <= 0.05 * len(tags) and places["B"] + places["I"] > 0
 
 
 def tag_every_word(tags: Iterable[str]) -> bool:
-    """As parts of speech do. Plain names among many Os mark entities instead."""
+    """Returns True for tags such as parts of speech. Plain names among many Os mark entities instead."""
     counts = Counter(OUTSIDE if tag in _OUTSIDES else tag for tag in tags)
     plain = sum(count for tag, count in counts.items() if not is_entity_tag(tag))
     return 2 * plain > sum(counts.values()) - counts[OUTSIDE] and counts[OUTSIDE] < max(counts.values(), default=0)
 
 
 def entities_of(tags: Sequence[str], *, per_word: bool = False) -> list[Span]:
-    """In words. As in CoNLL's scorer, an I that continues nothing begins an entity, so one rule reads every scheme."""
+    """Returns spans of words. As in CoNLL's scorer, an I that continues nothing begins one, which fits every scheme."""
     if per_word:
         return [Span(index, index + 1, tag) for index, tag in enumerate(tags)]
     entities: list[Span] = []
@@ -74,9 +83,10 @@ def entities_of(tags: Sequence[str], *, per_word: bool = False) -> list[Span]:
 
 
 def tags_of(entities: Sequence[Span], words: int, *, per_word: bool = False) -> list[str]:
-    """The reverse, in IOB2."""
+    """Returns the IOB2 tags that mark these entities."""
     tags = [OUTSIDE] * words
     for start, end, label in entities:
-        first, inside = (label, label) if per_word else (f"B-{label}", f"I-{label}")
+        first = label if per_word else f"B-{label}"
+        inside = label if per_word else f"I-{label}"
         tags[start:end] = [first, *[inside] * (end - start - 1)]
     return tags

@@ -1,23 +1,53 @@
-"""Where tokens, words and quoted parts lie in a text. Offsets count code points, as Python's slices do."""
+"""Where the spans that a file states lie in their text. Offsets count code points, as Python's slices do."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from typing import Sequence
+from bisect import bisect_left
+from itertools import accumulate
+from typing import Callable, NamedTuple
 
-import numpy as np
+from pipetune.data_utils.readers.spec import ReadSpec
 
 # Scripts without spaces between words: Thai, Lao, Burmese, Khmer, kana and Chinese characters.
-_UNSPACED = re.compile(
+UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
 )
 _JOINER = "\u200d"
 _FIRST_SEARCH_RADIUS = 256  # characters
 
 
+class Counting(NamedTuple):
+    """How the program that wrote a file counted offsets. The fields are those of the `ReadSpec`."""
+
+    offsets: str = "characters"
+    line_breaks: str = "as_written"
+    inclusive_ends: bool = False
+
+    @classmethod
+    def of(cls, spec: ReadSpec) -> Counting:
+        return cls(spec.offsets or "characters", spec.line_breaks or "as_written", bool(spec.inclusive_ends))
+
+    def converter(self, text: str) -> Callable[[int], int]:
+        """Returns a function that turns an offset that was counted in this way into an index of `text`."""
+        has_other_units = self.offsets != "characters" and not text.isascii()
+        has_other_breaks = self.line_breaks != "as_written" and "\n" in text
+        if not (has_other_units or has_other_breaks):
+            return int
+        widths = [1] * len(text)
+        if self.offsets == "utf16":
+            widths = [2 if character > "\uffff" else 1 for character in text]
+        elif self.offsets == "bytes":
+            widths = [len(character.encode(errors="surrogatepass")) for character in text]
+        for match in re.finditer("\r?\n", text) if has_other_breaks else ():
+            widths[match.start()] += (1 if self.line_breaks == "lf" else 2) - len(match[0])
+        counted = list(accumulate(widths, initial=0))
+        return lambda offset: bisect_left(counted, offset) if offset >= 0 else offset
+
+
 def _attaches(character: str) -> bool:
-    """To the one before it: an accent, a joiner or a skin tone."""
+    """Returns True for an accent, a joiner or a skin tone, which belong to the character before them."""
     is_tone = "\U0001f3fb" <= character <= "\U0001f3ff"
     return character >= "\u0300" and (unicodedata.category(character)[0] == "M" or character == _JOINER or is_tone)
 
@@ -33,40 +63,14 @@ def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-def token_spans(text: str, offsets: Sequence[tuple[int, int]]) -> np.ndarray:
-    """int32 [tokens, 2], each column in order. Some tokenizers count the space before a word, and some drop accents."""
-    spans = np.array([trimmed(text, start, end) for start, end in offsets], np.int32).reshape(-1, 2)
-    return np.maximum.accumulate(spans, 0)
-
-
-def covering(spans: np.ndarray, start: int, end: int) -> range:
-    """The tokens or words that overlap these characters."""
-    # To search for a number of another type, NumPy would first convert the whole column.
-    offset_type = spans.dtype.type
-    first = spans[:, 1].searchsorted(offset_type(start), "right")
-    stop = spans[:, 0].searchsorted(offset_type(end), "left")
-    return range(int(first), int(stop))
-
-
 def _is_letter(character: str) -> bool:
-    return (character.isalnum() or _attaches(character)) and not _UNSPACED.match(character)
+    return (character.isalnum() or _attaches(character)) and not UNSPACED.match(character)
 
 
-def _goes_on(text: str, index: int) -> bool:
-    """Whether the character at `index` is of the same word as the one before it."""
-    before, own = text[index - 1], text[index]
-    return _attaches(own) or before == _JOINER or (_is_letter(before) and _is_letter(own))
-
-
-def words_of(text: str, tokens: np.ndarray) -> np.ndarray:
-    """[words, 2]: the tokens, joined within each run of letters and digits. Each sign is a word, as for BERT."""
-    words: list[list[int]] = []
-    for start, end in tokens.tolist():
-        if words and start < end and (start < words[-1][1] or (start == words[-1][1] and _goes_on(text, start))):
-            words[-1][1] = end
-        elif start < end:
-            words.append([start, end])
-    return np.array(words, np.int32).reshape(-1, 2)
+def continues_word(text: str, index: int) -> bool:
+    """Returns True if the character at `index` is of the same word as the one before it."""
+    before = text[index - 1]
+    return _attaches(text[index]) or before == _JOINER or (_is_letter(before) and _is_letter(text[index]))
 
 
 def _loosely(part: str) -> str:
@@ -76,7 +80,7 @@ def _loosely(part: str) -> str:
 
 
 def cuts_a_word(text: str, span: tuple[int, int]) -> bool:
-    return any(0 < edge < len(text) and _goes_on(text, edge) for edge in span)
+    return any(0 < edge < len(text) and continues_word(text, edge) for edge in span)
 
 
 def occurrences(text: str, part: str) -> list[tuple[int, int]]:

@@ -8,11 +8,11 @@ import pytest
 
 import pipetune
 from pipetune.data_utils.history import NO_HISTORY
-from pipetune.data_utils.spans.questions import Question, answer_span
-from pipetune.data_utils.spans.tally import Tally
+from pipetune.data_utils.schemas.questions import Question, answer_span
+from pipetune.data_utils.schemas.tally import Tally
 from pipetune.tasks.question_answering.loading import load_questions
 from tests import kit
-from tests.data_utils.spans.test_documents import lines_of, saved, task_of
+from tests.data_utils.schemas.test_tagging import lines_of, saved, task_of
 
 CONTEXT = " Zürich's lake [1] is deep, and it's the lake that Ada saw in 1843."
 ASKED = [("a", "What did Ada see?", "lake", 41), ("b", "Which note?", "[1]", 15), ("c", "Who swam?", None, None)]
@@ -110,7 +110,7 @@ def test_an_answer_is_found_again_or_reported(caplog, answer, start, span, warni
 
 def test_a_missing_column_is_named(tmp_path):
     path = saved(tmp_path, "rows.jsonl", lines_of([{"question": "Who?", "story": "Ada did.", "answer": "Ada"}] * 2))
-    with pytest.raises(pipetune.UserError, match="line 1 has no context among 'question', 'story', 'answer'"):
+    with pytest.raises(pipetune.UserError, match=r"has no context\. The columns are 'question', 'story', 'answer'"):
         load(path)
     assert load(path, **{"data.text_columns": ["question", "story"]}).train[0].context == "Ada did."
 
@@ -128,7 +128,7 @@ def test_other_prose_beside_a_question_is_announced(tmp_path, caplog):
     load(saved(tmp_path, "rows.csv", FLAT.to_csv()))
     assert "is not used" not in caplog.text
     load(saved(tmp_path, "rows.csv", FLAT.assign(reason="the first clause says so").to_csv()))
-    assert "4 rows with text in 'reason', which is not used" in caplog.text
+    assert "the text in 'reason' is not used" in caplog.text
 
 
 def test_a_possible_answer_that_is_missing_is_not_learnt_as_none(tmp_path, caplog):

@@ -9,9 +9,9 @@ import pandas
 import pytest
 
 import pipetune
-from pipetune.data_utils.spans.documents import read_documents
-from pipetune.data_utils.spans.tags import Span, entities_of, tag_every_word
-from pipetune.options.training import DataOptions
+from pipetune.data_utils.readers.tags import Span, entities_of, tag_every_word
+from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.span_files import read_documents
 from pipetune.tasks.registry import with_recognised_task
 from tests import kit
 from tests.data_utils.file_samples import as_csv, warnings_in
@@ -38,7 +38,7 @@ def columns(line="{word}\t{tag}", gap="", start="", before=""):
 
 def read(path, labels="required", **options):
     checked = pipetune.load_options(data={"train_file": path, **options}).data
-    return list(read_documents(checked.train_file, checked, "train", labels=labels))
+    return list(read_documents(checked.train_file, Reading(checked), "train", labels))
 
 
 def sentences(path, **options):
@@ -234,7 +234,7 @@ def test_spans_that_count_words_are_not_taken_for_characters(tmp_path, text):
 def test_lines_of_text_stay_whole(tmp_path):
     texts = ["Oslo, Norway", "Paris, France", "12 Monkeys, a film"]
     path = saved(tmp_path, "new.txt", "\n".join(texts))
-    assert [each.text for each in read_documents([path], DataOptions(), None, labels="ignored")] == texts
+    assert [each.text for each in read_documents([path], Reading(), None, "ignored")] == texts
 
 
 @pytest.mark.parametrize(
@@ -287,7 +287,7 @@ def test_other_signs_for_no_entity(tmp_path, outside):
 )
 def test_paragraphs_of_short_lines_are_not_columns(tmp_path, texts):
     path = saved(tmp_path, "new.txt", "\n".join(texts))
-    assert [each.text for each in read_documents([path], DataOptions(), None, labels="ignored")] == texts
+    assert [each.text for each in read_documents([path], Reading(), None, "ignored")] == texts
 
 
 def test_plain_tags_need_no_empty_line(tmp_path):
@@ -411,13 +411,13 @@ def test_other_prose_beside_the_words_is_announced(tmp_path, caplog):
     read(saved(tmp_path, "rows.jsonl", lines_of(records)))
     assert not warnings_in(caplog)
     read(saved(tmp_path, "rows.jsonl", lines_of({**each, "note": "I was not sure here"} for each in records)))
-    assert "3 rows with text in 'note', which is not used" in warnings_in(caplog)
+    assert "the text in 'note' is not used" in warnings_in(caplog)
 
 
-def test_types_that_differ_in_case_get_a_warning(tmp_path, model, capsys):
+def test_types_that_differ_in_case_are_one(tmp_path, model, capsys):
     path = saved(tmp_path, "words.conll", columns().replace("Oslo\tB-LOC", "Oslo\tB-loc"))
     pipetune.train({"model": model, "dry_run": True, "data.train_file": path, "data.validation_fraction": 0})
-    assert "The types 'LOC', 'loc' count as different" in capsys.readouterr().out
+    assert "2 types of entity: LOC 2, PER 1" in capsys.readouterr().out
 
 
 def test_a_title_above_parts_of_speech(tmp_path):
@@ -435,9 +435,9 @@ def test_a_very_long_text_in_a_declared_csv_file_is_no_word(tmp_path):
 @pytest.mark.parametrize("name", ["post", "purpose", "stage_notes"])
 def test_prose_is_announced_under_a_name_that_only_resembles_a_tag_s(tmp_path, caplog, name):
     read(saved(tmp_path, "rows.jsonl", lines_of({**each, name: "I was not sure here"} for each in RECORDS)))
-    assert f"with text in '{name}', which is not used" in warnings_in(caplog)
+    assert f"the text in '{name}' is not used" in warnings_in(caplog)
 
 
 def test_json_on_one_line_is_not_held_to_the_limit_of_a_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipetune.data_utils.tables.limits.MAX_LINE_CHARACTERS", 100_000)
+    monkeypatch.setattr("pipetune.data_utils.readers.limits.MAX_LINE_CHARACTERS", 100_000)
     assert len(read(saved(tmp_path, "rows.json", json.dumps(RECORDS * 1000)))) == 3000

@@ -1,4 +1,4 @@
-"""Counts what was mended or left out in a file, to say each thing once."""
+"""Counts what was fixed or left out in a file, to say each thing once."""
 
 from __future__ import annotations
 

@@ -1,1 +1,0 @@
-"""Texts with marked parts: tagged words, entities and answers."""
