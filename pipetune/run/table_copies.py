@@ -26,10 +26,10 @@ from pipetune.utilities import terminal
 from pipetune.utilities.writing import whole_file
 
 _COPIES = "data"  # the folder, in a run's
-_MARKS_OF_EXPORTERS = {
-    "prodigy": ["answer"],
-    "label_studio": ["annotation_id"],
-    "label_studio_short": ["annotation_id"],
+_MARK_OF_EXPORTER = {
+    "prodigy": "answer",
+    "label_studio": "annotation_id",
+    "label_studio_short": "annotation_id",
 }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import pipetune
+from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.data_utils.splits.span_files import read_documents, read_questions
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
@@ -20,12 +21,13 @@ def with_secrets(records):
 
 
 def examples_and_reading(options):
+    reading = Reading(options.data)
     if options.task == "token_classification":
-        documents = read_documents(options.data.train_file, Reading(options.data), "train", "required")
-        return [(each.id, each.text, each.tags, each.spans) for each in documents], None
+        documents = read_documents(options.data.train_file, reading, "train", "required")
+        return [(each.id, each.text, each.tags, each.spans) for each in documents], reading
     if options.task == "question_answering":
-        questions = read_questions(options.data.train_file, Reading(options.data), "train", "required")
-        return [(each.id, each.question, each.context, each.answers, each.starts) for each in questions], None
+        questions = read_questions(options.data.train_file, reading, "train", "required")
+        return [(each.id, each.question, each.context, each.answers, each.starts) for each in questions], reading
     dataset = load_dataset(options) if options.task == "classification" else load_text_pairs(options)
     splits = [*dataset.phases, *dataset.held_out.values()]
     return [(each.ids, each.texts, each.targets.tolist(), each.kept) for each in splits], dataset.reading
