@@ -6,11 +6,12 @@ import pipetune
 from pipetune.options import roles
 from pipetune.options.fields import leaves
 from pipetune.options.inference import PredictOptions
+from pipetune.options.reading import FileFormatOptions
 from tests.options.loaders import from_flags
 
 DATA_FILES = """dataset_dir data.train_file data.validation_file data.test_file data.submission_template datafiles qrels
     train_pairs valid_run test_run train_target_file validation_target_file test_target_file"""
-READING = "text_columns label_column header delimiter encoding quoting sheet label_separator no_label"
+READING = FileFormatOptions.model_fields.keys() - {"id_column", "tag_names"}
 CPU_LAYOUT = """global_batch.micro_batch_size global_batch.replicas global_batch.grad_acc_steps_per_replica backend
     layout pipeline.stages pipeline.device_mapping pipeline.schedule packing precision enable_recomputation
     enable_stochastic_rounding xla shard_optimizer_state fused_kernels compile_only dry_run"""
@@ -20,7 +21,7 @@ def test_what_may_change_on_resume():
     free_groups = ("Layout", "Output", "IPU", "Graphcore's, with no effect")
     free = {leaf.name for leaf in leaves(pipetune.Options) if leaf.group in free_groups}
     free |= {*DATA_FILES.split(), *CPU_LAYOUT.split(), "stop_after_updates", "do_test", "optimizer_opts.loss_scaling"}
-    free |= {f"data.{name}" for name in READING.split()}
+    free |= {f"data.{name}" for name in READING}
     assert {leaf.name for leaf in leaves(pipetune.Options)} - set(roles.FIXED_ON_RESUME) == free
 
 

@@ -100,7 +100,7 @@ def test_pairs_targets_and_candidates(tmp_path, examples):
 )
 def test_four_classes_need_no_flag(examples, name, rows):
     found = examples(CASES / name)
-    assert (len(found), set(classes(found))) == (rows, FOUR_CLASSES)
+    assert (len(found), sorted(map(str.lower, classes(found)))) == (rows, sorted(FOUR_CLASSES))
     assert not any("__" in row["text"] or "legal" in row["text"].split() for row in found)
 
 
@@ -118,7 +118,8 @@ def test_other_shapes_of_chats_and_of_rasa(tmp_path, examples):
     assert (
         examples(save_records(tmp_path, [{"messages": each} for each in parts]), "--task", "text_to_text") == expected
     )
-    nlu = 'nlu:\n- synonym: x\n  examples: |\n    - y\n- intent: yes\n  examples: |\n    - to [Oslo](city) or [Rome]{"entity": "city"}\n'
+    nlu = "nlu:\n- synonym: x\n  examples: |\n    - y\n- intent: yes\n  examples: |\n"
+    nlu += '    - to [Oslo](city) or [Rome]{"entity": "city"}\n'
     path = save(tmp_path, nlu + "- intent: no\n  examples:\n  - text: not now\n", "nlu.yml")
     assert examples(path) == [{"text": "to Oslo or Rome", "label": "yes"}, {"text": "not now", "label": "no"}]
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Callable, Iterable, Iterator, Tuple
 
 from pipetune.data_utils.readers import limits
 from pipetune.data_utils.readers.cells import cell_text, name_key
-from pipetune.data_utils.readers.sources import read_blocks, read_lines
+from pipetune.data_utils.readers.sources import read_blocks
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import SAMPLE_ROWS, Origin, Row, Table, empty_file
 from pipetune.utilities import nested
@@ -68,16 +69,21 @@ def load_document(path: str, encoding: str | None) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+def _block_values(path: str, first_line: int, lines: list[str]) -> Iterable[tuple[int, Any]]:
+    """Nearly always each line holds one value, and then one call parses them all."""
+    with suppress(ValueError, RecursionError):
+        values = json.loads(f"[{','.join(lines)}]")
+        if len(values) == len(lines):
+            return enumerate(values, first_line)
+    numbered = enumerate(lines, first_line)
+    return ((number, value) for number, line in numbered for value in parse_values(line, path, number))
+
+
 def line_values(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        try:
-            value, end = _decode(line)
-        except (ValueError, RecursionError):
-            end = -1
-        if end == len(line) - 1 and line[end] == "\n":  # as it nearly always is
-            yield number, value
-        else:
-            yield from ((number, value) for value in parse_values(line, path, number))
+    first_line = 1
+    for block in read_blocks(path, encoding, limits.MAX_JSON_CHARACTERS):
+        yield from _block_values(path, first_line, block.rstrip("\n").split("\n"))
+        first_line += block.count("\n")
 
 
 def _records_in(document: Any) -> list[Any]:

@@ -252,8 +252,9 @@ def sniff_columns(table: Table, request: Request) -> ReadSpec:
     """Settles the columns of a table whose rows are a classifier's or a T5's examples."""
     if request.target_flag and request.labels == "required" and table.spec.format == "lines":
         raise UserError(
-            f"{table.origin.name} is read as one source a line. Name the file of its targets with {request.target_flag}; "
-            "or, if it is a table, name its columns with --data.source-column and --data.target-column."
+            f"{table.origin.name} is read as one source a line. Name the file of its targets with "
+            f"{request.target_flag}; or, if it is a table, name its columns with --data.source-column and "
+            "--data.target-column."
         )
     known = known_columns(table, request)
     columns = _infer_columns(table, request, known)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import logging
+import re
 from typing import Sequence
 
 from pipetune.data_utils.readers import limits
@@ -49,7 +50,8 @@ def _damaged_lines(files: Sequence[str], encoding: str) -> tuple[int, str]:
 
 def _first_word(content: bytes, encoding: str) -> str:
     """Returns a word by which the user can judge an encoding."""
-    return quoted(next((word for word in content.decode(encoding, "replace").split() if not word.isascii()), ""), 20)
+    words = re.findall(r'[^\s",;]+', content.decode(encoding, "replace"))
+    return quoted(next((word for word in words if not word.isascii()), ""), 20)
 
 
 def _check_given(files: Sequence[str], spec: ReadSpec, guess: str, content: bytes) -> None:
@@ -64,7 +66,11 @@ def _check_given(files: Sequence[str], spec: ReadSpec, guess: str, content: byte
     if count:
         lines = counted(count, "damaged line")
         log.warning("%s is not %s (%s in all). What does not decode is read as \ufffd.", first, encoding, lines)
-    elif guess.startswith("utf") and _first_word(content, guess) != _first_word(content, encoding):
+    elif (
+        guess.startswith("utf")
+        and not content.isascii()
+        and _first_word(content, guess) != _first_word(content, encoding)
+    ):
         words = f"{_first_word(content, encoding)}, where {guess} gives {_first_word(content, guess)}"
         log.warning("%s: %s gives %s. --data.per-file sets one file's encoding.", spec.file, encoding, words)
 

@@ -11,6 +11,8 @@ from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.squad import PART_NAMES
 from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.schemas.schema import Request
+from pipetune.data_utils.schemas.usual_names import TEXT_TIERS, best_named
+from pipetune.data_utils.sniffing.other_columns import is_prose
 from pipetune.options.fields import SPAN_TASKS
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted
@@ -56,16 +58,23 @@ def sniff_exporter(table: Table) -> ReadSpec:
     return spec
 
 
-def _refuse_addresses(table: Table) -> None:
+def refuse_addresses(table: Table) -> None:
     """Label Studio keeps the address of a text that was imported as a file, and exports only that."""
-    for column in table.find_all(table.spec.text_columns, "--data.text-columns"):
+    spec = table.spec
+    if not str(spec.exporter).startswith("label_studio") or spec.is_given("text_columns") or spec.is_format_1:
+        return
+    imported = [column for column in table.columns if table.names[column].startswith("data.")] or table.columns
+    named = best_named(table, imported, TEXT_TIERS)
+    # Beside a text of an unusual name, an address says only where the text is from.
+    has_prose = any(is_prose(table, column) for column in imported)
+    for column in named or ([] if has_prose else imported):
         values = table.profile(column).values
         addresses = sorted(filter(_ADDRESS.fullmatch, values))
         if 2 * len(addresses) > len(values):
             raise UserError(
                 f"{table.origin.name}: the texts are not in this export of Label Studio, only their addresses, such as "
                 f"{quoted(addresses[0])}. Put each file's text in the place of its address. If the addresses "
-                f"themselves are to be learnt, pass {table.spec.flags({'text_columns': table.spec.text_columns})}."
+                f"themselves are to be learnt, pass {spec.flags({'text_columns': [table.title(column)]})}."
             )
 
 
@@ -77,8 +86,6 @@ def sniff_annotations(table: Table, request: Request) -> ReadSpec:
         return spec if is_from_prodigy else spec.choose("the answers are people's own classes", exporter="none")
     if spec.exporter not in ("label_studio", "label_studio_short"):
         return spec
-    if not (spec.is_given("text_columns") or spec.is_format_1):
-        _refuse_addresses(table)
     if request.schema.task in SPAN_TASKS:
         return spec.choose("a later annotation of spans corrects the earlier ones", annotations="latest")
     if spec.exporter == "label_studio" or (spec.label_column and request.schema.task == "classification"):

@@ -136,10 +136,8 @@ class Reading:
         if self.specs:
             given = {name: value for name, value in given.items() if name not in _OF_THE_FIRST_FILE}
         for trained in self.stored[:1]:
-            given = {
-                **{name: trained.given[name] for name in _OF_THE_LABELS + _OF_THE_TAGS if name in trained.given},
-                **given,
-            }
+            inherited = {name: value for name, value in trained.given.items() if name in _OF_THE_LABELS + _OF_THE_TAGS}
+            given = {**inherited, **given}
         for name, own in (self.options.per_file or {}).items():
             if name == os.path.basename(path) or os.path.abspath(name) == os.path.abspath(path):
                 given.update({key.replace("-", "_"): value for key, value in own.items()})
@@ -184,14 +182,14 @@ class Reading:
         """Returns the table in a file, whose `spec` says how it is read."""
         name = request.schema.name
         is_file = not (isinstance(path, MemoryTable) or os.path.isdir(path))
-        identity = {
+        identity: dict[str, Any] = {
             "suffix": unpacked_name(path).suffix.lower() if is_file else "",
             "digest": None if isinstance(path, MemoryTable) else _digest(path),
             "schema_name": name,
             "split": request.split,
         }
         if request.schema.task == "ranking":  # whose files are of different kinds, so that no flag suits them all
-            identity["is_later"] = True  # type: ignore[assignment]
+            identity["is_later"] = True
         spec = self._begun(path, for_this_file).model_copy(update=identity)
         first = [each for each in self.specs if each.schema_name == name][:1]
         earlier = [*first, *(each for each in self.stored if each.schema_name in ("", name))]

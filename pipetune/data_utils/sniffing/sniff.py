@@ -63,6 +63,7 @@ def sniff(path: str, spec: ReadSpec, request: Request) -> Table:
     if request.schema.task != "ranking":
         table.spec = exporters.sniff_exporter(table)
     table = unwrapped(table)
+    exporters.refuse_addresses(table)
     table.spec = COLUMN_SNIFFERS[request.schema.task](table, request)
     table.spec = exporters.sniff_annotations(table, request)
     table.spec = table.spec.model_copy(update={"header_digest": columns.header_digest(table.names)})

@@ -1,11 +1,16 @@
 """An export remembers how its data was read, and `evaluate` and `predict` read like files in that way."""
 
 import csv
+import json
+from pathlib import Path
 
 import pytest
 
 import pipetune
+from pipetune.data_utils.history import History
+from pipetune.data_utils.splits.loading import load_dataset
 from tests import kit
+from tests.data_utils.file_samples import CASES
 
 ROWS = [{**row, "urgent": "yes" if index % 4 else "no"} for index, row in enumerate(kit.made_up_rows(23, 2))]
 
@@ -82,3 +87,44 @@ def test_ids_come_back_exactly_and_never_as_a_formula(options, tmp_path):
     assert [row["id"] for row in pipetune.predict(run, path)] == [*exact, *formulas]
     pipetune.predict(run, path, tmp_path / "out.csv")
     assert [row["id"] for row in kit.read_rows(tmp_path / "out.csv")] == [*exact, *(f"'{name}" for name in formulas)]
+
+
+def never_sniffing(monkeypatch):
+    monkeypatch.setattr("pipetune.data_utils.sniffing.reading.sniff", None)
+    monkeypatch.setattr("pipetune.data_utils.sniffing.marks.doubt_marks", None)
+
+
+def test_a_resume_and_the_model_read_the_run_s_own_file_without_sniffing(options, tmp_path, monkeypatch):
+    path = Path(write(tmp_path / "rows.csv", ROWS, delimiter=";"))
+    path.write_text("A secret title\n" + path.read_text())
+    files = {"data.train_file": str(path), "data.validation_file": []}
+    run = Path(pipetune.train(options(**files, stop_after_updates=1))["run_dir"])
+    (stored,) = json.loads((run / "reading.json").read_text())
+    assert (stored["delimiter"], stored["omit_rows"], stored["header_row"]) == (";", [1], 2)
+    assert stored["reasons"]["delimiter"] == "it gives rows of 4 cells"
+
+    never_sniffing(monkeypatch)
+    moved = path.rename(tmp_path / "moved.csv")
+    assert pipetune.train({"resume": run, "data.train_file": moved})["finished"]
+    assert pipetune.evaluate(run, moved)["rows"] == len(pipetune.predict(run, moved)) == len(ROWS)
+    assert str(tmp_path) not in (run / "model/config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "classes", "problem"),
+    [
+        ("two_cell_title.csv", 61, 5, "single_label"),
+        ("total_row.csv", 61, 1, "regression"),
+        ("subject_body.csv", 60, 4, "single_label"),
+        ("second_label.csv", 60, 4, "single_label"),
+        ("label_case.csv", 60, 8, "single_label"),
+        ("unannotated_classes.jsonl", 60, 4, "multi_label"),
+        ("ls_cancelled.json", 50, 4, "multi_label"),
+        ("onehot.csv", 12, 3, "multi_label"),
+    ],
+)
+def test_a_run_of_format_1_is_neither_stopped_nor_read_by_a_new_rule(name, rows, classes, problem):
+    """The figures are those that the last release of that format gave."""
+    options = pipetune.Options(data={"train_file": CASES / name}, do_validation=False)
+    dataset = load_dataset(options, history=History(is_format_1=True))
+    assert (len(dataset.phases[0]), len(dataset.labels.names), dataset.labels.problem) == (rows, classes, problem)
