@@ -74,7 +74,7 @@ CASES = {
         ["unused_1", "tokens", "ner_tags"],
     ),
     "spans": (with_secrets([*SPANS, {**SPANS[0], "answer": "reject"}]), TAGS, ["text", "spans", "answer"]),
-    "words": (with_secrets(WORDS), TAGS, ["tokens", "tags"]),
+    "words": (with_secrets(WORDS), TAGS, ["sentence", "word", "tag"]),
     "questions": (with_secrets(QUESTIONS), ANSWERS, ["id", "question", "context", "answer"]),
     "articles": (with_secrets([ARTICLE]), ANSWERS, ["context", "id", "question", "answer"]),
 }

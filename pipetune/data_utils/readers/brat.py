@@ -10,7 +10,7 @@ from typing import Any, Iterator
 from pipetune.data_utils.readers.sources import read_lines
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Origin, Row, Table
-from pipetune.utilities.errors import UserError
+from pipetune.data_utils.readers.tags import TaggedFileError
 from pipetune.utilities.wording import quoted
 
 # As in `T1<tab>PER 0 3;8 13<tab>Ada Byron`. Lines of other letters hold relations, events, attributes and notes.
@@ -31,7 +31,7 @@ def _spans(file: Path, spec: ReadSpec) -> Iterator[dict[str, Any]]:
             continue
         match = _SPAN_LINE.fullmatch(line.rstrip("\n"))
         if not match:
-            raise UserError(f"{file}, line {number}: {quoted(line.strip())} is not a span as brat writes it. Fix it.")
+            raise TaggedFileError(f"{file}, line {number}: {quoted(line.strip())} is not brat's span. Fix it.")
         for part in match["parts"].split(";"):
             start, end = map(int, part.split())
             quote = match["quote"] if part == match["parts"] else None
@@ -42,7 +42,7 @@ def _rows(path: str, spec: ReadSpec) -> Iterator[Row]:
     for number, file in enumerate(annotation_files(path), 1):
         text_file = file.with_suffix(".TXT" if file.suffix.isupper() else ".txt")
         if not text_file.is_file():
-            raise UserError(f"{file} has brat's spans, but their text, {text_file.name}, is missing. Put it there.")
+            raise TaggedFileError(f"{file} has spans, but their text, {text_file.name}, is missing. Put it there.")
         yield number, [file.stem, "".join(read_lines(str(text_file), spec.encoding)), list(_spans(file, spec))]
 
 

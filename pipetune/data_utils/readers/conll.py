@@ -10,19 +10,14 @@ from pipetune.data_utils.readers.cells import find_name
 from pipetune.data_utils.readers.delimited import split_rows
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Origin, Row, Table
-from pipetune.data_utils.readers.tags import is_entity_tag
+from pipetune.data_utils.readers.tags import TaggedFileError, is_entity_tag
 from pipetune.options.reading import named_character
-from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, quoted
 
 SAMPLED_LINES = 2000
 DOCUMENT_MARKER = re.compile(r"\s*(-docstart-|#(begin|end) document)", re.IGNORECASE)
 WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U has 3-4 for a contraction of two words, and 8.1 for a gap
 SIGNS = ",", ";", "|"  # the delimiters that a word may also hold
-
-
-class UnevenLineError(UserError):
-    """A line of a CoNLL file in which it is not plain what the tag is."""
 
 
 def _unquoted(cell: str) -> str:
@@ -107,7 +102,7 @@ def _word_rows(origin: Origin, lines: Iterator[Row], layout: _Layout) -> Iterato
             is_in_sentence = True
             fitted = layout.fitted(cells)
             if fitted is None:
-                raise UnevenLineError(
+                raise TaggedFileError(
                     f"{origin.at(number)}: {quoted(' '.join(cells))} has {counted(len(cells), 'column')}, where the "
                     f"other lines have {layout.width}. Give each word its tag, and end a sentence with an empty line."
                 )

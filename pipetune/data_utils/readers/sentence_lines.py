@@ -11,7 +11,7 @@ from typing import Iterator
 from pipetune.data_utils.readers.delimited import split_rows
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Origin, Row, Table
-from pipetune.utilities.errors import UserError
+from pipetune.data_utils.readers.tags import TaggedFileError
 
 # What stands in the name of a file of sentences, and what stands for that in the name of the file of their tags.
 _NAME_PAIRS = [("in", "out"), ("src", "tgt")]
@@ -52,7 +52,7 @@ def _paired_rows(words_file: str, tags_file: str, spec: ReadSpec) -> Iterator[Ro
     lines = zip_longest(spaced_lines(words_file, spec), spaced_lines(tags_file, spec), fillvalue=(0, []))
     for number, ((_, words), (_, tags)) in enumerate(lines, 1):
         if bool(words) != bool(tags):
-            raise UserError(f"Only one of {words_file} and {tags_file} has a line {number}. Give each line its tags.")
+            raise TaggedFileError(f"Only one of {words_file} and {tags_file} has a line {number}. Align them.")
         if words:
             yield number, [words, tags]
 
@@ -60,6 +60,6 @@ def _paired_rows(words_file: str, tags_file: str, spec: ReadSpec) -> Iterator[Ro
 def read_two_files(path: str, spec: ReadSpec) -> Table:
     pairs = file_pairs(path)
     if len(pairs) != 1:
-        raise UserError(f"{path} is not one pair of files such as seq.in and seq.out. Name the file of sentences.")
+        raise TaggedFileError(f"{path} is not one pair such as seq.in and seq.out. Name the file of sentences.")
     words_file, tags_file = map(str, pairs[0])
     return Table(Origin(words_file), spec, ["tokens", "tags"], _paired_rows(words_file, tags_file, spec))

@@ -7,6 +7,8 @@ from collections import Counter
 from functools import lru_cache
 from typing import Iterable, NamedTuple, Sequence
 
+from pipetune.utilities.errors import UserError
+
 OUTSIDE = "O"
 
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
@@ -15,6 +17,10 @@ _ANY_SUFFIX = re.compile(r"(.+)[-_]([BIESLUM])", re.IGNORECASE)
 _PLACES = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's letters
 _NO_TYPE = "entity"
 _OUTSIDES = OUTSIDE, "o", "0", "_", "-"
+
+
+class TaggedFileError(UserError):
+    """A mistake in a file whose format only tagged text has, so that its task is known all the same."""
 
 
 class Span(NamedTuple):

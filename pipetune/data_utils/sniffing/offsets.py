@@ -77,14 +77,16 @@ class _Trial(NamedTuple):
                 trial.bad_edges.append(_bad_edges(text, span, start, end))
         return trial
 
-    @property
-    def cost(self) -> int:
-        return sum(self.bad_edges)
+    def compared_with(self, other: _Trial) -> tuple[int, int, int]:
+        """Returns how many spans the two place differently, and how many bad edges those have here and there."""
+        pairs = zip(zip(self.words, self.bad_edges), zip(other.words, other.bad_edges))
+        moved = [(own[1], theirs[1]) for own, theirs in pairs if own != theirs]
+        return len(moved), sum(own for own, _ in moved), sum(theirs for _, theirs in moved)
 
     def is_clearly_better(self, other: _Trial) -> bool:
-        """Returns True if this fixes most of what is wrong with the spans that the two countings place differently."""
-        pairs = [(own, theirs) for own, theirs in zip(self.bad_edges, other.bad_edges) if own != theirs]
-        return 2 * sum(own for own, _ in pairs) < sum(theirs for _, theirs in pairs)
+        """Returns True if many of the spans that this moves were wrong, and it fixes most of that."""
+        moved, own, theirs = self.compared_with(other)
+        return 2 * own < theirs and 2 * theirs >= moved
 
 
 def _countings(spec: ReadSpec) -> list[Counting]:
@@ -111,13 +113,16 @@ def sniff_counting(spec: ReadSpec, texts: Sequence[MarkedText], *, may_be_from_b
         return spec
     plainest, *others = _countings(spec)
     best = _Trial.of(plainest, texts)
-    for counting in others if best.cost else ():
+    for counting in others if any(best.bad_edges) else ():
         trial = _Trial.of(counting, texts)
         best = trial if trial.is_clearly_better(best) else best
-    as_in_browser = best.counting._replace(offsets=spec.offsets or "utf16", line_breaks=spec.line_breaks or "lf")
-    if may_be_from_browser and best.counting == plainest:
-        trial = _Trial.of(as_in_browser, texts)
-        if trial.cost <= best.cost and trial.words != best.words:
+    if best.counting == plainest:
+        trial = _Trial.of(
+            plainest._replace(offsets=spec.offsets or "utf16", line_breaks=spec.line_breaks or "lf"), texts
+        )
+        moved, own, theirs = trial.compared_with(best)
+        is_as_likely = own < theirs or (own == theirs and may_be_from_browser)
+        if is_as_likely and 2 * own < moved and trial.words != best.words:
             best = _settle_tie(spec, best, trial, texts)
 
     spans = [(marked.place, span) for marked in texts for span in marked.spans]

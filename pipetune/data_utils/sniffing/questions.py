@@ -23,6 +23,7 @@ from pipetune.data_utils.schemas.spans import StatedSpan
 from pipetune.data_utils.schemas.usual_names import first_named, ranked
 from pipetune.data_utils.sniffing.columns import known_columns, with_columns
 from pipetune.data_utils.sniffing.empty_rows import check_empty_rows
+from pipetune.data_utils.sniffing.exporters import sniff_annotations
 from pipetune.data_utils.sniffing.offsets import MarkedText, sniff_counting
 from pipetune.data_utils.sniffing.tagging import announce_other_prose, lacks, sample_of
 from pipetune.utilities.errors import UserError
@@ -83,6 +84,7 @@ def _check_blank_answers(table: Table, label: int) -> None:
 def sniff_questions(table: Table, request: Request) -> ReadSpec:
     columns = question_columns(table, request)
     table.spec = with_columns(table, request, columns)
+    table.spec = sniff_annotations(table, request)  # which refuses addresses in the place of texts
     if request.labels == "required" and not columns.labels:
         raise lacks(table, "answers", "--data.label-column")
     if request.labels == "ignored" or not columns.labels:

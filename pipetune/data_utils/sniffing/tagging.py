@@ -18,6 +18,7 @@ from pipetune.data_utils.schemas.tally import Tally
 from pipetune.data_utils.schemas.usual_names import first_named
 from pipetune.data_utils.sniffing.columns import known_columns, with_columns
 from pipetune.data_utils.sniffing.empty_rows import check_empty_rows
+from pipetune.data_utils.sniffing.exporters import sniff_annotations
 from pipetune.data_utils.sniffing.offsets import Evidence, MarkedText, sniff_counting
 from pipetune.data_utils.sniffing.other_columns import announce_unused, is_prose
 from pipetune.data_utils.sniffing.tags import sniff_tag_spelling, sniff_word_spelling
@@ -155,7 +156,8 @@ def _sniff_spans(table: Table, text_column: int, labels: list[int]) -> ReadSpec:
 
 
 def sniff_tagging(table: Table, request: Request) -> ReadSpec:
-    table.spec = spec = sniff_tagging_columns(table, request)
+    table.spec = sniff_tagging_columns(table, request)
+    spec = table.spec = sniff_annotations(table, request)  # which refuses addresses in the place of texts
     (text,) = table.find_all(spec.text_columns[:1], "--data.text-columns")
     labels = [] if request.labels == "ignored" else table.find_all(spec.label_column, "--data.label-column")
     if request.labels == "required" and not labels:

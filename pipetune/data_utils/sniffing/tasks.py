@@ -9,10 +9,9 @@ from dataclasses import replace
 from typing import Collection, Sequence
 
 from pipetune.data_utils.readers.cells import cell_text, name_key
-from pipetune.data_utils.readers.conll import UnevenLineError
 from pipetune.data_utils.readers.lists import as_vector
 from pipetune.data_utils.readers.table import Table
-from pipetune.data_utils.readers.tags import OUTSIDE
+from pipetune.data_utils.readers.tags import OUTSIDE, TaggedFileError
 from pipetune.data_utils.schemas.questions import ANSWERING, Question
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.schemas.spans import are_spans
@@ -25,6 +24,7 @@ from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.sniffing.tagged_files import has_conll_name
 from pipetune.data_utils.sniffing.tagging import holds_spans, sample_of, sniff_tagging_columns, values_in
 from pipetune.data_utils.sniffing.tags import marks_entities, usual_tags
+from pipetune.data_utils.sniffing.word_rows import CONLLU_WIDTH
 from pipetune.options.training import Options
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
@@ -68,7 +68,8 @@ def _has_tagged_sentences(table: Table, text: int, label: int) -> bool:
 
 
 def _holds_tags(table: Table) -> bool:
-    if table.spec.format in ("iob", "brat", "two_files"):
+    is_conllu = table.spec.format == "conll" and table.spec.column_count == CONLLU_WIDTH
+    if is_conllu or table.spec.format in ("iob", "brat", "two_files"):
         return True
     table.spec = spec = sniff_tagging_columns(table, Request(TAGGING, "optional"))
     labels = table.find_all(spec.label_column, "--data.label-column")
@@ -121,7 +122,7 @@ def recognised_task(options: Options) -> str | None:
     with terminal.logging_to(sys.stderr, "CRITICAL"), suppress(UserError):
         try:
             table = Reading(data).preview(paths[0], Request(_EITHER, "optional", "train"))
-        except UnevenLineError:
+        except TaggedFileError:
             return TAGGING.task
         for task, is_for_it in [(ANSWERING.task, _holds_answers), (TAGGING.task, _holds_tags)]:
             with suppress(UserError):

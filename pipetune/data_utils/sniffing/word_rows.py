@@ -20,7 +20,7 @@ from pipetune.utilities.wording import quoted
 WHOLE_TEXT_NAMES = ranked("text context content") + SENTENCE_NAMES
 _MOST_PHRASES = 0.1  # the fraction of a column of words that may hold several
 _PHRASE_OR_LIST = re.compile(r"\S\s+\S|^\[.")
-_CONLLU_WIDTH = 10
+CONLLU_WIDTH = 10
 _CONLLU_UPOS = 3
 
 
@@ -77,7 +77,7 @@ def _word_column(table: Table, columns: Sequence[Sequence[str]], tag: int | None
 def _last_resort_tags(table: Table, columns: Sequence[Sequence[str]], word: int) -> tuple[int, str]:
     """Returns the column of tags, with the reason, in a CoNLL file where no column plainly marks entities."""
     last = len(columns) - 1
-    is_conllu = len(columns) == _CONLLU_WIDTH or (last >= _CONLLU_UPOS and ".conllu" in table.origin.name.lower())
+    is_conllu = len(columns) == CONLLU_WIDTH or (last >= _CONLLU_UPOS and ".conllu" in table.origin.name.lower())
     if not (is_conllu and word == 1):
         return last, "the tags are in the last column"
     key = table.spec.tag_key or entity_key(columns[last])
