@@ -13,7 +13,6 @@ OUTSIDE = "O"
 
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(.+)[-_]([BI])")
-_ANY_SUFFIX = re.compile(r"(.+)[-_]([BIESLUM])", re.IGNORECASE)
 _PLACES = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's letters
 _NO_TYPE = "entity"
 _OUTSIDES = OUTSIDE, "o", "0", "_", "-"
@@ -42,14 +41,6 @@ def _parsed(tag: str) -> tuple[str, str]:
         return _PLACES.get(match[1].upper(), match[1].upper()), match[2]
     match = _SUFFIXED.fullmatch(tag)
     return (match[2], match[1]) if match else ("", tag)
-
-
-def standard_tag(tag: str, outside_tag: str | None, has_suffixes: bool | None) -> str:
-    """Returns O for a file's own name for a word in no entity, and `E-PER` for `PER-E`."""
-    if tag.casefold() == (outside_tag or OUTSIDE).casefold() != "o":
-        return OUTSIDE
-    match = _ANY_SUFFIX.fullmatch(tag) if has_suffixes else None
-    return f"{match[2].upper()}-{match[1]}" if match else tag
 
 
 def type_of(tag: str) -> str:

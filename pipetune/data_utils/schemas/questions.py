@@ -92,14 +92,15 @@ def _answers(table: Table, value: Any, details: Sequence[Any], context: str, pla
         return {"answers": []}
     if value == NO_ANSWER or (spec.empty_means == "unlabelled" and is_blank(value, details)):
         return {}
-    stated = [*_detected_answers(detected), *_stated_answers(value, starts, context, place)]
+    stated = [*(_detected_answers(detected) if detected else ()), *_stated_answers(value, starts, context, place)]
     is_not_given = category == _NOT_GIVEN or (_NOT_GIVEN, None) in stated
     stated = [(text, start) for text, start in stated if text.strip() and text != _NOT_GIVEN]
-    if not stated and is_impossible in _NO and (spec.is_format_1 or not is_not_given):
-        return {}
+    if not stated:
+        is_missing = is_impossible in _NO and (spec.is_format_1 or not is_not_given)
+        return {} if is_missing else {"answers": [], "starts": [], "is_blank": is_blank(value, details)}
     index_of = Counting.of(spec).converter(context)
     offsets = [None if at is None else index_of(at) + len(text) - len(text.lstrip()) for text, at in stated]
-    return {"answers": [text.strip() for text, _ in stated], "starts": offsets, "is_blank": is_blank(value, details)}
+    return {"answers": [text.strip() for text, _ in stated], "starts": offsets}
 
 
 def bind_questions(table: Table, request: Request, first_number: int = 0) -> Iterator[Question]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Any, Iterable, Iterator, Sequence
 
 from pipetune.data_utils.readers.cells import cell_text, name_key
 from pipetune.data_utils.readers.conll import DOCUMENT_MARKER
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Row, Table
-from pipetune.data_utils.readers.tags import OUTSIDE, standard_tag
+from pipetune.data_utils.readers.tags import OUTSIDE
+from pipetune.data_utils.schemas.label_names import spelling_key
 from pipetune.data_utils.schemas.offsets import UNSPACED
 from pipetune.options.reading import as_list
 from pipetune.utilities.errors import UserError
@@ -17,6 +19,7 @@ from pipetune.utilities.errors import UserError
 # The word itself is the first group. WikiANN writes `en:Oslo`, and Weibo NER numbers the characters of a word.
 AFFIXES = {"language": re.compile(r"[a-z]{2}[a-z_-]{0,10}:(.*)"), "position": re.compile(r"(.\D*)\d+")}
 _WIDE_SIGN = re.compile("[\u3000-\u303f\uff00-\uffef]")
+_SUFFIXED = re.compile(r"(.+)[-_]([BIESLUM])", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+")
 
 
@@ -37,7 +40,8 @@ def sentence_rows(table: Table, rows: Iterable[Row], word: int, tag: int | None)
         mark = "" if column is None else cell_text(cells[column]).strip()
         is_empty = not (own_word or own_tag) or bool(DOCUMENT_MARKER.match(own_word))
         follows_gap = is_empty or (number > previous_number + 1 and not is_conll)  # tables leave empty rows out
-        if sentence and (mark not in ("", current_mark) or (has_gaps and follows_gap)):
+        has_new_mark = mark not in ("", current_mark) and spelling_key(mark) != spelling_key(current_mark)
+        if sentence and (has_new_mark or (has_gaps and follows_gap)):
             yield sentence
             sentence = None
         current_mark = mark or current_mark
@@ -101,11 +105,18 @@ def keyed_tag(cell: str, key: str) -> str:
     return next((pair[len(key) + 1 :] for pair in cell.split("|") if pair.startswith(key + "=")), OUTSIDE)
 
 
+@lru_cache(maxsize=4096)
+def standard_tag(tag: str, outside_tag: str | None, has_suffixes: bool | None) -> str:
+    """Returns O for a file's own name for a word in no entity, and `E-PER` for `PER-E`."""
+    if outside_tag not in (None, OUTSIDE) and spelling_key(tag) == spelling_key(str(outside_tag)):
+        return OUTSIDE
+    match = _SUFFIXED.fullmatch(tag) if has_suffixes else None
+    return f"{match[2].upper()}-{match[1]}" if match else tag
+
+
 def standard_tags(tags: list[str], spec: ReadSpec, place: str) -> list[str]:
     """Returns a sentence's tags by name, with prefixes, and with O for a word in no entity."""
     if spec.tag_key:
         tags = [keyed_tag(tag, spec.tag_key) for tag in tags]
     tags = _named_tags(tags, place, spec.tag_names)
-    if spec.tag_suffixes or spec.outside_tag not in (None, OUTSIDE):
-        tags = [standard_tag(tag, spec.outside_tag, spec.tag_suffixes) for tag in tags]
-    return tags
+    return [standard_tag(tag, spec.outside_tag, spec.tag_suffixes) for tag in tags]

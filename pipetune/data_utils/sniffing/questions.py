@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Sequence
 
+from pipetune.data_utils.readers.cells import cell_text
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.schemas.binding import Columns
@@ -77,7 +78,8 @@ def _check_blank_answers(table: Table, label: int) -> None:
     for number, cells in table.look_ahead():
         if any(cells):
             numbers.append(number)
-            blanks.append(is_blank(cells[label], [None if column is None else cells[column] for column in others]))
+            details = (None if column is None else cells[column] for column in others)
+            blanks.append(not cell_text(cells[label]).strip() and is_blank(cells[label], list(details)))
     check_empty_rows(table.spec, table.origin, numbers, blanks)
 
 

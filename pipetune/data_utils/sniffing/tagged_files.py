@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 from itertools import islice
+from pathlib import Path
 from statistics import mode
 from typing import AbstractSet, Sequence
 
 from pipetune.data_utils.readers.brat import annotation_files
 from pipetune.data_utils.readers.conll import SAMPLED_LINES, SIGNS, is_word_line, line_cells
 from pipetune.data_utils.readers.sentence_lines import file_pairs, spaced_lines
-from pipetune.data_utils.readers.sources import read_lines, unpacked_name
+from pipetune.data_utils.readers.sources import folder_entries, read_lines, unpacked_name
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import ColumnProfile, Origin, Row, Table, empty_file
-from pipetune.data_utils.readers.tags import OUTSIDE, is_entity_tag
-from pipetune.data_utils.schemas.usual_names import count_names
+from pipetune.data_utils.readers.tags import OUTSIDE, TaggedFileError, is_entity_tag
+from pipetune.data_utils.schemas.usual_names import SPLIT_NAMES, count_names
 from pipetune.data_utils.sniffing.encodings import sniff_encoding
 from pipetune.data_utils.sniffing.headers import sniff_header
 from pipetune.data_utils.sniffing.tags import marks_entities, usual_tags
@@ -33,7 +35,7 @@ def has_conll_name(path: str) -> bool:
 def _has_file_of_tags(path: str, spec: ReadSpec) -> bool:
     """Returns True for a pair such as seq.in and seq.out. A pair of translations has no tags."""
     for _, tags_file in file_pairs(path):
-        lines = islice(spaced_lines(str(tags_file), sniff_encoding([str(tags_file)], spec)), SAMPLED_LINES)
+        lines = islice(spaced_lines(str(tags_file), spec), SAMPLED_LINES)
         sentences = [tags for _, tags in lines if tags]
         tags = [tag for sentence in sentences for tag in sentence]
         if len(tags) > 2 * len(sentences) and (marks_entities(tags) or tags_file.name == "seq.out"):
@@ -41,8 +43,19 @@ def _has_file_of_tags(path: str, spec: ReadSpec) -> bool:
     return False
 
 
+def _refuse_several_splits(path: str, spec: ReadSpec) -> None:
+    folder = Path(os.path.expanduser(path))
+    named = [str(entry) for entry in folder_entries(folder) if entry.is_dir() and entry.name.casefold() in SPLIT_NAMES]
+    splits = [each for each in named if annotation_files(each) or _has_file_of_tags(each, spec)]
+    if len(splits) > 1:
+        fix = "Name each with its own option: --data.train-file, --data.validation-file or --data.test-file"
+        raise TaggedFileError(f"{path} holds several splits: {', '.join(splits)}. {fix}.")
+
+
 def sniff_several_files(path: str, spec: ReadSpec, trained_encoding: str | None) -> ReadSpec | None:
     """Returns how to read brat's files, or sentences beside their tags; or None if `path` is neither."""
+    if os.path.isdir(os.path.expanduser(path)):
+        _refuse_several_splits(path, spec)
     annotations = annotation_files(path) if spec.format in (None, "brat") else []
     if annotations:
         files = [file for each in annotations for file in (each.with_suffix(".txt"), each) if file.is_file()]

@@ -8,9 +8,9 @@ from typing import Sequence
 
 from pipetune.data_utils.readers.cells import name_key
 from pipetune.data_utils.readers.spec import ReadSpec
-from pipetune.data_utils.readers.tags import OUTSIDE, are_entity_tags, is_entity_tag, standard_tag, tag_every_word
+from pipetune.data_utils.readers.tags import OUTSIDE, are_entity_tags, is_entity_tag, tag_every_word
 from pipetune.data_utils.schemas.offsets import UNSPACED
-from pipetune.data_utils.schemas.words import AFFIXES, keyed_tag, plain_words
+from pipetune.data_utils.schemas.words import AFFIXES, keyed_tag, plain_words, standard_tag
 from pipetune.utilities.wording import quoted
 
 _OUTSIDE_NAMES = {"other", "others", "oth", "out", "outside", "none", "null", "nil", "na", "noentity", "nonentity"}
@@ -34,7 +34,7 @@ def _outside_tag(tags: Sequence[str]) -> str:
     if not plain or tags.count(OUTSIDE) > max(plain.values()):
         return OUTSIDE
     commonest = plain.most_common(1)[0][0]
-    rest = [tag for tag in tags if tag.casefold() != commonest.casefold()]
+    rest = [tag for tag in tags if standard_tag(tag, commonest, False) == tag]
     has_prefixes = are_entity_tags(rest) and OUTSIDE not in rest and any(len(tag) > 2 for tag in rest)
     return commonest if has_prefixes or name_key(commonest) in _OUTSIDE_NAMES else OUTSIDE
 

@@ -180,3 +180,11 @@ def test_sentences_beside_a_file_of_their_tags(tmp_path, names):
     written(tmp_path / names[0], (tmp_path / names[0]).read_text() + "One more\n")
     with pytest.raises(UserError, match="has a line 7"):
         examples_in(tmp_path)
+
+
+def test_the_folders_of_several_splits_are_not_read_as_one(tmp_path):
+    for split in ("train", "test"):
+        written(tmp_path / split / "a.txt", "Ada sings")
+        written(tmp_path / split / "a.ann", "T1\tPER 0 3\tAda\n")
+    with pytest.raises(UserError, match="holds several splits"):
+        examples_in(tmp_path)

@@ -19,6 +19,7 @@ SPELLINGS = {
     "BIOES after the type": conll(EXPECTED, spelling="{label}-{place}", places="BIES"),
     "BILOU after an underscore": conll(EXPECTED, spelling="{label}_{place}", places="BILU"),
     "Other among prefixes": conll(EXPECTED, outside="Other"),
+    "Other, typed in two ways": conll(EXPECTED, outside="Other").replace("Other", "other.", 1),
     "any name among prefixes": conll(EXPECTED, outside="X"),
     "NONE among suffixes": conll(EXPECTED, spelling="{label}-{place}", places="BMES", outside="NONE"),
     "OTHER among plain names": conll(EXPECTED, spelling="{label}", outside="OTHER"),
