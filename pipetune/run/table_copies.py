@@ -12,6 +12,7 @@ from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 from pipetune.data_utils.readers.cells import find_name
 from pipetune.data_utils.readers.formats import read
 from pipetune.data_utils.readers.in_memory import numbered_records
+from pipetune.data_utils.readers.json_files import MISSING
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Row, Table
 from pipetune.data_utils.schemas.binding import bind
@@ -65,7 +66,7 @@ def _only(fields: Mapping[str, Any], wanted: Collection[str], options: Options) 
     counts_columns = any(name.strip().isdigit() and name not in fields for name in _named_in(options))
     kept = {}
     for number, (name, value) in enumerate(fields.items(), 1):
-        if name in wanted:
+        if name in wanted and value is not MISSING:
             kept[name] = value
         elif counts_columns:
             kept[f"unused_{number}"] = None

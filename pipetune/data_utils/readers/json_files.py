@@ -28,6 +28,13 @@ _LATE_ROWS = 100
 _decode = json.JSONDecoder().raw_decode
 
 
+class _Missing(str):
+    """An empty cell, which can be told from one that was written as empty or as null."""
+
+
+MISSING = _Missing()  # the value of a key that a record lacks
+
+
 def _after_gap(text: str, position: int) -> int:
     gap = _GAP.match(text, position)
     return gap.end() if gap else position
@@ -168,7 +175,7 @@ def _keyed_rows(origin: Origin, records: Records, keys: _Keys) -> Iterator[Row]:
         if list(values) == keys.names:
             yield number, list(values.values())
             continue
-        row = [None] * len(keys.names)
+        row: list[Any] = [MISSING] * len(keys.names)
         for name, value in values.items():
             if row[keys.column_of[name]] in (None, ""):
                 row[keys.column_of[name]] = value

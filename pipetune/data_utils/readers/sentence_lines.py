@@ -49,8 +49,9 @@ def file_pairs(path: str) -> list[tuple[Path, Path]]:
 
 
 def _paired_rows(words_file: str, tags_file: str, spec: ReadSpec) -> Iterator[Row]:
-    lines = zip_longest(spaced_lines(words_file, spec), spaced_lines(tags_file, spec), fillvalue=(0, []))
-    for number, ((_, words), (_, tags)) in enumerate(lines, 1):
+    sentences = (words for _, words in spaced_lines(words_file, spec))
+    tag_lines = (tags for _, tags in spaced_lines(tags_file, spec))
+    for number, (words, tags) in enumerate(zip_longest(sentences, tag_lines), 1):
         if bool(words) != bool(tags):
             raise TaggedFileError(f"Only one of {words_file} and {tags_file} has a line {number}. Align them.")
         if words:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Iterator, Sequence
 
 from pipetune.data_utils.readers.cells import cell_text
+from pipetune.data_utils.readers.json_files import MISSING
 from pipetune.data_utils.readers.lists import parsed_cell
 from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.schemas.binding import NO_ANSWER, bind
@@ -106,6 +107,7 @@ def _answers(table: Table, value: Any, details: Sequence[Any], context: str, pla
 def bind_questions(table: Table, request: Request, first_number: int = 0) -> Iterator[Question]:
     """Yields a question for each row. One without an id is numbered from `first_number`."""
     columns, rows = bind(table, request)
+    absent = None if str(table.spec.exporter).startswith("label_studio") else NO_ANSWER  # which omits empty answers
     others = [*detail_columns(table), columns.id, columns.group]
     for index, (number, cells) in enumerate(rows, first_number):
         place = table.origin.at(number)
@@ -114,7 +116,7 @@ def bind_questions(table: Table, request: Request, first_number: int = 0) -> Ite
             name = table.shown(columns.texts[1:])
             raise UserError(f"{place}: {name} is a list or an object. Join its parts into one text.")
         asked, context = (cell_text(cells[column]) for column in columns.texts)
-        value = cells[columns.labels[0]] if columns.labels else NO_ANSWER
+        value = next((cells[column] for column in columns.labels if cells[column] is not MISSING), absent)
         yield Question(
             cell_text(own_id).strip() or str(index),
             place,

@@ -92,7 +92,9 @@ class _Trial(NamedTuple):
 def _countings(spec: ReadSpec) -> list[Counting]:
     given = [getattr(spec, name) for name in Counting._fields]
     choices = [usual if value is None else (value,) for value, usual in zip(given, _CHOICES)]
-    return sorted((Counting(*values) for values in product(*choices)), key=lambda counting: counting.inclusive_ends)
+    return sorted(
+        (Counting._make(values) for values in product(*choices)), key=lambda counting: counting.inclusive_ends
+    )
 
 
 def _settle_tie(spec: ReadSpec, best: _Trial, other: _Trial, texts: Sequence[MarkedText]) -> _Trial:

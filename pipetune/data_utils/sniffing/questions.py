@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Sequence
 
 from pipetune.data_utils.readers.cells import cell_text
+from pipetune.data_utils.readers.json_files import MISSING
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.schemas.binding import Columns
@@ -34,6 +35,9 @@ _FEWEST_TO_JUDGE = 10
 
 
 def question_columns(table: Table, request: Request) -> Columns:
+    objects = [f"{name}.text" for name in table.spec.given.get("label_column", ()) if not table.find(name)]
+    if objects and table.find(objects[0]):  # an object of lists has become a column for each
+        table.spec = table.spec.model_copy(update={"given": {**table.spec.given, "label_column": objects}})
     known = known_columns(table, request)
     if len(known.texts) == 1:
         raise UserError("--data.text-columns needs two columns here: the question's, and then the context's.")
@@ -44,7 +48,11 @@ def question_columns(table: Table, request: Request) -> Columns:
             raise lacks(table, what, "--data.text-columns QUESTION CONTEXT")
         texts = [*texts, column]
     named = first_named(table, ANSWER_NAMES, but=texts)
-    labels = known.labels or ([] if named is None else [named]) or table.answers[:1]
+    labels = (
+        known.labels
+        or ([] if named is None else [named, *table.find(f"{table.names[named]}.text")])
+        or table.answers[:1]
+    )
     # MRQA's scorer goes by `qid`, though a question may keep its source's `id` too.
     id_names = ranked("qid id") if table.find("detected_answers") else request.schema.ids
     return Columns(texts, labels, first_named(table, id_names) if known.id is None else known.id, known.group)
@@ -76,7 +84,7 @@ def _check_blank_answers(table: Table, label: int) -> None:
     numbers = []
     blanks = []
     for number, cells in table.look_ahead():
-        if any(cells):
+        if any(cells) and cells[label] is not MISSING:
             numbers.append(number)
             details = (None if column is None else cells[column] for column in others)
             blanks.append(not cell_text(cells[label]).strip() and is_blank(cells[label], list(details)))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Iterator, Sequence
 
 from pipetune.data_utils.readers.cells import normalize_cell
-from pipetune.data_utils.readers.tags import entities_of, tag_every_word, type_of
+from pipetune.data_utils.readers.tags import Span, entities_of, tag_every_word, type_of
 from pipetune.data_utils.schemas.label_names import spelling_key
 from pipetune.data_utils.schemas.questions import ANSWERING, Question, answer_span, bind_questions
 from pipetune.data_utils.schemas.schema import Labels, Request
@@ -101,7 +101,7 @@ def tagging_examples(paths: Sequence[str], reading: Reading) -> Iterator[dict[st
     for document in documents:
         words = document.words or []
         tagged = entities_of(document.tags or (), per_word=per_word)
-        spans = document.spans or [(words[start][0], words[end - 1][1], label) for start, end, label in tagged]
+        spans = document.spans or [Span(words[start][0], words[end - 1][1], label) for start, end, label in tagged]
         entities = [{"start": start, "end": end, "label": label} for start, end, label in sorted(spans)]
         yield {"text": document.text, "entities": entities}
 

@@ -71,3 +71,17 @@ def test_answers_in_free_words_stop_the_run(tmp_path):
     with pytest.raises(UserError, match=r"(?s)10 of the first 11 answers.*text_to_text.*--data\.label-column answers"):
         examples_in(path)
     assert len(examples_in(path, label_column="answers")) == 1
+
+
+@pytest.mark.parametrize("given", [[], ["answers"]])
+def test_a_record_without_the_key_is_not_labelled(tmp_path, given):
+    as_on_the_hub = {**ANSWERED, "answers": {"text": ["at nine"], "answer_start": [23]}}
+    none = {**UNANSWERED, "answers": {"text": [], "answer_start": []}}
+    path = written(tmp_path / "train.jsonl", [as_on_the_hub, {"question": "Why?", "context": CONTEXT}, none])
+    assert examples_in(path, label_column=given) == [ANSWERED, UNANSWERED]
+
+
+def test_null_and_an_empty_list_say_that_there_is_no_answer(tmp_path):
+    as_on_the_hub = {**ANSWERED, "answers": {"text": ["at nine"], "answer_start": [23]}}
+    path = written(tmp_path / "train.jsonl", [as_on_the_hub, {**UNANSWERED, "answers": None}, UNANSWERED])
+    assert examples_in(path) == [ANSWERED, UNANSWERED, UNANSWERED]
