@@ -22,9 +22,9 @@ def test_options_without_effect_are_listed():
         ("--use-cls-layer", "ipu", "there is no masked-language head: use_cls_layer"),
         ("--num-beams 2 --qrels q", "cpu", "the task is classification: qrels, num_beams"),
         (
-            "--datafiles d --glue-task rte --data.problem regression",
+            "--datafiles d --glue-task rte --data.no-label x",
             "cpu",
-            "the task is ranking: glue_task, data.problem",
+            "the task is ranking: glue_task, data.no_label",
         ),
         ("--task text_to_text --data.label-separator ;", "cpu", "the task is text_to_text: data.label_separator"),
         ("--ipu-config.version ipu21", "gpu", "the back end is gpu, not ipu: ipu_config.version"),

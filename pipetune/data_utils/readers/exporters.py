@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from pipetune.data_utils.readers.cells import cell_text
+from pipetune.data_utils.readers.cells import cell_text, name_key
 from pipetune.data_utils.readers.json_files import records_table
 from pipetune.data_utils.readers.table import Table
 from pipetune.utilities.errors import UserError
@@ -93,7 +93,7 @@ def _turns(place: str, messages: Any) -> Iterator[tuple[str, str]]:
         if not all("text" in part for part in parts):
             raise UserError(f"{place}: a message holds something other than text, such as an image. Remove that part.")
         text = "\n".join(cell_text(part["text"]) for part in parts) if parts else cell_text(content)
-        yield cell_text(message.get("role", message.get("from"))).casefold(), text
+        yield name_key(cell_text(message.get("role", message.get("from")))), text
 
 
 def _chat_values(place: str, messages: Any) -> list[str | None]:

@@ -66,13 +66,12 @@ def _check_given(files: Sequence[str], spec: ReadSpec, guess: str, content: byte
     if count:
         lines = counted(count, "damaged line")
         log.warning("%s is not %s (%s in all). What does not decode is read as \ufffd.", first, encoding, lines)
-    elif (
-        guess.startswith("utf")
-        and not content.isascii()
-        and _first_word(content, guess) != _first_word(content, encoding)
-    ):
-        words = f"{_first_word(content, encoding)}, where {guess} gives {_first_word(content, guess)}"
-        log.warning("%s: %s gives %s. --data.per-file sets one file's encoding.", spec.file, encoding, words)
+        return
+    as_given = _first_word(content, encoding)
+    as_guessed = _first_word(content.replace(codecs.BOM_UTF8, b""), guess)
+    if guess.startswith("utf") and not codecs.lookup(encoding).name.startswith("utf") and as_given != as_guessed:
+        words = f"{encoding} gives {as_given}, where {guess} gives {as_guessed}"
+        log.warning("%s: %s. --data.per-file sets one file's encoding.", spec.file, words)
 
 
 def sniff_encoding(files: Sequence[str], spec: ReadSpec, trained: str | None = None) -> ReadSpec:

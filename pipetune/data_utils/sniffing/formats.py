@@ -71,7 +71,8 @@ def text_start(path: str, encoding: str | None) -> str:
     """Returns the start of a text file, whose first line may be all of it."""
     with open_bytes(path) as stream:
         start = stream.read(_HEAD_BYTES)
-    return start.decode(encoding or guess_encoding(start)[0], "replace").lstrip("\ufeff")
+    text = start.decode(encoding or guess_encoding(start)[0], "replace")
+    return re.sub("\r+\n?", "\n", text.lstrip("\ufeff"))
 
 
 def _json_format(path: str, start: str) -> str | None:

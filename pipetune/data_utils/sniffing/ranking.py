@@ -38,7 +38,8 @@ def sniff_format(path: str, spec: ReadSpec, request: Request, lines: list[str]) 
     names_every_field = fit.delimiter != "space" or len(first.split()) == fit.width
     if spec.header or (fit.names > 1 and names_every_field and spec.header is None):
         return spec.choose("a row has usual column names", format="delimited", delimiter=fit.delimiter, header=True)
-    is_csv = unpacked_name(path).suffix.lower() == ".csv" and "\t" not in first
+    is_named_csv = unpacked_name(path).suffix.lower() == ".csv" and "\t" not in first
+    is_csv = is_named_csv or (fit.width and not any("\t" in line for line in lines))
     if is_csv if has_texts else _COMMA_SEPARATED.fullmatch(first):
         return spec.choose("it has commas or semicolons, and no column names", format="delimited", header=False)
     return spec.choose("it has no column names", format="trec")
