@@ -123,6 +123,7 @@ def inspect_command(given: InspectOptions) -> None:
         first = list(islice(examples, _SHOWN_EXAMPLES))
         everything = chain(first, examples)
         count = _write(everything, output, given) if output else sum(1 for _ in everything)
+        reading.warn_of_unused_options()
         lines = [*map(_described, reading.specs), f"{wording.counted(count, 'example')} for {task}, beginning with:"]
         shown = [json.dumps(example, ensure_ascii=False) for example in first]
         lines += [f"  {line[:_SHOWN_CHARACTERS]}{'...' if line[_SHOWN_CHARACTERS:] else ''}" for line in shown]

@@ -256,6 +256,8 @@ def set_up(
     if resumed_version is not None:
         history = replace(history, read_specs=read_specs(given, pretrained.resumed_config))
     task = kind.training(given, pretrained, _data_access(given, backend), history, **extras)
+    if task.reading:
+        task.reading.warn_of_unused_options()
     metric = given.validation.metric
     if metric and metric not in task.metric_names:
         raise UserError(

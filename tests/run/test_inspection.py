@@ -200,3 +200,40 @@ def test_a_later_file_is_offered_flags_of_its_own(tmp_path, examples, stop):
     as_title, _ = offered(stop(first, second))
     assert as_title[0] == "--data.per-file"
     assert cli.main(["inspect", str(first), str(second), *as_title]) == 0
+
+
+AMOUNTS = [[text, number / 4] for number, (text, _) in enumerate(ROWS)]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["Export of the desk", "as of last March"], ["Made by the data team", "do not edit this"], *ROWS],
+        [["text", "label"], *ROWS, ["Exported on Monday by the desk", "page 1 of 1"]],
+        [["text", "score"], *AMOUNTS, ["All tickets", 108.75]],
+        [["text", "score"], ["Total", 108.75], *AMOUNTS],
+    ],
+    ids=["two titles", "footer", "sum of another name", "sum on top"],
+)
+def test_rows_that_are_no_examples_are_all_named_in_one_flag(tmp_path, examples, stop, rows):
+    path = save(tmp_path, as_csv(rows))
+    left_out, kept = offered(stop(path))
+    assert [row["text"] for row in examples(path, *left_out)] == [text for text, _ in ROWS]
+    assert len(examples(path, *kept)) > len(ROWS)
+
+
+@pytest.mark.parametrize(("others", "odd"), [("012", "-100"), ("123", "99"), ("123", "skip"), ("abc", "N/A")])
+def test_other_cells_that_may_mean_no_label(tmp_path, examples, stop, others, odd):
+    path = save_labels(tmp_path, [odd, odd, *others * 10])
+    as_mark, as_class = offered(stop(path))
+    assert (len(examples(path, *as_mark)), len(examples(path, *as_class))) == (30, 32)
+
+
+def test_chats_with_free_answers_are_no_classes(tmp_path, stop):
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": text[::-1]}] for text, _ in ROWS]
+    assert "--task text_to_text" in stop(save_records(tmp_path, [{"messages": each} for each in chats]))
+
+
+def test_options_for_a_file_that_is_not_read_get_a_warning(examples, capsys):
+    examples(CASES / "chat.jsonl", "--data.per-file", "{chats.jsonl: {encoding: cp1251}}")
+    assert "names chats.jsonl, but no such file was read" in capsys.readouterr().err

@@ -103,12 +103,12 @@ def _one_row_a_task(table: Table, columns: Columns) -> Iterator[Row]:
 
 
 def _total_in(table: Table, row: Row, labels: Sequence[int]) -> str | None:
-    """Returns the word that marks a row as a total, if its label is a number that the first rows do not share."""
+    """Returns the word that marks a row as a total, if its label holds a number and is no class."""
     number, values = row
     label = cell_text(values[labels[0]]).strip()
     others = {cell for (other, _), cell in zip(table.sample, table.cells(labels[0])) if other != number}
     is_a_class = label in others and table.profile(labels[0]).repeats
-    if as_number(label) is None or is_a_class:
+    if is_a_class or not any(map(str.isdigit, label)):
         return None
     return next(filter(_TOTAL.fullmatch, filled_cells(list(map(cell_text, values)))), None)
 

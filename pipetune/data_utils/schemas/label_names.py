@@ -17,6 +17,7 @@ BINARY_VALUES = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), 1),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), 0),
 }
+_SIGN_FOR_A_SPACE = re.compile(r"(?<=[^\W\d_]{2})[_-](?=[^\W\d_]{2})")
 _TRUTH_VALUES = {"false": "0", "true": "1"}
 _WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:\.0*|,0+)?", re.ASCII)
 _EXPONENT = re.compile(r"[+-]?[\d.]+\.\d*[eE][+-]\d+", re.ASCII)
@@ -52,7 +53,7 @@ def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
 def spelling_key(name: str) -> str:
     """Returns what two spellings of one label share. Case, spacing, a final period and fastText's prefix differ."""
     folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-    return FASTTEXT_PREFIX.sub("", folded).rstrip(".") or folded
+    return _SIGN_FOR_A_SPACE.sub(" ", FASTTEXT_PREFIX.sub("", folded)).rstrip(".") or folded
 
 
 def near_duplicates(names: Iterable[str]) -> list[list[str]]:

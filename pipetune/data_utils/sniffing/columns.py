@@ -266,6 +266,6 @@ def sniff_columns(table: Table, request: Request) -> ReadSpec:
         spec = spec.choose("they hold names, and not numbers from 0 to 1", join_label_columns=True)
     if request.labels == "required":
         odd_rows.doubt_titles(table, columns)
-        if spec.format in ("delimited", "workbook"):
-            spec = spec.choose("a spreadsheet may end in such rows", totals=True)
+        if spec.format in ("delimited", "workbook", "json", "jsonl") and not spec.exporter:
+            spec = spec.choose("a table may end in such rows", totals=True)
     return spec

@@ -173,6 +173,10 @@ def _check_new_names(space: LabelSpace, first: Rows, labels: LabelCounts) -> Non
             "rows of another class, or set --data.label-column."
         )
     if count > 4 and count > _MOSTLY_SINGLES * sum(labels.counts.values()) > 0:
+        if labels.spec.exporter == "chat":
+            raise UserError(
+                f"{first.source}: the answers seldom recur, so they are no classes. Pass --task text_to_text."
+            )
         log.warning("Most of the %d labels occur only once. Is --data.label-column right?", count)
 
 
@@ -181,6 +185,7 @@ def _doubt_rows(first: Rows, labels: LabelCounts, label_format: LabelFormat, giv
     spec = labels.spec
     if len(first.label_columns) > 1 or not first.texts or label_format.form == "vectors":
         return
+    odd_rows.doubt_ends(first, spec, _cell_counts(first), label_format.problem)
     if label_format.problem != "regression" and not label_format.separator and given_problem != "single_label":
         problems.doubt_combinations(labels)
     if label_format.problem == "single_label" and not (given_problem or spec.repeated_texts):

@@ -14,6 +14,9 @@ _MINUS_ONE = names("-1 -1.0 -1,0")
 _SIGNS = names("- -- --- – — ? ?? ??? _ .") | _MINUS_ONE
 # These are also names of real classes, so they are marks only among numbers, or in a test file with nothing else.
 _WORDS = names("none null nan na n/a #n/a unknown unk unlabeled unlabelled hidden tbd")
+_GAPS = names("n/a nan <na>")  # as programs fill a gap, and as few people name a class
+_CODES = names("99 999 9999 -9 -99 -100 -999")  # for a missing value, in surveys and in PyTorch
+_HIGHEST_BESIDE_A_CODE = 20
 # What a spreadsheet shows for a formula that failed, in English and in other languages.
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/[ABD]|NV|Н/Д|[¡¿]?[A-ZÀ-ÞА-Я][A-ZÀ-ÞА-Я_/0]+[!?])|Err:\d{3}")
 _RARE = 0.2
@@ -30,6 +33,17 @@ def _minus_one_is_mark(share: float, numbers: list[float]) -> bool | None:
     return True if counts_from_zero and share <= _RARE_FOR_A_NUMBER else None
 
 
+def _verdicts_among_numbers(counts: Mapping[str, int], cells: list[str]) -> dict[str, bool | None]:
+    """Where the classes are whole numbers, a rare word or a code such as 99 stands out."""
+    numbers = {number for cell in cells if cell not in _CODES and (number := as_number(cell)) is not None}
+    words = [cell for cell in cells if not re.search(r"\d|^(true|false)$", cell, re.IGNORECASE)]
+    if len(numbers) <= max(1, len(words)) or not all(number.is_integer() for number in numbers):
+        return {}
+    codes = _CODES.intersection(cells) if min(numbers) >= 0 and max(numbers) < _HIGHEST_BESIDE_A_CODE else ()
+    rare = [cell for cell in [*words, *sorted(codes)] if counts[cell] <= _RARE * sum(counts.values())]
+    return {**dict.fromkeys(rare), **{word: True for word in words if word.casefold() in _WORDS}}
+
+
 def _verdicts(counts: Mapping[str, int]) -> dict[str, bool | None]:
     """Returns, for each cell that may be a mark, whether it is one. None means that it could be either."""
     verdicts: dict[str, bool | None] = dict.fromkeys(filter(_SPREADSHEET_ERROR.fullmatch, counts), True)
@@ -41,12 +55,12 @@ def _verdicts(counts: Mapping[str, int]) -> dict[str, bool | None]:
     for cell in sorted(_SIGNS.intersection(counts)):
         share = counts[cell] / total
         verdicts[cell] = _minus_one_is_mark(share, numbers) if cell in _MINUS_ONE else share <= _RARE or None
-    words = [cell for cell in others if not re.search(r"\d", cell)]
-    if len(numbers) > max(1, len(words)) and all(number.is_integer() for number in numbers):
-        verdicts.update(
-            {word: word.casefold() in _WORDS or None for word in words if word.casefold() not in ("true", "false")}
-        )
-    return verdicts
+    if not numbers:
+        return {
+            **verdicts,
+            **{cell: None for cell in others if cell.casefold() in _GAPS and counts[cell] <= _RARE * total},
+        }
+    return {**verdicts, **_verdicts_among_numbers(counts, others)}
 
 
 def sure_marks(counts: Mapping[str, int], is_known: Callable[[str], bool]) -> list[str]:

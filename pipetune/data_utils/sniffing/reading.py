@@ -56,6 +56,10 @@ def _digest(path: str) -> str | None:
     return None
 
 
+def _is_named(path: str, name: str) -> bool:
+    return name == os.path.basename(path) or os.path.abspath(name) == os.path.abspath(path)
+
+
 def _options_in(options: ReadOptions) -> dict[str, Any]:
     return options.model_dump(include=set(ReadOptions.model_fields), exclude_defaults=True)
 
@@ -120,6 +124,11 @@ class Reading:
         titles = getattr(self.specs[0], option) if self.specs else []
         return [] if any(map(str.isdigit, titles)) else titles
 
+    def warn_of_unused_options(self) -> None:
+        for name in self.options.per_file or {}:
+            if not any(_is_named(spec.file, name) for spec in self.specs):
+                log.warning("--data.per-file names %s, but no such file was read.", name)
+
     def label_spec(self) -> ReadSpec:
         """Returns the spec that says how the labels of all the files are written."""
         return self.specs[0] if self.specs else self._begun("", {})
@@ -139,7 +148,7 @@ class Reading:
             inherited = {name: value for name, value in trained.given.items() if name in _OF_THE_LABELS + _OF_THE_TAGS}
             given = {**inherited, **given}
         for name, own in (self.options.per_file or {}).items():
-            if name == os.path.basename(path) or os.path.abspath(name) == os.path.abspath(path):
+            if _is_named(path, name):
                 given.update({key.replace("-", "_"): value for key, value in own.items()})
         given = _options_in(validate(ReadOptions, given, "--data.per-file"))
         return ReadSpec(**given, given=given, file=path, is_later=bool(self.specs), is_format_1=self.is_format_1)

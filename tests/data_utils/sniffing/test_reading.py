@@ -119,8 +119,8 @@ def test_a_resume_and_the_model_read_the_run_s_own_file_without_sniffing(options
         ("second_label.csv", 60, 4, "single_label"),
         ("label_case.csv", 60, 8, "single_label"),
         ("unannotated_classes.jsonl", 60, 4, "multi_label"),
-        ("ls_cancelled.json", 50, 4, "multi_label"),
-        ("onehot.csv", 12, 3, "multi_label"),
+        ("ls_cancelled.json", 50, 5, "multi_label"),
+        ("onehot.csv", 24, 3, "multi_label"),
     ],
 )
 def test_a_run_of_format_1_is_neither_stopped_nor_read_by_a_new_rule(name, rows, classes, problem):
