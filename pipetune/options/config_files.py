@@ -88,8 +88,8 @@ class _TextLoader(yaml.SafeLoader):
 
 
 for _kind in ("bool", "int", "float", "timestamp", "value"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _TextLoader.construct_yaml_str)
-_TextLoader.add_constructor(None, _TextLoader.refuse_tag)  # type: ignore[arg-type]
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+_TextLoader.add_constructor(None, _TextLoader.refuse_tag)
 
 
 def parse_yaml(text: str, source: str) -> Any:

@@ -33,6 +33,8 @@ def guess_encoding(content: bytes) -> tuple[str, bool]:
     encoding = codecs.lookup(guess["encoding"] or "utf-8").name.replace("ascii", "utf-8")
     if encoding.startswith("utf"):
         return encoding, True
+    if content.isascii():  # which the library doubts if it holds control characters, such as a terminal's colours
+        return "utf-8", True
     # chardet goes by the language of most of the text, so English outweighs a few lines of Russian.
     overlooks_a_script = guess["language"] == "en" and _WORD_OF_ANOTHER_SCRIPT.search(content)
     is_confident = guess["confidence"] > chardet.MINIMUM_THRESHOLD

@@ -174,9 +174,7 @@ def _check_new_names(space: LabelSpace, first: Rows, labels: LabelCounts) -> Non
         )
     if count > 4 and count > _MOSTLY_SINGLES * sum(labels.counts.values()) > 0:
         if labels.spec.exporter == "chat":
-            raise UserError(
-                f"{first.source}: the answers seldom recur, so they are no classes. Pass --task text_to_text."
-            )
+            raise UserError(f"{first.source}: the answers seldom recur, as classes would. Pass --task text_to_text.")
         log.warning("Most of the %d labels occur only once. Is --data.label-column right?", count)
 
 

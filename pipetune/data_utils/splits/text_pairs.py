@@ -42,7 +42,7 @@ _CHUNK_ROWS = 2048
 def _aligned_lines(source: str, target: str, reading: Reading, split: str | None) -> Iterator[tuple[int, str, str]]:
     """Blank lines keep their place, but those at a file's end do not count."""
     request = Request(TARGET_LINES, "ignored", split)
-    as_lines = {"format": "lines", "text_columns": [], "label_column": [], "id_column": None}
+    as_lines: dict[str, Any] = {"format": "lines", "text_columns": [], "label_column": [], "id_column": None}
     files = [read_lines(path, reading.open(path, request, **as_lines).spec.encoding) for path in (source, target)]
     blanks = []
     for number, lines in enumerate(zip_longest(*files), 1):

@@ -81,3 +81,8 @@ def test_a_small_text_in_a_code_page_is_refused():
 def test_a_character_at_the_end_of_what_is_examined_does_not_change_the_guess(shift):
     text = "a" * shift + JAPANESE[0] * 40_000
     assert decode_text(text.encode(), "long.json") == text
+
+
+def test_a_terminal_s_colours_do_not_make_ascii_unclear(tmp_path):
+    texts = ["\x1b[31mit failed\x1b[0m", "it works"]
+    assert load(saved(tmp_path, texts, "ascii")).phases[0].texts == [texts]
