@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
+from operator import attrgetter
 from typing import Hashable, Sequence
 
 import numpy as np
 
 from pipetune.data_utils.dataset import LabelSpace, Split
+from pipetune.data_utils.history import History
 from pipetune.data_utils.holdout import split_seed, strata_of
-from pipetune.data_utils.row_keys import all_keys
+from pipetune.data_utils.row_keys import RowKeys, all_keys, hashed
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed
 
 log = logging.getLogger(__name__)
+
+
+def _keys_of_format_1(split: Split) -> RowKeys:
+    """A stored run of format 1 keeps its folds, for which only the case and the length of spaces did not count."""
+    if split.tokens is not None:
+        return split.keys
+    rows = zip(*split.texts[: split.input_columns])
+    return RowKeys.of(hashed(ascii([text.casefold().split() for text in texts]).encode() for texts in rows))
 
 
 def assign_folds(inputs: Sequence[Hashable], strata: Sequence[Hashable], count: int, seed: int) -> np.ndarray:
@@ -78,7 +88,7 @@ def _check_later_phases(phases: Sequence[Split], folds: np.ndarray) -> None:
 
 
 def hold_out_fold(
-    options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split]
+    options: Options, labels: LabelSpace, phases: list[Split], held_out: dict[str, Split], history: History
 ) -> np.ndarray | None:
     """The fold of each row of the first phase, or None in a run without folds.
 
@@ -89,7 +99,8 @@ def hold_out_fold(
     train = phases[0]
     count = options.folds or 0
     assert train.targets is not None
-    groups = train.keys.group_numbers()
+    keys_of = _keys_of_format_1 if history.is_format_1 else attrgetter("keys")
+    groups = keys_of(train).group_numbers()
     _check_numbers(options, train.source, int(groups.max()) + 1)
     has_target_texts = train.input_columns is not None
     strata = train.texts[-1] if has_target_texts else strata_of(train.targets, labels, len(train) // count).tolist()
@@ -100,10 +111,10 @@ def hold_out_fold(
         return folds
 
     test = train.take(np.flatnonzero(folds == options.fold))
-    held_keys = all_keys([test.keys])
+    held_keys = all_keys([keys_of(test)])
 
     def outside_the_fold(split: Split) -> Split:
-        return split.take(np.flatnonzero(~split.keys.is_among(held_keys)))
+        return split.take(np.flatnonzero(~keys_of(split).is_among(held_keys)))
 
     phases[:] = map(outside_the_fold, phases)
     validation = {name: outside_the_fold(split) for name, split in held_out.items() if not name.startswith("test")}

@@ -21,6 +21,8 @@ class History:
     validation_rows: np.ndarray | None = None
     # Format 1 did not store those numbers, so a resume draws them again as it did: without regard to groups.
     is_format_1: bool = False
+    # Whether the starting model is from a run whose rows are no longer known.
+    is_incomplete: bool = False
 
 
 NO_HISTORY = History()

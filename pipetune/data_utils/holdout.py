@@ -46,15 +46,17 @@ def _rarest_stratum_of_groups(strata: np.ndarray, groups: np.ndarray) -> np.ndar
 
 
 def _must_stay(targets: np.ndarray, labels: LabelSpace, strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """bool [groups]: the last group that has each stratum or label, so that training loses none of them."""
-    last_groups = np.zeros(strata.max() + 1, np.int64)
-    np.maximum.at(last_groups, strata, groups)
-    must_stay = np.zeros(groups.max() + 1, bool)
-    must_stay[last_groups[np.unique(strata)]] = True
+    """bool [groups]: the largest group that has each stratum or label, so that training loses none of them."""
+    smallest_first = np.argsort(np.bincount(groups), kind="stable")
+    ranks = np.argsort(smallest_first)[groups]
+    highest_ranks = np.zeros(strata.max() + 1, np.int64)
+    np.maximum.at(highest_ranks, strata, ranks)
+    must_stay = np.zeros(len(smallest_first), bool)
+    must_stay[smallest_first[highest_ranks[np.unique(strata)]]] = True
     if labels.problem == "multi_label":
         for applies in (targets > 0).T:
             if applies.any():
-                must_stay[groups[applies].max()] = True
+                must_stay[smallest_first[ranks[applies].max()]] = True
     return must_stay
 
 
@@ -85,7 +87,10 @@ def _stratified_rows(
 
 
 def whole_groups(order: np.ndarray, groups: np.ndarray, wanted: float) -> np.ndarray:
-    """bool [rows]: takes groups in this order, passing over any that would lead further from `wanted` rows."""
+    """bool [rows]: takes groups in this order, passing over any that would lead further from `wanted` rows.
+
+    If all are too large for that it takes the smallest, unless that has most of the rows.
+    """
     sizes = np.bincount(groups).tolist()
     taken = []
     rows = 0
@@ -96,16 +101,28 @@ def whole_groups(order: np.ndarray, groups: np.ndarray, wanted: float) -> np.nda
         elif rows >= wanted:
             break
     if not taken and len(order):
-        taken.append(min(order.tolist(), key=sizes.__getitem__))
+        smallest = min(order.tolist(), key=sizes.__getitem__)
+        if 2 * sizes[smallest] <= len(groups):
+            taken.append(smallest)
     return np.isin(groups, taken)
 
 
+def _stored_rows(keys: RowKeys, history: History) -> np.ndarray | None:
+    """bool [rows]: those that a resumed run held out, unless the file has changed so that they would part a group."""
+    if history.validation_rows is None:
+        return None
+    held = np.isin(np.arange(len(keys.texts)), history.validation_rows)
+    parts_a_group = not history.is_format_1 and np.isin(keys.groups[held], keys.groups[~held]).any()
+    return None if parts_a_group or held.all() else held
+
+
 def validation_rows(keys: RowKeys, source: str, fraction: float, history: History, draw: DrawRows) -> np.ndarray:
-    """Returns the numbers of the training rows to validate on, and logs the choice."""
+    """Returns the numbers of the training rows to hold out, and logs the choice."""
     count = len(keys.texts)
     is_new = ~keys.is_among(history.learnt)
-    if history.validation_rows is not None:
-        held = np.isin(np.arange(count), history.validation_rows)
+    stored = _stored_rows(keys, history)
+    if stored is not None:
+        held = stored
     elif not fraction:
         held = np.zeros(count, bool)
     else:
@@ -120,6 +137,15 @@ def validation_rows(keys: RowKeys, source: str, fraction: float, history: Histor
         lack = "different texts or groups" if is_new.all() else "rows that are new to the starting model"
         log.warning("%s has too few %s to hold any out, so there is no validation.", source, lack)
     return np.flatnonzero(held)
+
+
+def without_common_texts(keys: RowKeys, held_rows: np.ndarray, history: History) -> np.ndarray:
+    """Returns the held-out rows to validate on: not those whose text is so common that other groups train on it."""
+    is_trained = np.isin(keys.texts[held_rows], np.delete(keys.texts, held_rows))
+    if history.is_format_1 or not is_trained.any():
+        return held_rows
+    log.info("%s of those have a text that other groups have too, and are left out.", f"{is_trained.sum():,}")
+    return held_rows[~is_trained]
 
 
 def _of(chosen: np.ndarray, source: str) -> tuple[str, str]:
@@ -201,8 +227,9 @@ def hold_out(
     if phases and options.do_validation and "validation" not in held_out:
         train = phases[0]
         split_off = holder.validation_rows(train)
-        if len(split_off):
-            held_out["validation"] = train.take(split_off)
+        validated = without_common_texts(train.keys, split_off, history)
+        if len(validated):
+            held_out["validation"] = train.take(validated)
             phases[0] = train.take(np.delete(np.arange(len(train)), split_off))
     for name in [name for name in held_out if name.startswith("validation") and len(phases) > 1]:
         validation, phases[1:] = holder.separate_from_phases(held_out.pop(name), phases[1:])

@@ -232,7 +232,7 @@ def load_dataset(
         warn_of_odd_rows(split_rows, encoder.labels.problem, reader.reading.column_names)
     for split, test in tests.items():
         held_out[split] = _test_split(test, encoder_for(test) if split in scored_tests else None)
-    folds = hold_out_fold(options, encoder.labels, phases, held_out)
+    folds = hold_out_fold(options, encoder.labels, phases, held_out, history)
     split_off = hold_out(options, encoder.labels, phases, held_out, history)
     held_out = tests_last(held_out)
     if not options.fold:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
 import numpy as np
 
 NO_KEYS = np.zeros(0, np.uint64)
+
+_ACCENTS_AND_INVISIBLES = re.compile("[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff]")
+# Groups that share a text are joined, unless that makes one of more than this share of the rows, and of more than
+# this many times the size of the largest before.
+_LARGEST_JOINED_SHARE = 0.1
+_LARGEST_GROWTH = 3
 
 
 def hashed(values: Iterable[bytes]) -> np.ndarray:
@@ -17,9 +25,15 @@ def hashed(values: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(digests, "<u8")
 
 
+def _normalised(text: str) -> str:
+    if not text.isascii():
+        text = _ACCENTS_AND_INVISIBLES.sub("", unicodedata.normalize("NFKD", text))
+    return "".join(text.casefold().split())
+
+
 def text_keys(*columns: Sequence[str]) -> np.ndarray:
-    """Returns a key for each row. Most tokenizers see no difference in case or spacing, so neither counts."""
-    normalised = [[" ".join(text.casefold().split()) for text in column] for column in columns]
+    """Returns a key for each row. Many tokenizers see no difference in case, spacing or accents, so none counts."""
+    normalised = [list(map(_normalised, column)) for column in columns]
     return hashed("\t".join(texts).encode(errors="replace") for texts in zip(*normalised))
 
 
@@ -72,9 +86,18 @@ class RowKeys:
         """Returns whether each row's text or group is among these keys."""
         return np.isin(self.texts, known) | np.isin(self.groups, known)
 
-    def group_numbers(self) -> np.ndarray:
-        """Returns a number for each row, which is equal for rows that must stay on one side of a split."""
-        return group_numbers(self.texts, self.groups)
+    def group_numbers(self, *clusters: np.ndarray) -> np.ndarray:
+        """Returns a number for each row, which is equal for rows that must stay on one side of a split.
+
+        `clusters` are keys of other ties, such as one article. A text that nearly every customer has written, such as
+        "thanks", would make one group of them all. The groups then stay apart, and the split must deal with that text.
+        """
+        apart = group_numbers(self.groups, *clusters)
+        if self.groups is self.texts or not len(apart):
+            return apart
+        joined = group_numbers(self.texts, self.groups, *clusters)
+        limit = max(_LARGEST_JOINED_SHARE * len(apart), _LARGEST_GROWTH * np.bincount(apart).max())
+        return apart if np.bincount(joined).max() > limit else joined
 
 
 def all_keys(parts: Iterable[RowKeys], known: np.ndarray = NO_KEYS) -> np.ndarray:

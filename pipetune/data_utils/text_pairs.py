@@ -201,7 +201,7 @@ def load_text_pairs(options: Options, history: History = NO_HISTORY) -> Dataset:
         _warn_of_listed_targets(phases[0])
     for phase in options.later_phases if phases else ():
         phases.append(_concatenate(reader.stream(phase.train_file, (), "required", "a table for the phase")))
-    folds = hold_out_fold(options, _ONE_CLASS, phases, splits)
+    folds = hold_out_fold(options, _ONE_CLASS, phases, splits, history)
     split_off = hold_out(options, _ONE_CLASS, phases, splits, history)
     held_out = tests_last(splits)
     if not options.fold:

@@ -134,6 +134,7 @@ def run_folds(setup: Setup, folder: RunFolder, train: Callable[[Options], Mappin
             remove_folder(fold.checkpoints(options))  # several times the model's size, and only a resume needs them
     _write_out_of_fold(folder, setup.task.folds)
     summary = _summary(list(map(_held_out_scores, results)), setup.task.metric_names)
+    summary["failed_folds"] = sum(fold_results.get("failed", False) for fold_results in results)
     log.info("\nThe folds are done. Training on all rows")
     if all(fold_results["finished"] for fold_results in results):
         return {"cross_validation": summary}

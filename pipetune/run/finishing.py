@@ -148,7 +148,7 @@ def finish(
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "finished": state.stopped_early or state.update == len(setup.order),
-        **verdict.judgement(setup, sheet),
+        **verdict.judgement(setup, sheet, (fold_results or {}).get("cross_validation")),
         "train": _training_results(state, update),
         **sheet.results(),
         **findings.recorded,

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any, Sequence
 
 import numpy as np
 
 from pipetune.tasks.intervals import confidence_interval
-from pipetune.tasks.scorer import Baseline, Scorer
+from pipetune.tasks.scorer import Baseline, ScoredRows, Scorer
 from pipetune.tasks.task import LOWER_IS_BETTER
 from pipetune.utilities.analysis import Resamples, bootstrap
 
-_FEWEST_ROWS_TO_FAIL = 10  # on fewer, a good model may well do no better than the trivial answer
+_FEWEST_GROUPS_TO_FAIL = 10  # on fewer, a good model may well do no better than the trivial answer
 _SURELY_NO_GUESS = 0.001
 _PERHAPS_NO_GUESS = 0.02
 
@@ -80,11 +79,22 @@ class Learning:
         score = scorer.scores(scored.outcomes, np.arange(len(scored.outcomes)), [metric])[metric]
         to_beat = trivial.scores[metric]
         chance = scorer.chance_of_guessing(scored.outcomes)
-        low, _ = confidence_interval(metric, scorer, scored.outcomes) or (score, score)
-        is_shown = chance < _SURELY_NO_GUESS or low > to_beat
-        # Half of the way down a 95% interval is about one standard error. A guess is often ahead by less than that.
-        is_ahead = (score + low) / 2 > to_beat
-        could_be_beaten = not math.isclose(to_beat, 100 if metric == "bleu" else 1)
-        has_enough_rows = len(scored.outcomes) >= _FEWEST_ROWS_TO_FAIL
-        has_failed = could_be_beaten and has_enough_rows and not is_ahead and chance > _PERHAPS_NO_GUESS
+        interval = confidence_interval(metric, scorer, scored.outcomes)
+        low = interval[0] if interval else score
+        is_shown = chance < _SURELY_NO_GUESS or (interval is not None and low > to_beat)
+        is_no_better = not _is_ahead(score, low, to_beat) and chance > _PERHAPS_NO_GUESS
+        has_failed = is_no_better and trivial.is_fair_test and _could_be_beaten(metric, to_beat, scorer.rows)
         return cls(metric, score, trivial, has_failed, is_shown)
+
+
+def _is_ahead(score: float, low: float, to_beat: float) -> bool:
+    """Half of the way down a 95% interval is about one standard error. A guess is often ahead by less than that."""
+    return (score + low) / 2 > to_beat
+
+
+def _could_be_beaten(metric: str, to_beat: float, rows: ScoredRows) -> bool:
+    """Returns whether there are enough rows for a model that gets all of them right to be clearly ahead."""
+    groups = int(rows.groups.max()) + 1
+    low_if_all_right = 0.025 ** (1 / groups)  # by Clopper and Pearson
+    share_to_beat = to_beat / 100 if metric == "bleu" else to_beat
+    return groups >= _FEWEST_GROUPS_TO_FAIL and _is_ahead(1, low_if_all_right, share_to_beat)

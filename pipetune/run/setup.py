@@ -17,7 +17,7 @@ from pipetune.backends.engine import Engine, InferenceEngine, Job
 from pipetune.backends.plan import Plan, Workload
 from pipetune.backends.registry import BACKENDS, select_backend
 from pipetune.data_utils.batches import Collator, TrainingFeed
-from pipetune.data_utils.history import History
+from pipetune.data_utils.history import NO_HISTORY, History
 from pipetune.data_utils.order import Order, PhaseOrder
 from pipetune.data_utils.tokenizer import Tokenizer
 from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
@@ -34,7 +34,6 @@ from pipetune.options.no_effect import effective_values, no_effect_notes
 from pipetune.options.roles import names_test_input
 from pipetune.options.training import ENCODER_TASKS, Options
 from pipetune.run.folder import RunFolder
-from pipetune.run.split_files import read_history
 from pipetune.tasks.registry import TASKS, with_recognised_task
 from pipetune.tasks.task import DataAccess, Evaluator, Task
 from pipetune.utilities import wording
@@ -234,11 +233,11 @@ def set_up(
     given: Options,
     evaluator: Evaluator | None = None,
     resumed: tuple[Tokenizer, Mapping[str, Any]] | None = None,
-    resumed_version: int | None = None,
+    history: History = NO_HISTORY,
 ) -> Setup:
     """Reads the data, resolves the options and plans the layout. Nothing later changes an option.
 
-    `resumed` has the tokenizer and the config of a checkpoint, and `resumed_version` is the format of its run.
+    `resumed` has the tokenizer and the config of a checkpoint.
     """
     given = with_recognised_task(given)
     backend = select_backend(given)
@@ -252,7 +251,6 @@ def set_up(
     pretrained = Pretrained(given, kind.default_model, GraphcoreCheckpoint, as_trained=True)
     if resumed:
         pretrained.tokenizer, pretrained.resumed_config = resumed
-    history = read_history(given, resumed_version)
     task = kind.training(given, pretrained, _data_access(given, backend), history, **extras)
     metric = given.validation.metric
     if metric and metric not in task.metric_names:

@@ -11,7 +11,6 @@ from typing import Sequence
 import numpy as np
 
 from pipetune.data_utils.history import History, SplitRecord
-from pipetune.data_utils.row_keys import NO_KEYS
 from pipetune.options.training import Options
 from pipetune.run.folder import RunFolder
 from pipetune.utilities.errors import UserError
@@ -50,28 +49,28 @@ def starting_run(options: Options) -> Path | None:
     return None
 
 
-def is_of_unknown_rows(options: Options) -> bool:
-    """Returns whether the starting model is from a run that kept no record of the rows that it learnt."""
-    run = starting_run(options)
-    return run is not None and not (run / SPLITS).is_file()
+def stored_history(run: Path) -> History | None:
+    """Returns the history that a run began with, if it has stored one."""
+    if not (run / SPLITS).is_file():
+        return None
+    stored = _read(run / SPLITS)
+    flags = bool(stored["began_in_format_1"]), bool(stored["is_incomplete"])
+    return History(stored["learnt_before"], stored.get("validation_rows"), *flags)
 
 
-def read_history(options: Options, resumed_version: int | None) -> History:
-    """A resumed run has its own history. A new one gets what the run of its starting model has learnt."""
-    own = Path(os.path.expanduser(str(options.resume)), SPLITS)
-    if resumed_version is not None and own.is_file():
-        stored = _read(own)
-        return History(stored["learnt_before"], stored.get("validation_rows"), bool(stored["began_in_format_1"]))
-    if resumed_version == 1:
-        return History(is_format_1=True)
-    run = starting_run(options)
-    return History(_read(run / SPLITS)["learnt"] if run and (run / SPLITS).is_file() else NO_KEYS)
+def history_after(run: Path) -> History | None:
+    """Returns the history of a run that starts from this one's model, if this one has stored its rows."""
+    if not (run / SPLITS).is_file():
+        return None
+    stored = _read(run / SPLITS)
+    return History(stored["learnt"], is_incomplete=bool(stored["is_incomplete"]))
 
 
 def write_splits(folder: Path, history: History, record: SplitRecord) -> None:
     arrays = {
         "format_version": np.array(FORMAT_VERSION),
         "began_in_format_1": np.array(history.is_format_1),
+        "is_incomplete": np.array(history.is_incomplete),
         "learnt_before": history.learnt,
         "learnt": record.learnt,
     }

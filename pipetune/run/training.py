@@ -23,6 +23,7 @@ from pipetune.run.checkpoints import Checkpoint, CheckpointManager, set_aside
 from pipetune.run.cross_fitting import CrossFitter
 from pipetune.run.finishing import finish
 from pipetune.run.folder import RunFolder, open_run_folder
+from pipetune.run.histories import history_of
 from pipetune.run.setup import Setup, host_engine, set_up
 from pipetune.run.signals import stop_requests
 from pipetune.run.state import TrainerState
@@ -59,10 +60,7 @@ def train(
             if results:
                 log.info("The run in %s has already finished; its model is %s", folder.path, folder.model)
                 return {**results, "run_dir": str(folder.path)}
-        if stored:
-            setup = set_up(given, evaluator, resuming.stored_model(given), resuming.stored_version(given))
-        else:
-            setup = set_up(given, evaluator)
+        setup = set_up(given, evaluator, resuming.stored_model(given) if stored else None, history_of(given))
         _check_callbacks(setup, callbacks)
         cross_validation.check(setup)
         if not (given.dry_run or given.compile_only):

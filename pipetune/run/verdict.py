@@ -10,7 +10,6 @@ from pipetune.run.folder import RunFolder
 from pipetune.run.score_sheet import ScoreSheet
 from pipetune.run.scoring import Learning
 from pipetune.run.setup import Setup
-from pipetune.run.split_files import is_of_unknown_rows
 from pipetune.tasks.task import LOWER_IS_BETTER
 from pipetune.utilities import wording
 from pipetune.utilities.analysis import ErrorAnalysis, Findings
@@ -30,7 +29,7 @@ def _doubt_about_learning(split: str, learning: Learning) -> list[str]:
     return []
 
 
-def judgement(setup: Setup, sheet: ScoreSheet) -> dict[str, Any]:
+def judgement(setup: Setup, sheet: ScoreSheet, cross_validation: Mapping[str, Any] | None) -> dict[str, Any]:
     """Returns what results.json says first: whether the model has failed, and why its scores may not be believed."""
     if not setup.options.do_training:
         return {"failed": False, "warnings": []}
@@ -39,15 +38,19 @@ def judgement(setup: Setup, sheet: ScoreSheet) -> dict[str, Any]:
         for split, unseen in sheet.unseen.items()
         if unseen is None
     ]
-    if is_of_unknown_rows(setup.options):
+    if setup.history.is_incomplete:
         warnings.append(
-            "The starting model is from a run that did not record its rows. If it has learnt some of the rows that "
-            "are scored here, these scores are too high."
+            "The starting model is from a run that did not record its rows, and whose files have changed. If it has "
+            "learnt some of the rows that are scored here, these scores are too high."
         )
+    if cross_validation and 2 * cross_validation["failed_folds"] > len(cross_validation["folds"]):
+        folds = f"{cross_validation['failed_folds']} of the {len(cross_validation['folds'])} folds"
+        return {"failed": True, "warnings": [f"The model has learnt nothing in {folds}.", *warnings]}
     judged = {split: unseen for split, unseen in sheet.unseen.items() if unseen}
     if not judged:
-        no_scores = [] if sheet.unseen else ["No labelled rows were held out, so nothing tells how good the model is."]
-        return {"failed": False, "warnings": [*no_scores, *warnings]}
+        if not (sheet.unseen or cross_validation):
+            warnings.insert(0, "No labelled rows were held out, so nothing tells how good the model is.")
+        return {"failed": False, "warnings": warnings}
     split = max(judged, key=lambda name: len(judged[name].outcomes))
     learning = Learning.of(judged[split])
     return {"failed": learning.has_failed, "warnings": [*_doubt_about_learning(split, learning), *warnings]}

@@ -125,6 +125,19 @@ def _is_answers_by_id(text: str, options: PredictOptions) -> bool:
     return text == to_json(answers, indent=2) + "\n" and _asks_any_of(options, answers)
 
 
+def _has_only_plain_predictions(path: Path) -> bool:
+    """Returns True if a table of predictions has no column that a person would not fill in by hand."""
+    with open(path, encoding="utf-8", newline="") as stream:
+        first_line = stream.readline()
+    if _is_run_line(first_line) or not first_line or path.suffix.lower() == ".json":
+        return False
+    if path.suffix.lower() == ".jsonl":
+        header = list(json.loads(first_line))
+    else:
+        header = next(csv.reader([first_line], delimiter="\t" if path.suffix.lower() == ".tsv" else ","))
+    return header[-1] == "prediction"
+
+
 def holds_predictions(path: Path, options: PredictOptions) -> bool:
     """Returns True if the file is empty, or if all of it has a form that `predict` writes for one of the tasks."""
     suffix = path.suffix.lower()
@@ -142,8 +155,11 @@ def holds_predictions(path: Path, options: PredictOptions) -> bool:
         return False
 
 
-def check_replaceable(path: Path, options: PredictOptions) -> None:
-    """Raises a `UserError` unless the predictions may take the place of whatever is at `path`."""
+def check_replaceable(path: Path, options: PredictOptions, writes_plain_predictions: bool) -> None:
+    """Raises a `UserError` unless the predictions may take the place of whatever is at `path`.
+
+    A table of just ids and predictions may be a person's, so only a model that writes such tables replaces one.
+    """
     if not path.exists():
         return
     if path.is_dir():
@@ -153,7 +169,9 @@ def check_replaceable(path: Path, options: PredictOptions) -> None:
     inputs = map(os.path.expanduser, (*options.input, *options.datafiles))
     if any(os.path.exists(name) and path.samefile(name) for name in inputs):
         raise UserError(f"--output {path} is the input, which would be lost. Name another file.")
-    if not (options.overwrite or holds_predictions(path, options)):
+    if options.overwrite:
+        return
+    if not holds_predictions(path, options) or (_has_only_plain_predictions(path) and not writes_plain_predictions):
         raise UserError(
             f"--output {path} holds something other than earlier predictions, which would be lost. "
             "Name another file, or add --overwrite."

@@ -52,6 +52,7 @@ class _Predictions:
             raise UserError("--keep-columns copies columns of --input, and --text has none. Leave it out.")
         self._options, self._model = options, Model(options)
         inference = self._model.inference
+        self.are_plain = inference.gives_plain_predictions
         is_plain = options.text and inference.writes_only_for_files
         self._write, self.summary = write_rows if is_plain else inference.write, inference.summary
         suffixes = Inference.output_suffixes if is_plain else inference.output_suffixes
@@ -83,10 +84,10 @@ def _unwritable_explained(path: Path) -> Iterator[None]:
 
 def _write_predictions(options: PredictOptions) -> int:
     path = Path(os.path.expanduser(str(options.output)))
-    check_output = partial(check_replaceable, path, options)
+    predictions = _Predictions(options)
+    check_output = partial(check_replaceable, path, options, predictions.are_plain)
     with _unwritable_explained(path):
         check_output()
-    predictions = _Predictions(options)
     with _unwritable_explained(path), whole_file(path, before_replacing=check_output) as stream:
         count = predictions.write(stream, path.suffix.lower())
     log.info("Wrote %s to %s", wording.counted(count, "prediction"), path)

@@ -26,6 +26,7 @@ class Baseline(NamedTuple):
 
     name: str
     scores: Mapping[str, float]
+    is_fair_test: bool = True  # whether the rows hold enough for a good model to beat it
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class ScoredRows:
     @classmethod
     def of(cls, contents: Sequence[object], keys: RowKeys, learnt: np.ndarray, *clusters: np.ndarray) -> ScoredRows:
         """`learnt` are the keys that the model has learnt. `clusters` are keys of other ties, such as one article."""
-        return cls(contents, group_numbers(keys.texts, keys.groups, *clusters), keys.is_among(learnt))
+        return cls(contents, keys.group_numbers(*clusters), keys.is_among(learnt))
 
     def __len__(self) -> int:
         return len(self.groups)

@@ -155,6 +155,7 @@ class Inference(Protocol):
     remedy_for_cut_rows: str = "--max-seq-length keeps more"
     output_suffixes: Sequence[str] = (".csv", ".tsv", ".jsonl")  # that `write` knows; with none, any will do
     writes_only_for_files: bool = False  # the predictions for `--text` are then written as plain rows
+    gives_plain_predictions: bool = False  # with no probability, score or offset beside them
     gives_offsets: bool = False  # into the texts, which must then reach it just as the user has them
 
     def __init__(self, options: LoadOptions, pretrained: Pretrained) -> None: ...

@@ -1,6 +1,7 @@
 """The score that a run prints is the score that its model gets on new rows."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +26,10 @@ def validated_ids(results):
 
 
 def test_copies_of_a_text_stay_on_one_side(options, tmp_path):
-    """Another case or spacing is a copy too."""
-    rows = noise(60, 0)
+    """Another case, spacing or form of an accent is a copy too."""
+    rows = [{**row, "text": f"{row['text']}. café"} for row in noise(60, 0)]
     rows += [{**row, "text": row["text"].upper()} for row in rows] + [
-        {**row, "text": f" {row['text']}"} for row in rows
+        {**row, "text": row["text"].replace(". café", " . cafe\u0301")} for row in rows
     ]
     dataset = load_dataset(options(**OWN_SPLIT, **{"data.train_file": kit.write_rows(tmp_path / "a.csv", rows)}))
     assert len(dataset.held_out["validation"]) == 18
@@ -44,6 +45,40 @@ def test_a_group_stays_on_one_side_of_every_split(options, tmp_path, fold):
     sides = [{name.split("/")[0] for name in split.ids} for split in (*dataset.phases, *dataset.held_out.values())]
     assert len(sides) == 2 + bool(fold) and sum(map(len, sides)) == 30
     assert {"c0", "c1"} <= next(side for side in sides if "c0" in side)
+
+
+def load_customers(options, folder, rows, **changes):
+    files = {"data.train_file": kit.write_rows(folder / "a.csv", rows), "data.group_column": "customer"}
+    return load_dataset(options(**OWN_SPLIT, **files, **changes))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_group_is_trained_on(options, tmp_path, seed):
+    rows = [{**row, "customer": "small" if n < 15 else "large"} for n, row in enumerate(noise(300, 0))]
+    assert len(load_customers(options, tmp_path, rows, seed=seed).held_out["validation"]) == 15
+
+
+def test_a_text_that_every_customer_has_written_does_not_make_them_one_group(options, tmp_path):
+    rows = [
+        {**row, "customer": n // 10, "text": row["text"] if n % 10 else "thanks"} for n, row in enumerate(noise(300, 0))
+    ]
+    dataset = load_customers(options, tmp_path, rows)
+    validation = dataset.held_out["validation"]
+    assert len(validation) == 27 and "thanks" not in validation.texts[0]
+    assert not set(validation.groups) & set(dataset.phases[0].groups)
+
+    in_fold = load_customers(options, tmp_path, rows, folds=3, fold=1)
+    assert np.bincount(in_fold.folds).tolist() == [0, 100, 100, 100]
+    assert "thanks" not in in_fold.phases[0].texts[0]
+
+
+def test_a_run_that_starts_again_on_a_changed_file_keeps_its_copies_together(options, tmp_path):
+    rows = noise(60, 0)
+    path = kit.write_rows(tmp_path / "a.csv", rows)
+    run = Path(pipetune.train(options(**OWN_SPLIT, **{"data.train_file": path}, stop_after_updates=1))["run_dir"])
+    shutil.rmtree(run / "checkpoints")
+    kit.write_rows(path, rows * 2)
+    assert "unseen" not in pipetune.train({"resume": run})
 
 
 def test_a_group_column_that_is_absent_is_refused(options):

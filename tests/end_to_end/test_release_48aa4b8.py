@@ -83,8 +83,15 @@ def test_a_new_run_from_an_old_config_keeps_equal_texts_together():
     assert "unseen" not in pipetune.train(options)
 
 
-def test_a_run_from_an_old_model_says_that_its_rows_are_unknown():
-    options = {"model": "stopped/copies/model", "data.train_file": "data/copies.csv", "epochs": 1, "run_dir": "next"}
+def test_a_run_from_an_old_model_does_not_validate_on_what_that_has_learnt():
+    options = {"model": "stopped/lora/model", "data.train_file": "data/classes.csv", "epochs": 1, "seed": 5}
+    results = pipetune.train(options)
+    validated = {row["id"] for row in kit.read_rows(Path(results["run_dir"], "predictions/validation.csv"))}
+    assert validated and validated <= set(RECORDED["lora"]["validated_ids"])
+    assert not any("did not record its rows" in warning for warning in results["warnings"])
+
+    with open("data/classes.csv", "a") as stream:
+        stream.write("new,red stone,red\n")
     assert any("did not record its rows" in warning for warning in pipetune.train(options)["warnings"])
 
 

@@ -10,11 +10,17 @@ import yaml
 
 import pipetune
 from pipetune.cli import main
+from pipetune.data_utils.dataset import LabelSpace
+from pipetune.run.scoring import Learning, Scored
 from pipetune.run.setup import set_up
+from pipetune.tasks.classification import metrics
+from pipetune.tasks.classification.scorer import ClassificationScorer
+from pipetune.tasks.scorer import ScoredRows
 from tests import kit
 
 EACH_EPOCH = {"validation.every": "epoch"}
 RATES = "optimizer_opts.learning_rate"
+TWO_CLASSES = LabelSpace("single_label", ("a", "b"))
 
 
 def with_rare_class(folder, common="ok"):
@@ -68,6 +74,36 @@ def test_a_model_that_has_learnt_nothing_is_announced_as_a_failure(options, tmp_
     printed = capsys.readouterr().out
     assert printed.index("has learnt nothing") < printed.index("validation (80 rows)")
     assert 'class="failure">The model has learnt nothing' in Path(results["run_dir"], "report.html").read_text()
+
+
+def learning(labels, targets, outcomes, groups=None):
+    groups = np.arange(len(targets)) if groups is None else groups
+    scorer = ClassificationScorer(ScoredRows(list(targets), groups, np.zeros(len(targets), bool)), labels, targets)
+    found = Learning.of(Scored(scorer, outcomes, metrics.metric_names(labels)))
+    return found.has_failed, found.is_shown
+
+
+@pytest.mark.parametrize(("rows", "rare", "groups"), [(20, 1, 20), (90, 1, 90), (30, 12, 1), (200, 2, 200)])
+def test_a_perfect_model_never_fails(rows, rare, groups):
+    targets = (np.arange(rows) < rare).astype(int)
+    has_failed, _ = learning(TWO_CLASSES, targets, np.eye(2)[targets], np.arange(rows) % groups)
+    assert not has_failed
+
+
+def test_guessing_mostly_fails_and_is_not_taken_for_learning():
+    random = np.random.RandomState(0)
+    trials = [learning(TWO_CLASSES, random.randint(2, size=45), random.randn(45, 2)) for _ in range(60)]
+    failed, shown = np.mean(trials, 0)
+    assert failed > 0.8 and shown < 0.05
+    regression = LabelSpace("regression", ("score",))
+    assert not any(learning(regression, random.randn(14), random.randn(14, 1))[1] for _ in range(20))
+
+
+def test_a_run_has_failed_if_its_folds_have(options, tmp_path):
+    rows = [{"text": f"river x{n}", "label": "ab"[n % 2]} for n in range(60)]
+    files = {"data.train_file": kit.write_rows(tmp_path / "a.csv", rows), "data.validation_file": []}
+    results = pipetune.train(options(**files, folds=2, **{"data.validation_fraction": 0}))
+    assert results["failed"] and results["warnings"] == ["The model has learnt nothing in 2 of the 2 folds."]
 
 
 def test_a_model_that_has_learnt_is_not(options):
@@ -190,6 +226,12 @@ def test_rows_that_are_cut_are_marked(options, tmp_path, capsys):
     assert [row["truncated"] for row in pipetune.predict(run, path)] == [False, True]
     assert [row["truncated"] for row in pipetune.predict(run, text=[row["text"] for row in rows])] == [False, True]
     assert "truncated" not in pipetune.predict(run, kit.write_rows(tmp_path / "short.csv", rows[:1]))[0]
+
+
+def test_a_run_that_only_scores_reads_as_the_saved_model_does(options):
+    trained = pipetune.train(options(max_seq_length=8))
+    scored = pipetune.train(options(model=trained["run_dir"], do_training=False))
+    kit.assert_same_scores(scored["validation"], trained["validation"])
 
 
 @pytest.mark.parametrize("task", [kit.tagging, kit.answering, kit.ranking])

@@ -15,7 +15,7 @@ OURS = {
     "empty.csv": "",
     "classes.csv": "id,prediction,prob_a,prob_b\r\n1,a,0.75,0.25\r\n",
     "cut.tsv": "id\tprediction\tprob_a\ttruncated\r\n1\ta\t1.0\tTrue\r\n",
-    "generated.csv": 'id,prediction\r\n1,"two\nlines"\r\n',
+    "generated.csv": 'id,prediction,truncated\r\n1,"two\nlines",True\r\n',
     "answers.csv": "id,prediction,start,end,score\r\n1,red,0,3,0.5\r\n2,,,,0.5\r\n",
     "entities.csv": "id,text,label,start,end,score\r\n1,red,colour,0,3,0.9\r\n2,,,,,\r\n",
     "entities.jsonl": json.dumps({"id": "1", "text": "red", "entities": [ENTITY]}) + "\n",
@@ -24,6 +24,7 @@ OURS = {
 }
 USERS = {
     "labelled.csv": "id,text,label\r\n1,red,a\r\n",
+    "by_hand.csv": "id,prediction\r\n1,spam\r\n",
     "corrected.csv": "id,prediction,prob_a,corrected\r\n1,a,1.0,b\r\n",
     "corrected_first.csv": "id,corrected,prediction,prob_a\r\n1,b,a,1.0\r\n",
     "corrected_late.csv": "id,prediction,prob_a\r\n" + "1,a,1.0\r\n" * 5000 + "2,a,1.0,b\r\n",

@@ -9,7 +9,7 @@ from typing import Callable, Generic, Iterator, Sequence, TypeVar
 import numpy as np
 
 from pipetune.data_utils.history import NO_HISTORY, History, SplitRecord
-from pipetune.data_utils.holdout import new_rows, split_seed, validation_rows, whole_groups
+from pipetune.data_utils.holdout import new_rows, split_seed, validation_rows, whole_groups, without_common_texts
 from pipetune.data_utils.loading import dataset_name, files_by_split, tests_last
 from pipetune.data_utils.row_keys import RowKeys, group_numbers, hashed
 from pipetune.data_utils.spans.documents import Document
@@ -42,15 +42,22 @@ def cluster_keys(clusters: Sequence[str]) -> np.ndarray:
 
 
 def _held_rows(groups: np.ndarray, seed: int, is_eligible: np.ndarray, wanted: float) -> np.ndarray:
-    """bool [rows]: whole groups, as near to `wanted` rows as they allow, and never all."""
-    order = np.random.RandomState(seed).permutation(groups.max() + 1)[1:]
-    order = order[~np.isin(order, groups[~is_eligible])]
-    if not len(order):
-        return np.zeros(len(groups), bool)
-    is_first = groups == order[0]
-    rest = wanted - is_first.sum()
-    could_follow = order[1:][np.bincount(groups)[order[1:]] / 2 <= rest]
-    return is_first | whole_groups(could_follow, groups, rest)
+    """bool [rows]: whole groups, as near to `wanted` rows as they allow. The largest group is always trained on."""
+    order = np.random.RandomState(seed).permutation(groups.max() + 1)
+    largest = order[np.bincount(groups)[order].argmax()]
+    return whole_groups(order[~np.isin(order, [largest, *groups[~is_eligible]])], groups, wanted)
+
+
+def _held_rows_of_format_1(groups: np.ndarray, seed: int, is_eligible: np.ndarray, wanted: float) -> np.ndarray:
+    """Draws the rows again that a stored run of format 1 held out: the second group, and any later ones that fit."""
+    sizes = np.bincount(groups)
+    taken: list[int] = []
+    rows = 0
+    for group in np.random.RandomState(seed).permutation(len(sizes))[1:]:
+        if not taken or rows + sizes[group] / 2 <= wanted:
+            taken.append(group)
+            rows += sizes[group]
+    return np.isin(groups, taken)
 
 
 def _read_split(options: Options, read: Callable[..., Iterator[_Row]], split: str, paths: Sequence[str]) -> list[_Row]:
@@ -87,11 +94,14 @@ def load_splits(
     if train and options.do_validation and "validation" not in splits:
         keys = keys_of(train)
         clusters = cluster_keys(clusters_of(train))
-        groups = group_numbers(clusters) if history.is_format_1 else group_numbers(clusters, keys.texts, keys.groups)
-        draw = partial(_held_rows, groups, split_seed(options))
+        if history.is_format_1:
+            draw = partial(_held_rows_of_format_1, group_numbers(clusters), split_seed(options))
+        else:
+            draw = partial(_held_rows, keys.group_numbers(clusters), split_seed(options))
         split_off = validation_rows(keys, ", ".join(files["train"]), options.data.validation_fraction, history, draw)
-        if len(split_off):
-            splits = {"validation": [train[row] for row in split_off], **splits}
+        held_rows = without_common_texts(keys, split_off, history)
+        if len(held_rows):
+            splits = {"validation": [train[row] for row in held_rows], **splits}
             train = [train[row] for row in np.delete(np.arange(len(train)), split_off)]
     if not options.do_training:
         train = []

@@ -49,6 +49,7 @@ class ClassificationInference(Inference):
         self.remedy_for_cut_rows = self._classifier.remedy_for_cut_rows
         self.workload = self._classifier.workload()
         self.collator = self._classifier.collator(Examples.concatenate([]))
+        self.gives_plain_predictions = labels.problem == "regression"
         self.text_count = settings.get("text_count")
 
     def weights(self) -> InitialWeights:

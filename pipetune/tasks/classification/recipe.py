@@ -90,7 +90,7 @@ def choose_recipe(
     refits = options.data.train_on_held_out
     if refits is None:
         # After later phases, a fit to all rows would undo their having come last.
-        is_split_off = dataset.split_off is not None and len(dataset.split_off) > 0
+        is_split_off = dataset.split_off is not None and "validation" in dataset.held_out
         is_small_set = is_split_off and len(dataset.phases) == 1 and len(examples) <= MOST_PROBED_ROWS
         refits = is_new_sentence_head and start == "probe" and is_small_set
     chosen["data.train_on_held_out"] = refits

@@ -37,6 +37,7 @@ from pipetune.tasks.truncation import warn_of_cut_rows, without_column
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities.analysis import ErrorAnalysis, Findings, Table
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.model_source import SETTINGS_KEY
 from pipetune.utilities.wording import counted, listed
 from pipetune.utilities.writing import whole_file, write_rows
 
@@ -49,15 +50,17 @@ _COARSEST_ROUNDING = 0.01  # of a regression's answers, as a share of the target
 def _classifier_for(options: Options, pretrained: Pretrained, dataset: Dataset) -> Classifier:
     """The user's own texts are read whole, unless a lower `max_seq_length` asks for them to be cut."""
     config = pretrained.encoder_config()
-    max_length = checks.sequence_limit(options.max_seq_length, config, pretrained.name)
-    reads_whole = options.uses_own_data and max_length == config.max_length
-    long_texts = options.long_texts or ("windows" if reads_whole else "head")
+    # A saved model that is only scored reads as it does in `evaluate`.
+    saved = {} if options.do_training else pretrained.head_config.get(SETTINGS_KEY) or {}
+    wanted_length = options.max_seq_length or saved.get("max_seq_length")
+    max_length = checks.sequence_limit(wanted_length, config, pretrained.name)
+    reads_whole = options.do_training and options.uses_own_data and max_length == config.max_length
+    long_texts = options.long_texts or saved.get("long_texts") or ("windows" if reads_whole else "head")
+    max_windows = options.max_windows or saved.get("max_windows")
     pooling = options.pooling or pretrained.usual_pooling
     # Without the data, a run that asks for windows compiles for them.
     groups_windows = options.do_training and options.long_texts == "windows"
-    return Classifier(
-        pretrained, config, dataset.labels, max_length, long_texts, pooling, options.max_windows, groups_windows
-    )
+    return Classifier(pretrained, config, dataset.labels, max_length, long_texts, pooling, max_windows, groups_windows)
 
 
 def _as_digested(split: Split) -> np.ndarray | None:

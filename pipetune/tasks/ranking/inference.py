@@ -42,6 +42,7 @@ class RankingInference(Inference):
     """With data files it reads a TREC run, and writes one under any name. Otherwise it reads a table of pairs."""
 
     text_count: int | None = 2
+    gives_plain_predictions = True
 
     def __init__(self, options: LoadOptions, pretrained: Pretrained) -> None:
         settings = pretrained.settings

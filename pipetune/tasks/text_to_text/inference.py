@@ -28,6 +28,7 @@ class TextToTextInference(Inference):
     """Streams its input a chunk at a time."""
 
     text_count: int | None = 1
+    gives_plain_predictions = True
 
     def __init__(self, options: LoadOptions, pretrained: Pretrained) -> None:
         self._model = Seq2SeqModel.of(pretrained, t5_config(pretrained), options, pretrained.settings)

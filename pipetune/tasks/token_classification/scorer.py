@@ -13,6 +13,8 @@ from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer
 from pipetune.tasks.token_classification.analysis import comparison
 from pipetune.tasks.token_classification.tagger import Text
 
+_FEWEST_ENTITIES = 5  # a good model may miss fewer
+
 
 @dataclass
 class TaggingScorer(Scorer):
@@ -41,7 +43,9 @@ class TaggingScorer(Scorer):
 
     def trivial(self) -> Baseline:
         if not self.per_word:
-            return Baseline("Finding no entity", comparison(self.texts, [[] for _ in self.texts]).score())
+            scores = comparison(self.texts, [[] for _ in self.texts]).score()
+            entities = sum(len(text.entities or ()) for text in self.texts)
+            return Baseline("Finding no entity", scores, is_fair_test=entities >= _FEWEST_ENTITIES)
         tags = Counter(entity.label for text in self.texts for entity in text.entities or ())
         commonest = max(tags, key=tags.__getitem__, default="")
         guesses = [entities_of([commonest] * len(text.words), per_word=True) for text in self.texts]
