@@ -18,7 +18,7 @@ from pipetune.backends.plan import Plan, Workload
 from pipetune.backends.registry import BACKENDS, select_backend
 from pipetune.data_utils.batching.batches import Collator, TrainingFeed
 from pipetune.data_utils.batching.order import Order, PhaseOrder
-from pipetune.data_utils.history import History
+from pipetune.data_utils.history import NO_HISTORY, History
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
 from pipetune.keras_extensions.schedules import LearningRates
@@ -34,7 +34,7 @@ from pipetune.options.no_effect import effective_values, no_effect_notes
 from pipetune.options.roles import names_test_input
 from pipetune.options.training import ENCODER_TASKS, Options
 from pipetune.run.folder import RunFolder
-from pipetune.run.split_files import read_history, read_specs
+from pipetune.run.split_files import read_specs
 from pipetune.tasks.registry import TASKS, with_recognised_task
 from pipetune.tasks.task import DataAccess, Evaluator, Task
 from pipetune.utilities import wording
@@ -234,11 +234,11 @@ def set_up(
     given: Options,
     evaluator: Evaluator | None = None,
     resumed: tuple[Tokenizer, Mapping[str, Any]] | None = None,
-    resumed_version: int | None = None,
+    history: History = NO_HISTORY,
 ) -> Setup:
     """Reads the data, resolves the options and plans the layout. Nothing later changes an option.
 
-    `resumed` has the tokenizer and the config of a checkpoint, and `resumed_version` is the format of its run.
+    `resumed` has the tokenizer and the config of a checkpoint.
     """
     given = with_recognised_task(given)
     backend = select_backend(given)
@@ -252,10 +252,10 @@ def set_up(
     pretrained = Pretrained(given, kind.default_model, GraphcoreCheckpoint, as_trained=True)
     if resumed:
         pretrained.tokenizer, pretrained.resumed_config = resumed
-    history = read_history(given, resumed_version)
-    if resumed_version is not None:
         history = replace(history, read_specs=read_specs(given, pretrained.resumed_config))
     task = kind.training(given, pretrained, _data_access(given, backend), history, **extras)
+    if task.reading:
+        task.reading.warn_of_unused_options()
     metric = given.validation.metric
     if metric and metric not in task.metric_names:
         raise UserError(

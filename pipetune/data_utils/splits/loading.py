@@ -197,7 +197,7 @@ def load_dataset(
     space, phases, held_out = _with_targets(options, files, reading, kept, known)
     if phases and options.do_training and space.problem == "regression":
         _check_targets_vary(phases)
-    folds = hold_out_fold(options, space, phases, held_out)
+    folds = hold_out_fold(options, space, phases, held_out, history)
     split_off = hold_out(options, space, phases, held_out, history)
     held_out = tests_last(held_out)
     if not options.fold:

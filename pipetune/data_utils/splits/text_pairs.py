@@ -42,7 +42,7 @@ _CHUNK_ROWS = 2048
 def _aligned_lines(source: str, target: str, reading: Reading, split: str | None) -> Iterator[tuple[int, str, str]]:
     """Blank lines keep their place, but those at a file's end do not count."""
     request = Request(TARGET_LINES, "ignored", split)
-    as_lines = {"format": "lines", "text_columns": [], "label_column": [], "id_column": None}
+    as_lines: dict[str, Any] = {"format": "lines", "text_columns": [], "label_column": [], "id_column": None}
     files = [read_lines(path, reading.open(path, request, **as_lines).spec.encoding) for path in (source, target)]
     blanks = []
     for number, lines in enumerate(zip_longest(*files), 1):
@@ -166,7 +166,7 @@ def load_text_pairs(options: Options, history: History = NO_HISTORY, reading: Re
         _warn_of_listed_targets(phases[0])
     for phase in options.later_phases if phases else ():
         phases.append(_concatenate(reader.stream(phase.train_file, (), "required", "a table for the phase", "train")))
-    folds = hold_out_fold(options, _ONE_CLASS, phases, splits)
+    folds = hold_out_fold(options, _ONE_CLASS, phases, splits, history)
     split_off = hold_out(options, _ONE_CLASS, phases, splits, history)
     held_out = tests_last(splits)
     if not options.fold:
