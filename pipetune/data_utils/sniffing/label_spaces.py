@@ -183,7 +183,8 @@ def _doubt_rows(first: Rows, labels: LabelCounts, label_format: LabelFormat, giv
     spec = labels.spec
     if len(first.label_columns) > 1 or not first.texts or label_format.form == "vectors":
         return
-    odd_rows.doubt_ends(first, spec, _cell_counts(first), label_format.problem)
+    in_first = {cell: count for cell, count in _cell_counts(first).items() if cell in labels.counts}
+    odd_rows.doubt_ends(first, spec, in_first, label_format.problem)
     if label_format.problem != "regression" and not label_format.separator and given_problem != "single_label":
         problems.doubt_combinations(labels)
     if label_format.problem == "single_label" and not (given_problem or spec.repeated_texts):

@@ -59,7 +59,7 @@ def test_the_format_is_remembered_and_does_no_harm_to_other_files(options, tmp_p
     results = trained_on(options, path, encoding="cp1251", delimiter="~", label_separator="/", problem="multi_label")
     assert sorted(results["validation"]["per_class"]) == ["aж", "b", "cб"]
     usual = write(tmp_path / "usual.csv", rows)
-    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], usual), results["validation"])
+    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], usual), kit.saved_models_scores(results, "validation"))
 
 
 def test_the_test_files_own_text_and_id_columns_are_remembered(options, tmp_path):

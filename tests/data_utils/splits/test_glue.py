@@ -102,7 +102,7 @@ def hub(tmp_path):
 def test_a_download_is_cached(hub, tmp_path):
     script = tmp_path / "load.py"
     script.write_text(
-        "from pipetune.data_utils.glue import load_glue\n"
+        "from pipetune.data_utils.splits.glue import load_glue\n"
         "print(load_glue('stsb', None, ['train', 'validation']).phases[0].targets.tolist())"
     )
     for environment in (hub.environment(), hub.environment(reachable=False)):

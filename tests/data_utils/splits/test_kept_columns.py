@@ -91,7 +91,7 @@ def test_predict_streams_them(tmp_path):
         (CLASSIFIER, {"input": [{"text": "red", "prob_red": 1}]}, "'prob_red' cannot be kept"),
         (CLASSIFIER, {"input": [{"text": "red"}]}, "<input> has no column 'prob_red'"),
         (CLASSIFIER, {"text": "red"}, "--text has none"),
-        (T5, {"input": CASES / "fasttext.txt"}, "fasttext.txt is not a table"),
+        (T5, {"input": CASES / "fasttext.txt"}, "fasttext.txt has no column"),
     ],
 )
 def test_predict_refuses_what_it_cannot_keep(model, options, message):
