@@ -10,6 +10,7 @@ import transformers
 
 import pipetune
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
+from pipetune.options.migrations import migrated_model_config
 from pipetune.run.setup import set_up
 from pipetune.utilities.model_source import ModelSource
 from tests import kit
@@ -56,7 +57,8 @@ def test_f1_is_that_of_the_positive_class(options):
 
 def test_a_resumed_run_keeps_the_columns_that_it_began_with(options, model):
     files = dict.fromkeys(["data.train_file", "data.validation_file"], CASES / "query_text.csv")
-    first_release = Tokenizer(ModelSource(str(model))), {"pipetune": {"text_columns": ["text"]}}
+    config = migrated_model_config({"pipetune": {"format_version": 1, "text_columns": ["text"]}}, "checkpoint")
+    first_release = Tokenizer(ModelSource(str(model))), config
     resumed = set_up(options(**files), resumed=first_release).task.fingerprint()
     assert resumed == set_up(options(**files, **{"data.text_columns": "text"})).task.fingerprint()
     assert resumed != set_up(options(**files)).task.fingerprint()

@@ -10,8 +10,8 @@ import transformers
 
 import pipetune
 from pipetune import cli
-from pipetune.data_utils.schemas import ranking as trec
 from tests import kit
+from tests.data_utils.file_samples import read_candidates
 
 CROSS_ENCODER = {"outputs": 1, "architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
 WITHOUT_TYPES = ["input_ids", "attention_mask"]
@@ -88,7 +88,7 @@ def test_a_run_without_training_scores_a_published_cross_encoder_as_predict_does
         "data.validation_file": [],
     }
     run = pipetune.train(options(model=model, do_training=False, do_validation=False, **files))["run_dir"]
-    scores = trec.read_candidates(f"{run}/predictions/test.run").first_stage
+    scores = read_candidates(f"{run}/predictions/test.run").first_stage
     assert scores == pytest.approx(pairs.in_transformers(model, max_length=32), abs=1e-4)
 
 
@@ -117,7 +117,7 @@ def test_ms_marco_minilm_scores_a_long_pair_as_in_transformers(tmp_path):
 def test_a_trained_ranker_reads_documents_whole_by_every_route(options, tmp_path, pairs, ranker):
     run, _ = train(options, tmp_path, ranker, datafiles=[tmp_path / "data/datafiles", pairs.texts], test_run=pairs.run)
     scores, marks = pairs.by_every_route(run)
-    assert scores == pytest.approx(trec.read_candidates(str(run / "predictions/test.run")).first_stage, abs=1e-4)
+    assert scores == pytest.approx(read_candidates(str(run / "predictions/test.run")).first_stage, abs=1e-4)
     # A CEDR head has room for a query of a quarter of the run's 18 tokens.
     assert marks == [ranker != "vanilla_bert" and len(query.split()) > 4 for query in pairs.queries]
 
@@ -182,7 +182,7 @@ def test_the_docs_snippet_gives_a_runs_scores_in_transformers(options, tmp_path)
     defined = {}
     exec(snippet.replace("runs/RUN", str(run)), defined)
     texts = dict(line.split("\t")[1:] for line in Path(files["datafiles"]).read_text().split("\n")[:-1])
-    ranked = trec.read_candidates(str(run / "predictions/validation.run"))
+    ranked = read_candidates(str(run / "predictions/validation.run"))
     theirs = [defined["score"](texts[query], texts[document]) for query, document in ranked.pairs]
     assert theirs == pytest.approx(ranked.first_stage, abs=1e-4)
     assert defined["tokenizer"].model_max_length == 18

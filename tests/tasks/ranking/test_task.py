@@ -6,9 +6,9 @@ import transformers
 
 import pipetune
 from pipetune import cli
-from pipetune.data_utils.schemas import ranking as trec
 from pipetune.run.setup import set_up
 from tests import kit
+from tests.data_utils.file_samples import read_candidates
 
 CEDR = ("cedr_knrm", "cedr_pacrr", "cedr_drmm")
 
@@ -62,9 +62,7 @@ def test_train_with_cedrs_flags_then_rerank_and_go_on_with_a_cedr_head(options, 
 
     flags = ["--datafiles", changes["datafiles"], "--run", changes["valid_run"], "--model_weights", str(run)]
     assert cli.main(["predict", *flags, "--ranker", "vanilla_bert", "--out_path", str(tmp_path / "out")]) == 0
-    written, saved = (
-        trec.read_candidates(str(path)) for path in (tmp_path / "out", run / "predictions/validation.run")
-    )
+    written, saved = (read_candidates(str(path)) for path in (tmp_path / "out", run / "predictions/validation.run"))
     assert (written.pairs, written.first_stage) == (saved.pairs, pytest.approx(saved.first_stage, abs=1e-5))
     assert ("q6", "d0") in written.pairs  # the empty document
 
