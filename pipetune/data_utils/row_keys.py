@@ -12,6 +12,9 @@ import numpy as np
 
 NO_KEYS = np.zeros(0, np.uint64)
 
+_ROWS_AT_A_TIME = 1024
+_BETWEEN_ROWS = "\0"
+_BETWEEN_TEXTS = "\1"
 _ACCENTS_AND_INVISIBLES = re.compile("[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff]")
 # Groups that share a text are joined, unless that makes one of more than this share of the rows, and of more than
 # this many times the size of the largest before.
@@ -25,16 +28,23 @@ def hashed(values: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(digests, "<u8")
 
 
-def _normalised(text: str) -> str:
-    if not text.isascii():
-        text = _ACCENTS_AND_INVISIBLES.sub("", unicodedata.normalize("NFKD", text))
-    return "".join(text.casefold().split())
+def _normalised(rows: str) -> str:
+    if not rows.isascii():
+        rows = _ACCENTS_AND_INVISIBLES.sub("", unicodedata.normalize("NFKD", rows))
+    return "".join(rows.casefold().split())
 
 
 def text_keys(*columns: Sequence[str]) -> np.ndarray:
     """Returns a key for each row. Many tokenizers see no difference in case, spacing or accents, so none counts."""
-    normalised = [list(map(_normalised, column)) for column in columns]
-    return hashed("\t".join(texts).encode(errors="replace") for texts in zip(*normalised))
+    keys = [NO_KEYS]
+    for start in range(0, len(columns[0]), _ROWS_AT_A_TIME):
+        parts = [column[start : start + _ROWS_AT_A_TIME] for column in columns]
+        rows = parts[0] if len(parts) == 1 else list(map(_BETWEEN_TEXTS.join, zip(*parts)))
+        joined = _BETWEEN_ROWS.join(rows)  # normalising many rows at once is several times as fast
+        if joined.count(_BETWEEN_ROWS) >= len(rows):
+            joined = _BETWEEN_ROWS.join(row.replace(_BETWEEN_ROWS, "") for row in rows)
+        keys.append(hashed(_normalised(joined).encode(errors="replace").split(_BETWEEN_ROWS.encode())))
+    return np.concatenate(keys)
 
 
 def group_numbers(*keys: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from pipetune.tasks.intervals import confidence_interval
 from pipetune.tasks.scorer import Baseline, ScoredRows, Scorer
 from pipetune.tasks.task import LOWER_IS_BETTER
 from pipetune.utilities.analysis import Resamples, bootstrap
@@ -15,6 +14,12 @@ from pipetune.utilities.analysis import Resamples, bootstrap
 _FEWEST_GROUPS_TO_FAIL = 10  # on fewer, a good model may well do no better than the trivial answer
 _SURELY_NO_GUESS = 0.001
 _PERHAPS_NO_GUESS = 0.02
+
+
+def _interval(name: str, scorer: Scorer, outcomes: np.ndarray) -> tuple[float, float] | None:
+    from pipetune.tasks.intervals import confidence_interval  # SciPy's import would slow down a dry run
+
+    return confidence_interval(name, scorer, outcomes)
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Scored:
     def intervals(self, *more_names: str) -> dict[str, tuple[float, float]]:
         """Returns the 95% intervals of the first two metrics and of any others, where one can be given."""
         names = dict.fromkeys([*self.names[:2], *more_names])
-        found = {name: confidence_interval(name, self.scorer, self.outcomes) for name in names}
+        found = {name: _interval(name, self.scorer, self.outcomes) for name in names}
         return {name: interval for name, interval in found.items() if interval}
 
     def resamples(self, chosen_by: str) -> Resamples:
@@ -79,7 +84,7 @@ class Learning:
         score = scorer.scores(scored.outcomes, np.arange(len(scored.outcomes)), [metric])[metric]
         to_beat = trivial.scores[metric]
         chance = scorer.chance_of_guessing(scored.outcomes)
-        interval = confidence_interval(metric, scorer, scored.outcomes)
+        interval = _interval(metric, scorer, scored.outcomes)
         low = interval[0] if interval else score
         is_shown = chance < _SURELY_NO_GUESS or (interval is not None and low > to_beat)
         is_no_better = not _is_ahead(score, low, to_beat) and chance > _PERHAPS_NO_GUESS

@@ -84,6 +84,8 @@ def _unwritable_explained(path: Path) -> Iterator[None]:
 
 def _write_predictions(options: PredictOptions) -> int:
     path = Path(os.path.expanduser(str(options.output)))
+    if path.is_dir():
+        raise UserError(f"--output {path} is a folder. Name a file.")
     predictions = _Predictions(options)
     check_output = partial(check_replaceable, path, options, predictions.are_plain)
     with _unwritable_explained(path):

@@ -127,6 +127,7 @@ def test_the_best_model_is_kept_and_exported_and_patience_survives_a_resume(opti
     def scripted(self, *arguments):
         scored = score(self, *arguments)
         scored.metrics["accuracy"] = accuracies.get(seen[-1], 0)
+        scored.metrics["loss"] = seen[-1]  # which settles the tie for the earlier model
         return scored
 
     class Watcher(keras.callbacks.Callback):
