@@ -16,7 +16,7 @@ _USUAL += ["koi8-r", "mac-roman", *(f"cp{page}" for page in (*range(1250, 1258),
 _WORD_OF_ANOTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{4}|(?:[\x81-\x9f][\x40-\xff]){4}")
 
 
-def _is_mostly_utf8(content: bytes) -> bool:
+def is_mostly_utf8(content: bytes) -> bool:
     """A code page decodes any bytes, so one damaged character of UTF-8 would turn all the others into nonsense."""
     text = content.decode("utf-8", "replace")
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
@@ -38,7 +38,7 @@ def guess_encoding(content: bytes) -> tuple[str, bool]:
     # chardet goes by the language of most of the text, so English outweighs a few lines of Russian.
     overlooks_a_script = guess["language"] == "en" and _WORD_OF_ANOTHER_SCRIPT.search(content)
     is_confident = guess["confidence"] > chardet.MINIMUM_THRESHOLD
-    return encoding, is_confident and not overlooks_a_script and not _is_mostly_utf8(content)
+    return encoding, is_confident and not overlooks_a_script and not is_mostly_utf8(content)
 
 
 def decode_text(content: bytes, name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Sequence
 from pipetune.data_utils.readers import limits
 from pipetune.data_utils.readers.sources import open_bytes, read_blocks
 from pipetune.data_utils.readers.spec import ReadSpec
-from pipetune.utilities.encodings import EXAMINED_BYTES, guess_encoding
+from pipetune.utilities.encodings import EXAMINED_BYTES, guess_encoding, is_mostly_utf8
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, quoted
 
@@ -90,14 +90,13 @@ def sniff_encoding(files: Sequence[str], spec: ReadSpec, trained: str | None = N
     if count or not is_sure:
         count, first = _damaged_lines(files, "utf-8")
         other = "cp1252" if guess.startswith("utf") else guess
+        as_other = f"If {_first_word(content, other)} is right (else try cp1252, cp1251, gb18030 ...)"
+        readings = [(as_other, other), (f"If it is UTF-8 with {counted(count, 'damaged line')}", "utf-8")]
+        if is_mostly_utf8(content):
+            readings.reverse()
         spec.doubt(
             f"{first or spec.file} is not UTF-8, and the file's encoding is unclear. If it is text at all, name it",
-            {
-                f"If {_first_word(content, other)} is right (else try cp1252, cp1251, gb18030 ...)": {
-                    "encoding": other
-                },
-                f"If it is UTF-8 with {counted(count, 'damaged line')}": {"encoding": "utf-8"},
-            },
+            {condition: {"encoding": encoding} for condition, encoding in readings},
         )
     if not guess.startswith("utf"):
         reading = f"{spec.file} is not UTF-8, and is read as {guess}, which gives {_first_word(content, guess)}"

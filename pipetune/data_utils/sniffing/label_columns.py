@@ -18,9 +18,12 @@ from pipetune.utilities.errors import UserError
 log = logging.getLogger(__name__)
 
 ID_SUFFIX = re.compile(r".*([ _.-](?i:id)|[a-z](Id|ID))")
-# What labelling tools note of their own work, and what is commonly noted of a text.
+# What labelling tools note of their own work.
 _BOOKKEEPING = names("annotator leadtime agreement user annotationapprover inputhash taskhash timestamp")
-_CIRCUMSTANCES = names("lang language locale country split set source dataset domain author username product verified")
+# Beside a rating, a column of such a name may be what is learnt. Any other, such as a city, is merely noted.
+_NAMES_CLASSES = re.compile(
+    r".*(?:label|class|categor|sentiment|topic|intent|emotion|department|team|queue|type|tag).*"
+)
 _FEW_ROWS = 20  # In fewer rows than these, even a class need not occur twice.
 _MOSTLY = 0.8
 
@@ -101,11 +104,17 @@ def holding_classes(table: Table, free: Sequence[int], request: Request) -> list
     return []
 
 
+def _says_the_same(table: Table, one: int, other: int) -> bool:
+    """Returns whether two columns divide the rows alike, as the numbers of classes and their names do."""
+    pairs = set(zip(table.cells(one), table.cells(other)))
+    return len(pairs) == len(set(table.cells(one))) == len(set(table.cells(other)))
+
+
 def _rivals(table: Table, chosen: int, free: Sequence[int]) -> list[int]:
     """Returns the columns that a user may well mean in place of the one with a usual name."""
     if best_named(table, [chosen], LABEL_TIERS[:1]):
         return []
-    likely = [column for column in free if column != chosen and could_be_labels(table, column)]
+    likely = [column for column in free if could_be_labels(table, column) and not _says_the_same(table, chosen, column)]
     if best_named(table, [chosen], LABEL_TIERS[1:2]):
         # Where a stance is learnt, `target` is the phrase that it is about.
         return likely if is_prose(table, chosen) else best_named(table, likely, LABEL_TIERS[2:])
@@ -113,7 +122,7 @@ def _rivals(table: Table, chosen: int, free: Sequence[int]) -> list[int]:
     if last_key(table.names[chosen]) not in AMOUNT_NAMES or _has_fractions(table, chosen):
         return []
     of_words = [column for column in likely if not (table.profile(column).is_numeric or _is_binary(table, column))]
-    return [column for column in of_words if last_key(table.names[column]) not in _CIRCUMSTANCES]
+    return [column for column in of_words if _NAMES_CLASSES.fullmatch(last_key(table.names[column]))]
 
 
 def _by_name(table: Table, free: Sequence[int], named: list[int], request: Request) -> list[int]:

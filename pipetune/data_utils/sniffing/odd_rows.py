@@ -89,7 +89,8 @@ def doubt_ends(rows: Rows, spec: ReadSpec, counts: Mapping[str, int], problem: P
     label = "".join(rows.labels[last])
     singles, are_rare = _singles(counts)
     is_the_only_one_with_digits = [cell for cell in counts if any(map(str.isdigit, cell))] == [label]
-    if label in singles and are_rare and is_the_only_one_with_digits:
+    is_terse = word_count(rows.texts[0][last]) < 2 * SENTENCE_WORDS
+    if label in singles and are_rare and is_the_only_one_with_digits and is_terse:
         shown = f"{rows.location(last)}: {listed([rows.texts[0][last], label])} would be the only example of its class"
         _doubt_rows(spec, [rows.numbers[last]], shown, "a footer")
 
@@ -106,7 +107,9 @@ def doubt_repeated_texts(rows: Rows, spec: ReadSpec) -> None:
     order = np.argsort(texts, kind="stable")
     is_relabelled = (texts[order[1:]] == texts[order[:-1]]) & (labels[order[1:]] != labels[order[:-1]])
     relabelled = [row for row in np.sort(order[1:][is_relabelled]) if rows.texts[0][row] and any(rows.labels[row])]
-    if len(relabelled) >= _FEWEST_RELABELLED and len(relabelled) > _MOST_RELABELLED * len(rows):
+    # A few stock phrases, such as "good" among reviews, may have every label. So different texts are counted.
+    share = len(np.unique(texts[relabelled])) / len(np.unique(texts))
+    if len(relabelled) >= _FEWEST_RELABELLED and share > _MOST_RELABELLED:
         spec.doubt(
             f"{rows.location(relabelled[0])}: an earlier row has the same text and another label "
             f"({counted(len(relabelled), 'row')}). If another column tells them apart, add it to --data.text-columns",

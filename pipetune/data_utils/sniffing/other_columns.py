@@ -23,6 +23,8 @@ _PART_OF_THE_TEXT = re.compile(
 )
 # One of these is about the text, and a model will not have it when it is used.
 _REMARK = re.compile(r".*(?:note|comment|remark|explanation|rationale|reason|answer|reply|response|resolution)s?")
+# One of these is another form of the text, and adds nothing to it.
+_PROCESSED = re.compile(r"clean|processed|normali[sz]ed|lemma|stemmed|tokeni[sz]ed")
 _FURTHER_LABEL = re.compile(r"(?:second(?:ary)?|other|extra|additional|alt)?(\D*?)(?:second(?:ary)?|b)?\d*")
 _CHAT_PROMPTS = names("system")
 
@@ -45,6 +47,8 @@ def _may_belong_to(table: Table, text: int, column: int) -> bool:
     profile = table.profile(column)
     key = last_key(table.names[column])
     if not is_prose(table, column) or 2 * profile.filled < len(table.sample) or len(profile.values) < 2:
+        return False
+    if _PROCESSED.search(key):
         return False
     if _PART_OF_THE_TEXT.fullmatch(key):
         return True

@@ -248,6 +248,13 @@ def infer_format(labels: LabelCounts, problem: Problem | None) -> LabelFormat:
     form = labels.spec.label_form
     if form == "names":
         return LabelFormat(problem or ("regression" if _are_amounts(labels) else "single_label"), form)
+    is_given_as_lists = (
+        form in (None, "lists") and labels.spec.label_separator in (None, "none") and (form or separator)
+    )
+    if is_given_as_lists and not problem and [] in map(as_list, counts):
+        of_lists = _format_of_lists(labels)
+        if of_lists.problem == "single_label":
+            return of_lists
     if form:
         return LabelFormat(problem or "multi_label", form, separator or separator_in(counts))
     if separator:

@@ -36,7 +36,7 @@ _OF_THE_LAYOUT = ("format", "header", "delimiter", "quoting", "quote_style", "sh
 _OF_THE_LABELS = ("label_separator", "no_label", "decimal_sign", "empty_means", "repeated_texts", "annotations")
 _OF_THE_TAGS = ("tag_names", "outside_tag", "word_separator")
 _OF_ALL_LABELS = ("label_form", "label_separator", "no_label", "merge_spellings")
-_PRIVATE = {"file", "reasons"}  # a saved model holds no paths and no cells
+_PRIVATE = {"file", "reasons"}  # a saved model holds no paths, and of cells only the marks for no label
 _OF_ONE_COMMAND = {"is_later", "is_format_1"}
 
 
@@ -78,6 +78,7 @@ def summary(table: Table) -> str:
         parts.append("one column" if spec.delimiter == "none" else f"cells are separated by {spec.delimiter!r}")
     parts += [f"under {spec.sheet!r}"] if spec.format == "workbook" else []
     parts += [f"records of {spec.exporter}"] if spec.exporter not in (None, "none") else []
+    parts += [f"without the rows {listed(list(map(str, spec.omit_rows)))}"] if spec.omit_rows else []
     prefix = "" if table.has_header else "column "
     roles = {"text": spec.text_columns, "labels": spec.label_column, "ids": [spec.id_column] if spec.id_column else []}
     if spec.schema_name not in ("candidates", "judgements"):
