@@ -16,7 +16,8 @@ def kept():
         if thread.name.startswith("pipetune"):
             thread.join(10)
     gc.collect()
-    kinds = Counter(type(each).__name__ for each in gc.get_objects() if isinstance(each, (tf.Graph, tf.Variable)))
+    types = map(type, gc.get_objects())  # `isinstance` would fail on a dead weak proxy
+    kinds = Counter(each.__name__ for each in types if issubclass(each, (tf.Graph, tf.Variable)))
     engines = sum(type(each).__name__.endswith("Engine") for each in gc.get_objects())
     return kinds, engines, threading.active_count()
 

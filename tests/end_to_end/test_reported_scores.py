@@ -81,4 +81,5 @@ def test_evaluate_reproduces_the_results(options, files, tmp_path, task, chooser
 @pytest.mark.parametrize(("every", "xla"), [("epoch", False), ("end", False), ("epoch", True)])
 def test_whichever_hook_changes_the_weights(options, files, hook, every, xla):
     results = pipetune.train(options(num_epochs=2, xla=xla, **{"validation.every": every}), [Spoiler(hook)])
-    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], files["validation_file"]), results["validation"])
+    expected = kit.saved_models_scores(results, "validation")
+    kit.assert_same_scores(pipetune.evaluate(results["run_dir"], files["validation_file"]), expected)

@@ -33,7 +33,7 @@ def test_a_run_learns_and_leaves_the_folder_of_the_design(trained, files):
     results, run, events = trained
     assert {path.name for path in run.iterdir()} >= {"config.yml", "metrics.jsonl", "checkpoints", "report.html"}
     assert {**json.loads((run / "results.json").read_text()), "run_dir": str(run)} == results
-    assert (results["format_version"], results["train"]["updates"], results["train"]["examples"]) == (1, 90, 645)
+    assert (results["format_version"], results["train"]["updates"], results["train"]["examples"]) == (2, 90, 645)
     records = [record for record in kit.read_records(run) if "loss" in record]
     assert [record["update"] for record in records] == [event for event in events if isinstance(event, int)]
     assert records[-1]["loss"] < records[0]["loss"] / 3
@@ -115,7 +115,7 @@ def test_regression_and_multi_label_learn(options, tmp_path, classes, metric, le
     rows = [{**row, "text": " ".join(row["text"].split()[:2])} for row in kit.made_up_rows(90, 6, classes)]
     files = {"data.train_file": kit.write_rows(tmp_path / "rows.csv", rows), "data.validation_file": []}
     results = pipetune.train(options(**files, num_epochs=8, **{"optimizer_opts.learning_rate.max_learning_rate": 0.01}))
-    assert results["validation"]["rows"] == 9
+    assert results["validation"]["rows"] in (9, 10)  # a tenth, and equal texts stay together
     assert results["validation"][metric] > least
     assert pipetune.evaluate(results["run_dir"], files["data.train_file"])[metric] > least
 

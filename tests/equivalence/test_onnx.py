@@ -27,7 +27,7 @@ def assert_same_logits(source, folder, max_length=64):
         expected = model(**own_tokenizer(*columns, **settings, return_tensors="pt")).logits.detach()
         (logits,) = session.run(["logits"], dict(tokenizer(*columns, **settings, return_tensors="np")))
         np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
-        served = [list(row.values())[2:] for row in predictor.predict(*columns)]
+        served = [list(row.values())[2:4] for row in predictor.predict(*columns)]
         np.testing.assert_allclose(served, expected.softmax(1), atol=1e-5, rtol=0)
 
 

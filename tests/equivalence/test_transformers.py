@@ -81,7 +81,7 @@ def pairs(tmp_path_factory):
         for i, (a, b) in enumerate(PAIRS)
     ]
     path = kit.write_rows(tmp_path_factory.mktemp("pairs") / "pairs.csv", rows)
-    return {"data.train_file": path, "data.validation_file": path, "max_seq_length": 64}
+    return {"data.train_file": path, "data.validation_file": path, "max_seq_length": 64, "long_texts": "head"}
 
 
 COLUMNS = [[text.strip() for text in column] for column in zip(*PAIRS)]
@@ -164,7 +164,11 @@ def test_adamw_updates_with_decay_and_clipping(options, pairs, tmp_path, family,
         "num_epochs": 3,
         "fused_kernels": fused,
         "optimizer_opts": {"weight_decay_rate": 0.5, "max_grad_norm": 0.1},
-        "optimizer_opts.learning_rate": {"schedule_name": "constant", "max_learning_rate": 0.01},
+        "optimizer_opts.learning_rate": {
+            "schedule_name": "constant",
+            "max_learning_rate": 0.01,
+            "head_learning_rate": 0.01,
+        },
     }
     with kit.started(options(model=folder, **pairs, **recipe)) as (setup, engine):
         for update in range(3):

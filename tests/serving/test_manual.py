@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
@@ -15,6 +16,7 @@ from tests import kit
 def test_the_examples(classifier, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(classifier, "runs/RUN/model")
+    Path("runs/RUN/model/tokenizer_config.json").write_text('{"model_max_length": 32}')  # as a run saves it
     for name in ("labelled.csv", "new.csv"):
         kit.write_rows(name, kit.made_up_rows(9, 0))
     names = {}
