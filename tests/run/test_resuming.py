@@ -137,6 +137,7 @@ def test_the_best_model_is_kept_and_exported_and_patience_survives_a_resume(opti
 
     monkeypatch.setattr(ClassificationTask, "evaluate", scripted)
     recipe = {"num_epochs": 5, "validation": {"every": 3, "patience": 3}, "checkpoint": {"every_updates": 5, "keep": 1}}
+    recipe["data.calibrate"] = False  # or the saved head would have a temperature in it
     run = pipetune.train(options(**recipe, stop_after_updates=10), [Watcher()])["run_dir"]
     assert saved(run) == [6, 10]
     train = pipetune.train({"resume": run}, [Watcher()])["train"]

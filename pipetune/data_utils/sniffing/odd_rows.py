@@ -89,8 +89,9 @@ def doubt_ends(rows: Rows, spec: ReadSpec, counts: Mapping[str, int], problem: P
     label = "".join(rows.labels[last])
     singles, are_rare = _singles(counts)
     is_the_only_one_with_digits = [cell for cell in counts if any(map(str.isdigit, cell))] == [label]
-    is_terse = word_count(rows.texts[0][last]) < 2 * SENTENCE_WORDS
-    if label in singles and are_rare and is_the_only_one_with_digits and is_terse:
+    # A whole sentence with a label of one word, such as `tier2`, is an example.
+    is_example = word_count(rows.texts[0][last]) >= 2 * SENTENCE_WORDS and len(label.split()) == 1
+    if label in singles and are_rare and is_the_only_one_with_digits and not is_example:
         shown = f"{rows.location(last)}: {listed([rows.texts[0][last], label])} would be the only example of its class"
         _doubt_rows(spec, [rows.numbers[last]], shown, "a footer")
 
