@@ -111,7 +111,7 @@ def test_a_model_that_has_learnt_is_not(options):
     assert (results["failed"], results["warnings"]) == (False, [])
 
 
-@pytest.mark.parametrize("labels", [("a", "b", "c"), ("a;b", "b", "c"), (0.5, 1.5, 2.25)])
+@pytest.mark.parametrize("labels", [("a", "b", "c"), ("a;b", "b;c", "a;c"), (0.5, 1.5, 2.25)])
 @pytest.mark.parametrize("extra", [{}, {"lora.rank": 2}, {"is_sentence_encoder": True}], ids=str)
 def test_giving_an_option_the_value_that_it_would_have_had_changes_nothing(tmp_path, labels, extra):
     extra = dict(extra)
@@ -159,7 +159,7 @@ def logits_elsewhere(run, texts, folder):
     return by_transformers, session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})[0]
 
 
-@pytest.mark.parametrize("labels", [("a", "b", "c"), ("a;b", "b", "c", "b", "b;d")], ids=["classes", "labels"])
+@pytest.mark.parametrize("labels", [("a", "b", "c"), ("a;b", "b", "c", "a", "b;d", "d")], ids=["classes", "labels"])
 @pytest.mark.parametrize("extra", [{}, {"lora.rank": 2, "data.train_on_held_out": True}], ids=["plain", "refitted"])
 def test_transformers_and_onnx_runtime_decide_as_the_run_does(options, tmp_path, labels, extra):
     """The run cuts most of these texts, which the saved tokenizer must do too."""
@@ -169,6 +169,7 @@ def test_transformers_and_onnx_runtime_decide_as_the_run_does(options, tmp_path,
     files = {f"data.{split}_file": kit.write_rows(tmp_path / f"{split}.csv", rows[split]) for split in rows}
     results = pipetune.train(options(**files, **extra, num_epochs=3, max_seq_length=9))
     assert results["calibration"]["temperature"] != 1
+    assert ("thresholds" in results["calibration"]) == (";" in labels[0])
     settings = json.loads(Path(results["run_dir"], "model/config.json").read_text())["pipetune"]
     assert not {"temperature", "thresholds"} & settings.keys()
 
