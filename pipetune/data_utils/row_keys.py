@@ -13,6 +13,7 @@ import numpy as np
 NO_KEYS = np.zeros(0, np.uint64)
 
 _ROWS_AT_A_TIME = 1024
+_ASCII_SPACES = bytes(code for code in range(128) if chr(code).isspace())
 _BETWEEN_ROWS = "\0"
 _BETWEEN_TEXTS = "\1"
 _ACCENTS_AND_INVISIBLES = re.compile("[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff]")
@@ -28,10 +29,11 @@ def hashed(values: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(digests, "<u8")
 
 
-def _normalised(rows: str) -> str:
-    if not rows.isascii():
-        rows = _ACCENTS_AND_INVISIBLES.sub("", unicodedata.normalize("NFKD", rows))
-    return "".join(rows.casefold().split())
+def _normalised(rows: str) -> bytes:
+    if rows.isascii():  # for which bytes give the same far sooner
+        return rows.encode().lower().translate(None, _ASCII_SPACES)
+    rows = _ACCENTS_AND_INVISIBLES.sub("", unicodedata.normalize("NFKD", rows))
+    return "".join(rows.casefold().split()).encode(errors="replace")
 
 
 def text_keys(*columns: Sequence[str]) -> np.ndarray:
@@ -43,7 +45,7 @@ def text_keys(*columns: Sequence[str]) -> np.ndarray:
         joined = _BETWEEN_ROWS.join(rows)  # normalising many rows at once is several times as fast
         if joined.count(_BETWEEN_ROWS) >= len(rows):
             joined = _BETWEEN_ROWS.join(row.replace(_BETWEEN_ROWS, "") for row in rows)
-        keys.append(hashed(_normalised(joined).encode(errors="replace").split(_BETWEEN_ROWS.encode())))
+        keys.append(hashed(_normalised(joined).split(_BETWEEN_ROWS.encode())))
     return np.concatenate(keys)
 
 
@@ -94,6 +96,8 @@ class RowKeys:
 
     def is_among(self, known: np.ndarray) -> np.ndarray:
         """Returns whether each row's text or group is among these keys."""
+        if not len(known):
+            return np.zeros(len(self.texts), bool)
         return np.isin(self.texts, known) | np.isin(self.groups, known)
 
     def group_numbers(self, *clusters: np.ndarray) -> np.ndarray:

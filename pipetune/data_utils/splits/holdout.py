@@ -141,8 +141,10 @@ def validation_rows(keys: RowKeys, source: str, fraction: float, history: Histor
 
 def without_common_texts(keys: RowKeys, held_rows: np.ndarray, history: History) -> np.ndarray:
     """Returns the held-out rows to validate on: not those whose text is so common that other groups train on it."""
+    if history.is_format_1 or keys.groups is keys.texts:  # without a group column, equal texts are one group
+        return held_rows
     is_trained = np.isin(keys.texts[held_rows], np.delete(keys.texts, held_rows))
-    if history.is_format_1 or not is_trained.any():
+    if not is_trained.any():
         return held_rows
     log.info("%s of those have a text that other groups have too, and are left out.", f"{is_trained.sum():,}")
     return held_rows[~is_trained]

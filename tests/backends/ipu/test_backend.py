@@ -215,7 +215,8 @@ def files_with(labels, folder):
 
 @pytest.mark.parametrize("labels", [*LABELS.values(), SOFT_TARGETS], ids=[*LABELS, "soft_targets"])
 def test_the_other_losses_match_the_host(run, tmp_path, labels):
-    changes = {**files_with(labels, tmp_path), **RECIPES["SGD"]}
+    # Thresholds move the saved head in steps, so rounding could put the two runs a whole step apart.
+    changes = {**files_with(labels, tmp_path), **RECIPES["SGD"], "data.calibrate": False}
     ours, expected = run.ipu(**changes, **{"pipeline.stages": 2}), run.host(**changes)
     start = run.options(**changes)
     kit.assert_close(kit.changes(ours, start), kit.changes(expected, start), relative=1e-3)
@@ -256,7 +257,7 @@ def test_validation_predict_and_evaluate_match_the_host(run, tmp_path, task):
     run.script(json.dumps([again, {**job, "backend": "ipu"}]), script=script)
 
     assert [event["kind"] for event in run.events("compilation")] == ([] if task == "t5" else ["predict"] * 3)
-    assert_same_values(results(ipu)["validation"], results(host)["validation"])
+    assert_same_values(results(ipu)["validation"], kit.saved_models_scores(results(host), "validation"))
     (written,) = (path.relative_to(host) for path in host.glob("predictions/validation.*"))
     assert_same_values(cells(ipu / written), cells(host / written))
     assert_same_values(*(json.loads((folder / "applied.json").read_text()) for folder in (ipu, host)))

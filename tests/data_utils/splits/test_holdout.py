@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from pipetune.data_utils.row_keys import text_keys
 from tests.data_utils.file_samples import labels_of, load, save, save_labels, warnings_in
 
 
@@ -67,3 +68,10 @@ def test_the_split_seed_takes_the_place_of_the_seed(tmp_path):
 
     assert held_out(1, split_seed=0) == held_out(2, split_seed=0) == held_out(0) != held_out(1)
     assert held_out(1984) == ["0", "15", "31", "38"]  # as in every release
+
+
+def test_a_texts_key_does_not_depend_on_the_rows_beside_it():
+    texts = ["Red\x1f River.", "red\0river", "stone"]
+    alone = [text_keys([text])[0] for text in texts]
+    assert text_keys([*texts, "réd ríver ."]).tolist() == [*alone, alone[0]]
+    assert len(set(alone)) == 3
