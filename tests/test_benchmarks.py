@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests import kit
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_checks_gradients_and_times_both_trainers():
     flags = ["--cpu", "--cases", "sst2:32", "--peers", "eager", "--updates", "8"]
     command = [sys.executable, "-m", "benchmarks.gpu", *flags]

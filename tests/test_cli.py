@@ -13,6 +13,7 @@ from pipetune.options.fields import flag, leaves
 from tests import kit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [(["--help-all"], 0), (["--sead", "1"], 2), (["--config", "glue_base.yml", "--dry-run", "--backend", "ipu"], 0)],
@@ -78,6 +79,7 @@ def test_a_users_mistake_exits_with_2_and_one_message(capsys):
     assert capsys.readouterr().err.startswith("Error: Unknown flag --sead. Did you mean --seed?")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["predict", "evaluate"])
 def test_a_full_standard_output_is_one_message(command):
     release = kit.ROOT / "tests/fixtures/release_5a1ba6f"

@@ -4,6 +4,7 @@ import ast
 import sys
 from importlib import metadata
 
+import pytest
 import tomllib
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -27,6 +28,7 @@ def imported_packages():
     return names - set(sys.stdlib_module_names) - {"pipetune"} - FROM_THE_POPLAR_SDK
 
 
+@pytest.mark.slow
 def test_every_import_is_declared():
     declared, providers = {canonicalize_name(each.name) for each in REQUIREMENTS}, metadata.packages_distributions()
     assert {

@@ -28,6 +28,7 @@ def planned(config="glue_base.yml", **changes):
     return setup.plan, least_bytes_per_ipu(setup.plan, setup.options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(path.name for path in (kit.ROOT / "configs").glob("*.yml")))
 def test_every_shipped_config_has_a_layout(config, tmp_path, monkeypatch):
     """BERT-large's sizes are written out, as it need not be downloadable."""
@@ -82,6 +83,7 @@ def test_float16_sums_are_chosen_only_where_memory_is_short(tmp_path):
     assert (needs[1] / MB, in_float32[1] / MB) == pytest.approx((336 + 39, 505 + 39), abs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
@@ -99,6 +101,7 @@ def test_the_advice_for_xlm_r_large_makes_it_fit(tmp_path, capsys, flags, remedy
     assert cli.main([*command, *remedy.split()]) == 0
 
 
+@pytest.mark.slow
 def test_the_advice_frees_a_written_depth_that_suits_no_layout_that_fits(tmp_path):
     exact = {"config": "glue_large.yml", "model": folder_with(XLM_R_LARGE, tmp_path), "layout": "exact"}
     with pytest.raises(pipetune.UserError, match=r"Use --pipeline\.stages auto --layout auto\.$"):

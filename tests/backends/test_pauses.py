@@ -5,6 +5,8 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests import kit
 
 PAUSE_SECONDS = 45
@@ -25,6 +27,7 @@ def updates_of_a_run_with_a_pause(options, run, *, xla, paused):
     return json.loads((run / "results.json").read_text())["train"]["updates"]
 
 
+@pytest.mark.slow
 def test_a_paused_worker_is_waited_for(options, tmp_path):
     """The runs are side by side, so that the pause is sat out once. The chief also hosts the heartbeats' service."""
     with ThreadPoolExecutor(4) as threads:

@@ -10,6 +10,7 @@ from pipetune.run.setup import set_up
 from tests import kit
 
 
+@pytest.mark.slow
 def test_their_config_and_flags_train_on_a_cpu(tmp_path, capsys):
     (tmp_path / "tiny.json").write_text(json.dumps(kit.graphcore_config(tmp_path)))
     flags = "--generated-dataset True --total-num-train-samples 60 --glue-task stsb --wandb-entity us --enable-wandb f"
@@ -20,6 +21,7 @@ def test_their_config_and_flags_train_on_a_cpu(tmp_path, capsys):
     assert output.count("the back end is cpu, not ipu") == 1
 
 
+@pytest.mark.slow
 def test_pretrained_biases_are_dropped_only_on_request(options, model):
     stored = kit.weights_in(model)
     biases = [f"bert.encoder.layer.1.attention.{part}.bias" for part in ("self.query", "self.key", "output.dense")]
@@ -48,6 +50,7 @@ def squad_config(folder):
     return str(folder / "squad.json")
 
 
+@pytest.mark.slow
 def test_their_squad_config_runs_with_their_names_for_stages_and_metrics(tmp_path):
     flags = ["--generated-dataset", "True", "--total-num-train-samples", "60", "--layout", "exact", "--run-dir"]
     script = kit.ROOT / "run_squad.py"

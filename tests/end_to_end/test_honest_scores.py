@@ -86,6 +86,7 @@ def test_a_group_column_that_is_absent_is_refused(options):
         load_dataset(options(**{"data.group_column": "customer"}))
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_given_file_that_were_not_trained_on_are_scored_too(options, tmp_path, capsys):
     trained = noise(24, 0)
     new = noise(24, 1)
@@ -101,6 +102,7 @@ def test_the_rows_of_a_given_file_that_were_not_trained_on_are_scored_too(option
     assert f"validation, not trained on (24 rows): accuracy = {on_new_rows:.4f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_thresholds_do_not_flatter_the_rows_that_chose_them(options, tmp_path):
     """The labels are noise, so whatever the thresholds and the best epoch gain on these rows is luck."""
 
@@ -121,6 +123,7 @@ def test_thresholds_do_not_flatter_the_rows_that_chose_them(options, tmp_path):
     assert "cross-fitted" in results["notes"]["validation"][-1]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_cross_fits_as_an_unbroken_one_does(options, tmp_path):
     files = {
         "data.train_file": kit.write_rows(tmp_path / "train.csv", noise(24, 0)),
@@ -134,6 +137,7 @@ def test_a_resumed_run_cross_fits_as_an_unbroken_one_does(options, tmp_path):
     assert resumed["validation"] == whole["validation"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["model", "pretrained_ckpt_path"])
 def test_rows_that_the_starting_model_has_learnt_are_not_validated_on(options, tmp_path, start):
     rows = noise(130, 0)
@@ -176,6 +180,7 @@ def test_identical_texts_have_no_order(options, tmp_path):
     assert pipetune.evaluate(results["run_dir"], files["data.validation_file"])["roc_auc"] == 0.5
 
 
+@pytest.mark.slow
 def test_the_baseline_learns_the_rows_that_the_model_learns(options, tmp_path):
     """Each test row is told by a word that just one row of the training file has."""
     rows = [{"text": f"word{n}", "label": "ab"[n % 2]} for n in range(40)]
@@ -189,6 +194,7 @@ def test_the_baseline_learns_the_rows_that_the_model_learns(options, tmp_path):
     assert results["baselines"]["test"]["TF-IDF with a linear model"]["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_a_test_file_with_a_blank_label_is_scored_on_its_other_rows(options, tmp_path):
     rows = kit.made_up_rows(30, 5)
     rows[3]["label"] = ""

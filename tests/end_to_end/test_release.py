@@ -35,6 +35,7 @@ def assert_recorded_weights(run_dir, folder, name):
     kit.assert_close(ours, recorded, relative=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_twenty_updates_give_the_releases_weights(name, capsys):
     as_its_config_is_read = {"data.scale_targets": False} if name.startswith("regression") else {}
@@ -49,6 +50,7 @@ def test_twenty_updates_give_the_releases_weights(name, capsys):
     assert_recorded_weights(results["run_dir"], "after_20_updates", name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_finishes_with_the_recorded_weights(name):
     """These have dropout, so the masks must be the release's too."""
@@ -57,6 +59,7 @@ def test_a_stopped_run_finishes_with_the_recorded_weights(name):
     assert_recorded_weights(run, "finished", name)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_file_that_the_release_misread_is_refused_for_that_reason():
     """The release left out the rows above a header, so to it this file was the one that the run began with."""
     path = Path("data/classes-train.csv")
@@ -67,6 +70,7 @@ def test_a_run_on_a_file_that_the_release_misread_is_refused_for_that_reason():
     assert pipetune.train({**RECIPES["classes-fused"], "pretrained_ckpt_path": weights})["finished"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["label", "category"])
 def test_a_test_files_other_labels_do_not_stop_a_resume(column, capsys):
     """The release did not score a test file whose labels had another name."""
@@ -76,6 +80,7 @@ def test_a_test_files_other_labels_do_not_stop_a_resume(column, capsys):
     assert_recorded_weights(results["run_dir"], "finished", "classes-fused")
 
 
+@pytest.mark.slow
 def test_a_run_that_tensorflow_began_with_xla_is_finished_by_jax(capsys):
     assert pipetune.train({"resume": "stopped_with_xla"})["finished"]
     assert "XLA" in capsys.readouterr().out
@@ -100,6 +105,7 @@ def test_a_stored_config_keeps_the_defaults_of_its_release():
     assert (written_by_hand.scale_targets, written_by_hand.no_label) == (True, None)
 
 
+@pytest.mark.slow
 def test_a_stored_config_keeps_its_recipe_though_its_model_is_a_sentence_encoder():
     kit.as_sentence_encoder("bert")
     repeated = load_options("stopped/classes-fused/config.yml", stop_after_updates=None, run_dir="again")

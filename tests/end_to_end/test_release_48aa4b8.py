@@ -35,6 +35,7 @@ def flat(value):
     return dict(nested.flatten(as_mapping(value)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_saved_model_predicts_as_it_did(name):
     assert flat(predictions(f"stopped/{name}", name)) == pytest.approx(flat(RECORDED[name]["predictions"]), abs=1e-4)
@@ -68,6 +69,7 @@ def test_a_stopped_run_resumes_with_its_own_recipe_and_rows(name):
     assert_finished_as_recorded(name, pipetune.train({"resume": f"stopped/{name}"}))
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_rows_once_it_has_been_stored_in_the_present_format():
     """The release split the copies of a text apart, as no new run would."""
     pipetune.train({"resume": "stopped/copies", "stop_after_updates": 9})

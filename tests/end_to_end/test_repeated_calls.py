@@ -22,6 +22,7 @@ def kept():
     return kinds, engines, threading.active_count()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"fused_kernels": False}, {"xla": True}], ids=["fused", "traced", "xla"])
 def test_training_and_predicting_again_keeps_no_more(options, layout):
     def train_and_predict():

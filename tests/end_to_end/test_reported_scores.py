@@ -51,6 +51,7 @@ def task_options(task, folder, files):
     }, {"input": paths[1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classes", "multi_label", "regression", "ranking", "t5"])
 @pytest.mark.parametrize("chooser", ["patience", "phases", "EarlyStopping"])
 def test_evaluate_reproduces_the_results(options, files, tmp_path, task, chooser):
@@ -77,6 +78,7 @@ def test_evaluate_reproduces_the_results(options, files, tmp_path, task, chooser
         assert results["train"]["exported_update"] == ends[callbacks[0].best_epoch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_test_end", "on_epoch_end", "on_train_end"])
 @pytest.mark.parametrize(("every", "xla"), [("epoch", False), ("end", False), ("epoch", True)])
 def test_whichever_hook_changes_the_weights(options, files, hook, every, xla):

@@ -29,6 +29,7 @@ def trained(module_options):
     return results, Path(results["run_dir"]), events
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_leaves_the_folder_of_the_design(trained, files):
     results, run, events = trained
     assert {path.name for path in run.iterdir()} >= {"config.yml", "metrics.jsonl", "checkpoints", "report.html"}
@@ -50,12 +51,14 @@ def test_a_run_learns_and_leaves_the_folder_of_the_design(trained, files):
     assert f"{results['validation']['accuracy']:.3f}" in (run / "model" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_its_config_repeats_it(trained):
     again = pipetune.train(trained[1] / "config.yml")["run_dir"]
     assert again != str(trained[1])
     kit.assert_identical(kit.exported(again), kit.exported(trained[1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"packing": False}, {**kit.exact(3, replicas=2, micro_batch_size=2), "xla": True}])
 def test_scores_do_not_depend_on_the_layout(trained, options, layout):
     results, run, _ = trained
@@ -84,6 +87,7 @@ def test_predict_refuses_what_would_lose_data_or_mean_nothing(trained, model, fi
         pipetune.predict(model, path)
 
 
+@pytest.mark.slow
 def test_labels_are_matched_by_name(trained, options, files, tmp_path):
     results, run, _ = trained
     moved = Path(shutil.copytree(run / "model", tmp_path / "moved"))
@@ -98,6 +102,7 @@ def test_labels_are_matched_by_name(trained, options, files, tmp_path):
     assert pipetune.train(options(model=str(moved), **ONLY_SCORING))["validation"]["per_class"] == expected
 
 
+@pytest.mark.slow
 def test_twelve_numbered_classes_keep_their_names(options, tmp_path):
     rows = kit.write_rows(
         tmp_path / "rows.csv", kit.made_up_rows(36, 5, classes=[7, 10, 2, 0, 11, 1, 3, 9, 8, 4, 6, 5])
@@ -108,6 +113,7 @@ def test_twelve_numbered_classes_keep_their_names(options, tmp_path):
         assert max(list(row)[2:], key=lambda name: float(row[name])) == f"prob_{row['prediction']}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "metric", "least"), [((0.5, 1.25, 3.5), "pearson", 0.8), (("a;b", "b;c", "a"), "micro_f1", 0.8)]
 )
@@ -120,6 +126,7 @@ def test_regression_and_multi_label_learn(options, tmp_path, classes, metric, le
     assert pipetune.evaluate(results["run_dir"], files["data.train_file"])[metric] > least
 
 
+@pytest.mark.slow
 def test_the_multilingual_recipe(model, tmp_path, capsys):
     kit.write_jigsaw_files(tmp_path)
     small = {"model": model, "max_seq_length": 32, "total_num_train_samples": 80, "global_batch.size": 8}
@@ -149,6 +156,7 @@ def test_the_look_at_the_data(options, tmp_path, capsys):
         assert expected in output
 
 
+@pytest.mark.slow
 def test_the_script_prints_plain_lines_and_no_noise(options):
     output, errors = kit.run_script(*options.flags(), WANDB_MODE="online", PYTHONPROFILEIMPORTTIME="1")
     assert [line for line in errors.splitlines() if not line.startswith("import time:")] == []

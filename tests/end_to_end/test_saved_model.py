@@ -30,6 +30,7 @@ def with_rare_class(folder, common="ok"):
     return {"data.train_file": kit.write_rows(folder / "train.csv", rows), "data.validation_file": []}
 
 
+@pytest.mark.slow
 def test_rows_that_lack_a_class_do_not_choose_the_weights(options, tmp_path, capsys):
     recipe = {"num_epochs": 6, "global_batch.size": 32, **EACH_EPOCH}
     results = pipetune.train(options(**with_rare_class(tmp_path), **recipe))
@@ -49,6 +50,7 @@ def test_no_whole_class_is_called_wrong(options, tmp_path):
     assert not Path(results["run_dir"], "suspect_labels.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_tie_goes_to_the_lower_loss(options):
     results = pipetune.train(options(num_epochs=14, **EACH_EPOCH, **{f"{RATES}.max_learning_rate": 0.01}))
     validations = [record for record in kit.read_records(results["run_dir"]) if "val_accuracy" in record]
@@ -106,11 +108,13 @@ def test_a_run_has_failed_if_its_folds_have(options, tmp_path):
     assert results["failed"] and results["warnings"] == ["The model has learnt nothing in 2 of the 2 folds."]
 
 
+@pytest.mark.slow
 def test_a_model_that_has_learnt_is_not(options):
     results = pipetune.train(options(num_epochs=12, **{f"{RATES}.max_learning_rate": 0.01}))
     assert (results["failed"], results["warnings"]) == (False, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [("a", "b", "c"), ("a;b", "b;c", "a;c"), (0.5, 1.5, 2.25)])
 @pytest.mark.parametrize("extra", [{}, {"lora.rank": 2}, {"is_sentence_encoder": True}], ids=str)
 def test_giving_an_option_the_value_that_it_would_have_had_changes_nothing(tmp_path, labels, extra):
@@ -159,6 +163,7 @@ def logits_elsewhere(run, texts, folder):
     return by_transformers, session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [("a", "b", "c"), ("a;b", "b", "c", "a", "b;d", "d")], ids=["classes", "labels"])
 @pytest.mark.parametrize("extra", [{}, {"lora.rank": 2, "data.train_on_held_out": True}], ids=["plain", "refitted"])
 def test_transformers_and_onnx_runtime_decide_as_the_run_does(options, tmp_path, labels, extra):
@@ -193,6 +198,7 @@ def told_by_their_end(count, seed):
     return [{"text": " ".join([*random.choice(kit.WORDS[3:], 50), ends[label]]), "label": label} for label in labels]
 
 
+@pytest.mark.slow
 def test_long_texts_are_read_to_their_end(options, tmp_path):
     files = {
         "data.train_file": kit.write_rows(tmp_path / "train.csv", told_by_their_end(60, 0)),
@@ -218,6 +224,7 @@ def test_a_text_of_very_many_windows_is_learnt_and_predicted_whole(options, tmp_
     assert "truncated" not in red and abs(red["prob_red"] - blue["prob_red"]) > 1e-5
 
 
+@pytest.mark.slow
 def test_rows_that_are_cut_are_marked(options, tmp_path, capsys):
     rows = [{"id": "short", "text": "red river", "label": "red"}, {"id": "long", "text": "red " * 30, "label": "red"}]
     path = kit.write_rows(tmp_path / "test.csv", rows)

@@ -47,6 +47,7 @@ def naive(module_options):
 CASES = [(layout, fused) for layout in LAYOUTS for fused in (False, True) if not (fused and "xla" in LAYOUTS[layout])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "fused"), CASES)
 def test_every_layout_gives_the_same_gradients(options, naive, layout, fused):
     with kit.started(options(**LAYOUTS[layout], fused_kernels=fused)) as (setup, engine):
@@ -99,6 +100,7 @@ def test_accumulation_and_stages_leave_clipped_adamw_updates_unchanged(options):
     assert_close(outcomes[1][1], outcomes[0][1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_recomputation_reuses_the_dropout_masks(options, naive, monkeypatch, fused):
     layout = {**exact(2, micro_batch_size=4), "dropout": 0.5, "fused_kernels": fused}
@@ -137,6 +139,7 @@ def test_an_example_has_the_same_logits_packed_and_alone(options):
         assert (after != together).any(-1)[0].tolist() == [slot == 2 for slot in range(8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [("red", "green", "blue"), (0.5, 1.25, 3.5), ('["a"]', '["a", "b"]', '["c"]')])
 def test_filler_changes_no_loss_or_gradient(options, tmp_path, labels):
     def figures(engine, batch):

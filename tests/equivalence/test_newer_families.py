@@ -22,6 +22,7 @@ def small(folder, family, **changes):
     return kit.write_small_bert(folder / family, **kit.NEWER_FAMILIES[family], **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_layout_gives_the_same_gradients(options, tmp_path, family):
     model = small(tmp_path, family)
@@ -34,6 +35,7 @@ def test_every_layout_gives_the_same_gradients(options, tmp_path, family):
         kit.assert_close(kit.raw_gradients(options(model=model, **layout)), fused, relative=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_with_dropout_the_kernels_gradient_is_the_slope_of_their_loss(options, tmp_path, family):
     with kit.started(options(model=small(tmp_path, family), dropout=0.2)) as (setup, engine):
@@ -49,6 +51,7 @@ def test_with_dropout_the_kernels_gradient_is_the_slope_of_their_loss(options, t
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_ranker_trains_and_its_export_scores_the_same(options, tmp_path, family):
     ranking = kit.ranking(tmp_path / "ranking", "cedr_drmm")
@@ -59,6 +62,7 @@ def test_a_ranker_trains_and_its_export_scores_the_same(options, tmp_path, famil
     kit.assert_same_scores(scores, results["validation"])
 
 
+@pytest.mark.slow
 def test_tiles_and_chunks_of_a_long_row_change_nothing(options, tmp_path, monkeypatch):
     model = small(tmp_path, "modernbert", max_position_embeddings=24)
     whole = kit.raw_gradients(options(model=model))
@@ -101,6 +105,7 @@ def test_xlas_estimate_for_8192_tokens_has_no_square_of_scores(options, tmp_path
     assert 512 * 8192 * 4 < memory.peak_bytes(setup.plan, setup.options) < 2 * 8192**2 * 4  # of two heads
 
 
+@pytest.mark.slow
 def test_8192_tokens_need_no_square_of_scores(options, tmp_path):
     with kit.started(options(**long_rows(tmp_path))) as (setup, engine):
         batches = kit.micro_batches(setup)

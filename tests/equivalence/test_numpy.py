@@ -42,6 +42,7 @@ def test_each_namespace_has_every_operation(ops):
     assert [name for name in names if name not in supplied] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_outputs_loss_and_evaluation_are_the_engines(options, tmp_path, case):
     with kit.started(options(**CASES[case](tmp_path), fused_kernels=False)) as (setup, engine):
@@ -60,6 +61,7 @@ def test_outputs_loss_and_evaluation_are_the_engines(options, tmp_path, case):
     assert setup.options.task != "text_to_text" or evaluation.outputs == expected.outputs
 
 
+@pytest.mark.slow
 def test_every_task_evaluates_where_no_framework_can_be_imported(options, tmp_path):
     runs = [options.values(**CASES[case](tmp_path), fused_kernels=False) for case in ("classes", "cedr_knrm", "t5")]
     code = (

@@ -31,11 +31,13 @@ def assert_same_logits(source, folder, max_length=64):
         np.testing.assert_allclose(served, expected.softmax(1), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(tmp_path, family):
     assert_same_logits(small_classifier(tmp_path / "source", family), tmp_path / "onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["roberta", "mpnet"])
 def test_special_tokens_that_a_text_spells_out(tmp_path, family):
     texts = ["Use <pad> to fill a row.", "<pad><pad>", "No such token", "a </s> b <s> c <mask> <pad> d <unk>", "<pad>"]
@@ -55,15 +57,18 @@ def test_special_tokens_that_a_text_spells_out(tmp_path, family):
         np.testing.assert_allclose(served, expected, atol=1e-5, rtol=0, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu"])
 def test_other_activations(tmp_path, activation):
     assert_same_logits(small_classifier(tmp_path / "source", "bert", hidden_act=activation), tmp_path / "onnx")
 
 
+@pytest.mark.slow
 def test_a_real_model(tmp_path):
     assert_same_logits("distilbert/distilbert-base-uncased-finetuned-sst-2-english", tmp_path / "onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_graph_that_pytorch_exported_is_a_model_too(tmp_path):
     source, folder = small_classifier(tmp_path / "source", "distilbert"), tmp_path / "onnx"

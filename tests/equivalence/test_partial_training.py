@@ -19,6 +19,7 @@ from tests.equivalence.test_transformers import COLUMNS, TARGETS, load, pairs, s
 LORA = {"lora.rank": 2, "lora.alpha": 6}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {**kit.exact(4), "fused_kernels": False}, {**kit.exact(3), "xla": True}])
 def test_frozen_layers_leave_the_other_gradients_as_they_are(options, layout):
     frozen = ("bert.embeddings.", "bert.encoder.layer.0.", "bert.encoder.layer.1.")
@@ -31,6 +32,7 @@ def test_frozen_layers_leave_the_other_gradients_as_they_are(options, layout):
         assert changed == set(expected) == set(kit.snapshot(engine, "first_moment"))
 
 
+@pytest.mark.slow
 def test_the_backward_pass_stops_at_the_lowest_trained_block(options, monkeypatch):
     blocks, backward = set(), FusedEncoder.backward
     monkeypatch.setattr(
@@ -40,6 +42,7 @@ def test_the_backward_pass_stops_at_the_lowest_trained_block(options, monkeypatc
     assert blocks == {"hid_1", "hid_2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
@@ -77,6 +80,7 @@ def test_gradients_export_and_adapter_are_pefts(options, pairs, tmp_path, family
     kit.assert_close(gradients, expected, relative=2e-4)
 
 
+@pytest.mark.slow
 def test_with_mean_pooling_the_adapter_is_for_the_bare_encoder(options, tmp_path):
     model = kit.as_sentence_encoder(kit.write_small_bert(tmp_path / "start"))
     assert set_up(options(model=model, **LORA)).options.pooling == "first"
@@ -117,6 +121,7 @@ def test_an_adapter_holds_only_what_is_right_on_its_base(options, tmp_path):
         assert (json.loads(config.read_text())["task_type"] if config.exists() else None) == kind, changes
 
 
+@pytest.mark.slow
 def test_checkpoints_hold_the_trained_weights_alone_and_resume_exactly(options, tmp_path):
     model = kit.write_small_bert(tmp_path / "start")
     changes = {"model": model, **LORA, "freeze_layers": 1, "dropout": 0.1, "validation.every": 2}

@@ -43,6 +43,7 @@ def slopes(module_options):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_frozen_weights_are_used_and_left_alone_and_both_outputs_train(options, slopes, layout):
     with kit.started(options(**LAYOUTS[layout])) as (setup, engine):

@@ -50,6 +50,7 @@ def train_a_tagger(options, tokenizer):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
 def test_the_manuals_code_finds_a_taggers_entities(options, tmp_path, monkeypatch, tokenizer):
     monkeypatch.chdir(tmp_path)
@@ -59,6 +60,7 @@ def test_the_manuals_code_finds_a_taggers_entities(options, tmp_path, monkeypatc
         assert list(map(names["find_entities"], TEXTS)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", [WORDPIECE])
 def test_the_pipeline_finds_a_taggers_entities_with_wordpiece(options, tmp_path, monkeypatch, tokenizer):
     monkeypatch.chdir(tmp_path)
@@ -68,6 +70,7 @@ def test_the_pipeline_finds_a_taggers_entities_with_wordpiece(options, tmp_path,
         assert [{"label": each["entity_group"], "start": each["start"], "end": each["end"]} for each in found] == own
 
 
+@pytest.mark.slow
 def test_the_manuals_code_gives_a_runs_answers(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = kit.answering(tmp_path / "data")

@@ -44,6 +44,7 @@ def reference_loss(model, setup):
     return total / count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("task", TASKS)
 def test_the_export_has_the_same_loss_and_gradients_in_transformers(options, tmp_path, task, family):
@@ -63,6 +64,7 @@ def test_the_export_has_the_same_loss_and_gradients_in_transformers(options, tmp
     kit.assert_close(*kit.without_shifts(ours.by_weight, expected), relative=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_every_layout_gives_the_same_gradients_reports_and_scores(options, tmp_path, task):
     data, outcomes = TASKS[task](tmp_path / "data"), []
@@ -87,6 +89,7 @@ def test_every_layout_gives_the_same_gradients_reports_and_scores(options, tmp_p
         assert figures == pytest.approx(outcomes[0][1], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_onnx_gives_what_transformers_does(options, tmp_path, task):
     data, folder = TASKS[task](tmp_path / "data"), tmp_path / "onnx"
@@ -108,6 +111,7 @@ def test_onnx_gives_what_transformers_does(options, tmp_path, task):
         np.testing.assert_allclose(ours[is_real], expected[name].detach().numpy()[is_real], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_peft_adds_the_adapter_and_the_head_to_the_base(options, model, tmp_path, task):
     chosen = options(**TASKS[task](tmp_path / "data"), **{"lora.rank": 2})
@@ -119,6 +123,7 @@ def test_peft_adds_the_adapter_and_the_head_to_the_base(options, model, tmp_path
     assert reference_loss(adapted, setup).item() == pytest.approx(reference_loss(merged, setup).item(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_a_resumed_run_ends_with_the_same_weights(options, tmp_path, task):
     data = {**TASKS[task](tmp_path / "data"), "dropout": 0.1}

@@ -88,6 +88,7 @@ COLUMNS = [[text.strip() for text in column] for column in zip(*PAIRS)]
 TARGETS = torch.tensor([0, 1, 0, 1, 0])
 
 
+@pytest.mark.slow
 def test_logits_of_a_real_checkpoint(options, tmp_path):
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     rows = [{"sentence1": a, "sentence2": b, "label": 0.5} for a, b in zip(*COLUMNS)]
@@ -96,6 +97,7 @@ def test_logits_of_a_real_checkpoint(options, tmp_path):
     np.testing.assert_allclose(ours, reference_logits(name, *COLUMNS)[1].detach(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra-small", "deberta-v3"])
 def test_transformers_computes_mean_pooling_from_the_export(options, pairs, tmp_path, family):
     folder, export = small_classifier(tmp_path / "start", family), tmp_path / "export"
@@ -122,6 +124,7 @@ def test_transformers_computes_mean_pooling_from_the_export(options, pairs, tmp_
     np.testing.assert_allclose(first_token.detach(), torch.nn.functional.layer_norm(mean, [16]).detach(), atol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_gradients_and_export_of_each_family(options, pairs, tmp_path, family, fused):
@@ -147,6 +150,7 @@ def test_logits_gradients_and_export_of_each_family(options, pairs, tmp_path, fa
     assert torch.equal(reference_logits(tmp_path / "export", *COLUMNS, max_length=64)[1], logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "fused"), [("bert", False), ("bert", True), ("mpnet", True), ("deberta-v3", True), ("modernbert", True)]
 )
@@ -184,6 +188,7 @@ def test_adamw_updates_with_decay_and_clipping(options, pairs, tmp_path, family,
             kit.assert_close({name: ours[name] - before[name] for name in named}, expected, relative=1e-3)
 
 
+@pytest.mark.slow
 def test_a_trained_export_of_a_real_model_loads_with_the_same_predictions(options, pairs):
     run = pipetune.train(options(model=kit.BERT_TINY, **pairs, **kit.exact(2)))["run_dir"]
     model, logits = reference_logits(f"{run}/model", *COLUMNS, max_length=64)
@@ -192,6 +197,7 @@ def test_a_trained_export_of_a_real_model_loads_with_the_same_predictions(option
     np.testing.assert_allclose([float(row["prob_yes"]) for row in rows], logits.softmax(1)[:, 1].detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_pretrained_electra_discriminator_gets_a_new_head(options, pairs, tmp_path):
     folder = small_classifier(tmp_path / "start", "electra-small")
     discriminator = transformers.ElectraForPreTraining.from_pretrained(folder)
@@ -207,6 +213,7 @@ def test_a_pretrained_electra_discriminator_gets_a_new_head(options, pairs, tmp_
     np.testing.assert_allclose([row["prob_yes"] for row in rows], probabilities, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu"])
 def test_the_configs_activation_is_followed(options, pairs, tmp_path, activation):
     folder = small_classifier(tmp_path / "start", "bert", hidden_act=activation)

@@ -96,6 +96,7 @@ def test_a_word_table_shorter_than_the_vocabulary_grows(options, model, tmp_path
     assert table[20:].all()
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 @pytest.mark.parametrize("kind", ATTENTION)
 def test_the_real_ones_give_the_applications_logits(options, tmp_path, kind):

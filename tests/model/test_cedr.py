@@ -50,6 +50,7 @@ def cedr_in_numpy(ranker, weights, encoder, query, document):
     return layer("score", np.maximum(layer("second", hidden), 0))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranker", ["vanilla_bert", *CEDR])
 def test_scores_follow_the_formula_whatever_shares_the_batch(options, model, tmp_path, ranker):
     with kit.started(options(**kit.ranking(tmp_path, ranker))) as (setup, engine):

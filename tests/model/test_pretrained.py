@@ -68,6 +68,7 @@ def test_quantised_weights_are_refused(options, model, tmp_path):
         pipetune.train(options(model=str(folder)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", [2, 3])
 def test_blocks_that_the_config_leaves_out_are_warned_of(options, tmp_path, capsys, layers):
     export = Path(pipetune.train(options())["run_dir"], "model")

@@ -41,12 +41,14 @@ def options(home, files):
     return kit.OptionsMaker(kit.write_small_bert(home / "canary_model"), own_files, home)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_a_saved_model_names_no_folder(options, home, task):
     results = pipetune.train(options(**TASKS[task](home), name="canary_run", total_num_train_samples=8))
     assert files_with_canaries(Path(results["run_dir"], "model")) == []
 
 
+@pytest.mark.slow
 def test_paths_in_the_starting_models_files_reach_neither_a_saved_model_nor_an_onnx_folder(options, home):
     notes = {"_name_or_path": "canary", "name_or_path": "canary", "full_tokenizer_file": "canary", "by": str(home)}
     classifier = {"architectures": ["BertForSequenceClassification"], "id2label": {0: "blue", 1: "green", 2: "red"}}

@@ -230,6 +230,7 @@ def test_options_that_a_release_lacked_make_no_column(tmp_path, compared):
     assert "A: from an earlier release" in output
 
 
+@pytest.mark.slow
 def test_released_runs_of_every_task_are_compared_without_tensorflow():
     script = (
         "import sys; from pipetune.run.comparison import compare_command; compare_command(sys.argv[1:]); "

@@ -61,6 +61,7 @@ def unbroken(module_options, recipe):
     return SimpleNamespace(results=results, run=Path(results["run_dir"]), output=output.getvalue())
 
 
+@pytest.mark.slow
 def test_the_scores_are_those_of_the_out_of_fold_predictions(unbroken):
     summary = unbroken.results["cross_validation"]
     assert json.loads((unbroken.run / "results.json").read_text())["cross_validation"] == summary
@@ -82,6 +83,7 @@ def test_the_report_has_the_folds_mean_and_spread(unbroken):
     assert f"loss<b>{mean}</b>Standard deviation: {spread}<" in (unbroken.run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_folder_itself_holds_the_run_that_it_would_without_folds(unbroken, options, recipe):
     plain = pipetune.train(options(**{**recipe, "folds": None}))
     kit.assert_identical(kit.exported(unbroken.run), kit.exported(plain["run_dir"]))
@@ -96,6 +98,7 @@ def test_a_folds_config_names_its_rows_and_its_checkpoints_are_gone(unbroken):
     assert (fold / "model").is_dir() and not (fold / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_trains_only_what_is_left_and_ends_the_same(unbroken, options, recipe, tmp_path):
     run, train_file = tmp_path / "run", tmp_path / "moved.csv"
     elsewhere = {"run_dir": str(run), "save_ckpt_path": str(tmp_path / "checkpoints")}
@@ -132,6 +135,7 @@ def test_cross_validations_are_compared_on_their_folds_rows(unbroken, tmp_path, 
     assert "Another seed may undo" in verdict
 
 
+@pytest.mark.slow
 def test_text_to_text_folds_get_the_evaluator_and_stop_where_asked(options, tmp_path):
     changes = {**kit.text_to_text(tmp_path / "t5", training_rows=9), "max_target_length": 2, "num_epochs": 2}
     results = pipetune.train(options(**changes, folds=2, stop_after_updates=1), evaluator=lambda texts, *_: len(texts))

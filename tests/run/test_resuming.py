@@ -57,6 +57,7 @@ def assert_same_run(run, unbroken):
     assert steady(kit.read_records(run)) == steady(kit.read_records(unbroken))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("further_stops", [[], [12], [9]], ids=["mid-epoch", "at an epoch's end", "twice in an epoch"])
 def test_a_stopped_run_ends_as_an_unbroken_one(stopped, unbroken, further_stops):
     for stop in further_stops:
@@ -65,6 +66,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(stopped, unbroken, further_stops)
     assert_same_run(stopped, unbroken)
 
 
+@pytest.mark.slow
 def test_damaged_and_half_written_checkpoints_are_passed_over(stopped, unbroken, capsys):
     newest = stopped / "checkpoints/update-00000008"
     shutil.copytree(newest, stopped / "checkpoints/update-00000010.partial")
@@ -77,6 +79,7 @@ def test_damaged_and_half_written_checkpoints_are_passed_over(stopped, unbroken,
     assert_same_run(stopped, unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_begun_on_one_stage_goes_on_on_three(options):
     recipe = {"num_epochs": 2, "optimizer_opts.learning_rate.max_learning_rate": 0.001}
     whole = pipetune.train(options(**recipe))["run_dir"]
@@ -95,6 +98,7 @@ def test_a_changed_recipe_or_changed_data_is_refused_by_name(stopped, files, tmp
         pipetune.train({"resume": stopped, "data.train_file": kit.write_rows(tmp_path / "edited.csv", rows)})
 
 
+@pytest.mark.slow
 def test_a_resume_may_be_told_how_to_read_its_files_if_that_gives_the_same_examples(stopped, unbroken, files, tmp_path):
     rows = [{"a": row["id"], "b": row["text"], "c": row["label"]} for row in kit.read_rows(files["train_file"])]
     moved = {"resume": stopped, "data.train_file": kit.write_rows(tmp_path / "renamed.csv", rows), "data.header": True}
@@ -104,6 +108,7 @@ def test_a_resume_may_be_told_how_to_read_its_files_if_that_gives_the_same_examp
     assert_same_run(stopped, unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_is_neither_overwritten_nor_shared(unbroken, stopped, options):
     before = Path(unbroken, "results.json").stat().st_mtime_ns
     with pytest.raises(pipetune.UserError, match="never overwritten"):
@@ -120,6 +125,7 @@ def test_a_new_run_starts_from_saved_weights(stopped, options, part):
     kit.assert_identical(dict(start), kit.weights_in(stopped / (part or "model")))
 
 
+@pytest.mark.slow
 def test_the_best_model_is_kept_and_exported_and_patience_survives_a_resume(options, monkeypatch):
     accuracies, score = {3: 0.5, 6: 0.9, 9: 0.9, 12: 0.7, 15: 0.6}, ClassificationTask.evaluate
     seen, weights = [], {}
@@ -145,11 +151,13 @@ def test_the_best_model_is_kept_and_exported_and_patience_survives_a_resume(opti
     assert (kit.exported(run)["classifier.weight"] == weights[6]).all()
 
 
+@pytest.mark.slow
 def test_checkpoints_follow_the_clock_too(options):
     run = pipetune.train(options(checkpoint={"every_minutes": 1e-9, "keep": 10}))["run_dir"]
     assert saved(run) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(stopped, unbroken, monkeypatch):
     def no_room(path, tensors):
         path.write_bytes(b"half")
@@ -163,6 +171,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(stopped, unbroken, monkeyp
     assert_same_run(stopped, unbroken)
 
 
+@pytest.mark.slow
 def test_a_real_write_failure_of_the_tensor_library_counts_as_a_full_disk(options, tmp_path):
     script = tmp_path / "limited.py"
     script.write_text(
@@ -173,6 +182,7 @@ def test_a_real_write_failure_of_the_tensor_library_counts_as_a_full_disk(option
     assert errors.startswith("Error: The disk is full")
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_full_from_the_start_gets_advice_that_works(options, tmp_path, monkeypatch):
     def no_room(*arguments, **keywords):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -187,6 +197,7 @@ def test_a_disk_that_is_full_from_the_start_gets_advice_that_works(options, tmp_
     assert pipetune.train(same)["finished"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["", "checkpoints"])
 def test_resuming_in_a_read_only_folder_gets_advice_that_works(stopped, unbroken, tmp_path, part):
     (stopped / part).chmod(0o555)
@@ -199,6 +210,7 @@ def test_resuming_in_a_read_only_folder_gets_advice_that_works(stopped, unbroken
     assert_same_run(pipetune.train({"resume": shutil.copytree(stopped, tmp_path / "copy")})["run_dir"], unbroken)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_tokens_though_the_models_files_change(options, model, unbroken, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     run = pipetune.train(options(**RECIPE, model=str(copy), stop_after_updates=8))["run_dir"]
@@ -206,6 +218,7 @@ def test_a_resumed_run_keeps_its_tokens_though_the_models_files_change(options, 
     assert_same_run(pipetune.train({"resume": run})["run_dir"], unbroken)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_what_helps(options):
     import tensorflow as tf
 
@@ -224,6 +237,7 @@ def hang_ups(handler):
         signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_prints_the_command_that_resumes(options, tmp_path, number):
     run = tmp_path / "my run"
@@ -235,12 +249,14 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(options, tmp_path, n
     assert saved(run) == [kit.read_records(run)[-1]["update"]]
 
 
+@pytest.mark.slow
 def test_under_nohup_a_hang_up_is_ignored(options):
     hang_up = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: signal.raise_signal(signal.SIGHUP))
     with hang_ups(signal.SIG_IGN):
         assert pipetune.train(options(), [hang_up])["finished"]
 
 
+@pytest.mark.slow
 def test_a_run_whose_terminal_is_closed_saves(options, tmp_path):
     run, (ours, theirs) = tmp_path / "run", os.openpty()
     flags = options.flags(num_epochs=10_000, run_dir=str(run))
@@ -268,12 +284,14 @@ def test_a_second_interrupt_does_not_wait(options, tmp_path):
     assert saved(tmp_path / "run") == []
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_same_weights(options, tmp_path):
     kills = kill_and_resume.trial(options.values(dropout=0.2, num_epochs=5), count=3, folder=tmp_path)
     assert [(kill.is_identical, kill.during_save) for kill in kills if kill.during_save][:1] == [(True, True)]
     assert all(kill.is_identical for kill in kills)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_resumes_and_its_export_predicts(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "stored"))
     rows = pipetune.predict("run/model", "validation.csv")

@@ -40,6 +40,7 @@ def test_equal_recipes_are_called_different_at_most_one_time_in_twenty(case):
     assert share_called_different(**case) <= 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "pair", "rows"),
     [

@@ -95,6 +95,7 @@ def test_a_copy_has_the_examples_and_no_other_column(tmp_path, case):
     assert examples_and_reading(again)[0] == examples != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "given"), [("numbered", BY_NUMBER), ("sentences", TAGS), ("questions", ANSWERS)])
 def test_a_run_stores_no_unused_column_and_resumes(options, case, given):
     files = {"data.train_file": CASES[case][0], "data.validation_file": []}

@@ -60,6 +60,7 @@ def test_a_users_file_is_kept_unless_overwrite_is_given(tmp_path, monkeypatch, n
     assert (tmp_path / name).read_bytes() != before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
 @pytest.mark.parametrize("kept", [["Text", "label"], ["text,label"], ["2"]])
 def test_a_job_with_kept_columns_can_be_repeated(tmp_path, suffix, kept):

@@ -42,6 +42,7 @@ def test_a_folder_predicts_as_its_source_by_the_kernels_and_by_onnx_runtime(expo
     np.testing.assert_allclose(by_runtime, by_kernels, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_int8_is_smaller_and_near_and_prints_the_change_in_score(classifier, export, capsys, tmp_path, monkeypatch):
     rows = kit.write_rows(tmp_path / "rows.csv", kit.made_up_rows(60, 0))
     folder = export(classifier, "--int8", "--input", rows)
@@ -58,6 +59,7 @@ def test_int8_is_smaller_and_near_and_prints_the_change_in_score(classifier, exp
     assert "ONNX Runtime" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranker", ["vanilla_bert", "cedr_knrm", "cedr_pacrr", "cedr_drmm"])
 def test_every_ranker(options, export, tmp_path, ranker):
     files = kit.ranking(tmp_path / "data", ranker)
@@ -144,6 +146,7 @@ def test_nothing_but_an_earlier_export_is_written_over(export, classifier, tmp_p
     assert {path.name: path.read_bytes() for path in own.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_wrong_graph_is_caught_and_the_earlier_one_stays(export, classifier, monkeypatch, capsys):
     folder = export(CLASSIFIER)
     config = json.loads((folder / "config.json").read_text())
@@ -162,6 +165,7 @@ def test_a_config_with_another_number_of_labels_is_named(export):
         probabilities(folder)
 
 
+@pytest.mark.slow
 def test_the_folder_keeps_the_problem_that_it_was_told(export, classifier):
     folder = export(classifier, "--problem", "multi_label")
     np.testing.assert_array_equal(probabilities(folder), probabilities(classifier, problem="multi_label"))

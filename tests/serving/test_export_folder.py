@@ -28,6 +28,7 @@ def graphs_under(folder):
     return [path.relative_to(folder).as_posix() for path in folder.rglob("model.onnx")]
 
 
+@pytest.mark.slow
 def test_a_terminated_export_leaves_nothing(tmp_path):
     process = stalled_export(tmp_path / "new/onnx")
     process.terminate()
@@ -35,6 +36,7 @@ def test_a_terminated_export_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_next_export_sweeps_up_after_a_killed_one_but_not_a_live_one(export, tmp_path):
     process = stalled_export(tmp_path / "onnx")
     try:

@@ -13,6 +13,7 @@ from pipetune.cli import main
 from tests import kit
 
 
+@pytest.mark.slow
 def test_the_examples(classifier, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(classifier, "runs/RUN/model")

@@ -34,6 +34,7 @@ def test_evaluate_needs_a_file():
         pipetune.evaluate(CLASSIFIER, [])
 
 
+@pytest.mark.slow
 def test_an_output_may_begin_with_a_tilde_that_names_no_user(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert pipetune.predict(CLASSIFIER, text="red", output="~rows.csv") == 1

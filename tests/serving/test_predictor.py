@@ -37,6 +37,7 @@ def predictor(classifier):
         yield loaded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -109,6 +110,7 @@ def test_cut_texts_are_warned_of_once(caplog, level, warnings):
     assert caplog.text.count("1 row was cut") == warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["kernels", "int8"])
 def test_ten_thousand_calls_from_eight_threads(classifier, export, kind):
     """In a process of its own, where memory that other tests have freed cannot come and go."""
@@ -160,6 +162,7 @@ def test_close_waits_for_a_call_and_lets_go_of_the_weights(classifier, monkeypat
         loaded.predict("red")
 
 
+@pytest.mark.slow
 def test_it_needs_no_framework_and_survives_a_fork(classifier, export):
     source = """
         import json, multiprocessing, sys
@@ -182,6 +185,7 @@ def test_it_needs_no_framework_and_survives_a_fork(classifier, export):
     assert json.loads(python(source, classifier, folder, rows)) == [0, []]
 
 
+@pytest.mark.slow
 def test_it_holds_the_weights_once():
     source = """
         import re, sys
@@ -257,6 +261,7 @@ def test_a_ranker_scores_long_documents_as_it_does_in_a_run(export, form):
     assert [row["prediction"] for row in rows] == pytest.approx([row["score"] for row in ranked], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="trims glibc's heap")
 def test_close_gives_back_the_memory_of_onnx_runtime(export, tmp_path):
     source = """

@@ -66,6 +66,7 @@ def test_no_pool_has_more_than_one_thread(model, options, pool):
         assert sum(pool in name for name in names) == 1, names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options", "expected"), [(T5, {}, "TensorFlow"), (CLASSIFIER, {"xla": True}, "JAX"), (CLASSIFIER, {}, "")]
 )

@@ -82,6 +82,7 @@ def test_no_interval_is_given_where_no_method_has_the_coverage():
     assert confidence_interval("mse", *regression(numbers, numbers)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "metric", "noise", "rows"),
     [

@@ -38,6 +38,7 @@ def wide_model(tmp_path_factory):
     return kit.write_small_bert(tmp_path_factory.mktemp("wide"), hidden_size=768, num_hidden_layers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "expected"),
     [
@@ -68,6 +69,7 @@ def test_a_new_head_starts_from_how_common_each_tag_is_and_a_kept_one_stays(opti
     assert kit.exported(again)["classifier.bias"] == pytest.approx(bias, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_only_a_new_head_for_answers_gets_the_small_sets_recipe(options, wide_model, tmp_path):
     values = {**kit.answering(tmp_path / "data"), **UNSET}
     new_head = recipe_of(options(**values, model=wide_model))

@@ -27,6 +27,7 @@ def test_unknown_text_is_reported_with_its_share_and_an_example(capsys):
     assert "unknown" not in dry_run(capsys, "onehot.csv", model=kit.BERT_TINY)
 
 
+@pytest.mark.slow
 def test_the_default_model_follows_the_language(capsys):
     output = dry_run(capsys, "chinese.csv")
     assert "not English" in output and "unknown" not in output
@@ -45,6 +46,7 @@ def test_a_pair_is_not_english_if_either_text_is_not(tmp_path):
     assert set_up(pipetune.load_options(**{"data.train_file": path})).options.model.startswith(MULTILINGUAL_MODEL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["query", "doc"])
 def test_a_ranker_follows_the_language_or_warns(tmp_path, capsys, kind):
     files = {name: path for name, path in kit.ranking(tmp_path).items() if isinstance(path, (str, list))}

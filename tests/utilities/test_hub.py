@@ -32,6 +32,7 @@ def train(hub, options):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_stores_its_commits_and_repeats_and_resumes_with_them_offline(hub, train, tmp_path):
     hub.marks_absent_files = False
     from_hub = {**NO_FILES, "data.hub_dataset": "owner/rows", "run_dir": str(tmp_path / "run")}
@@ -52,6 +53,7 @@ def test_a_run_stores_its_commits_and_repeats_and_resumes_with_them_offline(hub,
     assert ("validation (23 rows)" in offline, hub.asked) == (True, [])
 
 
+@pytest.mark.slow
 def test_a_revision_is_the_one_that_is_read(hub, train, tmp_path):
     older = kit.write_small_bert(tmp_path / "older", num_hidden_layers=1)
     commit = hub.publish("owner/small", older, branch="refs/pr/1")
@@ -63,12 +65,14 @@ def test_a_revision_is_the_one_that_is_read(hub, train, tmp_path):
     assert "no branch, tag or commit" in train(model="owner/small@v9", status=2)
 
 
+@pytest.mark.slow
 def test_offline_what_was_never_downloaded_is_called_that(train):
     train(dry_run=True)  # which needs no weights
     for changes in ({}, {"model": "owner/other"}, {**NO_FILES, "data.hub_dataset": "owner/rows"}):
         assert "not in the cache, and HF_HUB_OFFLINE" in train(**changes, status=2, environment={"HF_HUB_OFFLINE": "1"})
 
 
+@pytest.mark.slow
 def test_a_busy_hub_is_asked_again(hub, tmp_path):
     hub.failures = {"config.json": [(429, ""), (503, "")], "/tree/main": [(503, "")], "train.csv": [(429, "")]}
     script = tmp_path / "fetch.py"
@@ -88,6 +92,7 @@ def test_the_clients_log_keeps_the_level_that_the_user_gave_it(caplog):
         assert clients_log.level == logging.INFO
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("filename", "answer", "message"),
     [

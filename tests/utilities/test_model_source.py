@@ -42,6 +42,7 @@ def test_an_onnx_encoder_without_a_head_is_not_sent_to_training(nested):
         pipetune.load(nested)
 
 
+@pytest.mark.slow
 def test_an_onnx_model_is_loaded_by_its_hub_name(nested, tmp_path):
     files = {path.relative_to(nested).as_posix(): path.read_bytes() for path in nested.rglob("*.*")}
     flags = "pipetune", "predict", "--model", "owner/graph", "--text", TEXT, "--output", str(tmp_path / "rows.jsonl")

@@ -12,6 +12,7 @@ def in_float32(module_options):
         return kit.fit(setup, engine, 0, 1)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float16", "mixed_float16", "mixed_bfloat16"])
 def test_half_precision_logs_the_loss_and_norm_of_float32(options, in_float32, precision):
     with kit.started(options(precision=precision, **{"optimizer_opts.loss_scaling": 256})) as (setup, engine):
@@ -25,6 +26,7 @@ def test_half_precision_logs_the_loss_and_norm_of_float32(options, in_float32, p
         assert all(not value.any() for value in kit.gradients_of(engine, [[all_padding]] * 4).values())
 
 
+@pytest.mark.slow
 def test_an_overflow_skips_the_update_on_every_stage_and_lowers_the_scale(options):
     with kit.started(options(precision="mixed_float16", **kit.exact(3))) as (setup, engine):
 

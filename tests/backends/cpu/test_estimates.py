@@ -24,6 +24,7 @@ def test_adamw_costs_eight_bytes_a_trained_weight_more_than_sgd(options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems count a process's memory differently")
 def test_what_weights_and_activations_add_to_a_process_is_estimated_within_a_fifth(options, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 6}

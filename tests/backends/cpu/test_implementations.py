@@ -10,6 +10,7 @@ from pipetune.run.setup import set_up
 from tests import kit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "fused"),
     [
@@ -57,6 +58,7 @@ def test_a_stored_layout_that_names_no_kernels_resumes_without_them(options):
     assert not setup.backend.restore_plan(record, setup.workload.blocks).fused
 
 
+@pytest.mark.slow
 def test_predictions_can_do_without_the_kernels(options, monkeypatch):
     run = pipetune.train(options())["run_dir"]
     (fused,) = pipetune.predict(run, text=["red train"])

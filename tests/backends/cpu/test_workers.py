@@ -74,6 +74,7 @@ def test_a_port_that_is_taken_is_named():
         ring.Workers([f"127.0.0.1:{taken.getsockname()[1]}", f"127.0.0.1:{kit.free_port()}"], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_grad_norm", [0, 0.05])
 def test_two_workers_of_two_stages_match_one_process(options, tmp_path, max_grad_norm):
     # 43 rows in updates of 6 end with one of a single example, which leaves the second worker empty-handed.
@@ -96,6 +97,7 @@ def test_two_workers_of_two_stages_match_one_process(options, tmp_path, max_grad
             assert ours[name] == pytest.approx(expected[name], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_ends_the_other_worker_and_one_process_resumes(options, tmp_path, victim):
     run = tmp_path / "run"
@@ -116,11 +118,13 @@ def test_a_death_ends_the_other_worker_and_one_process_resumes(options, tmp_path
     assert results["train"]["updates"] == saved + 2
 
 
+@pytest.mark.slow
 def test_workers_that_differ_are_refused(options):
     for worker in kit.start_workers(options.flags(seed=1), options.flags(seed=2)):
         assert "workers have different options" in kit.finished(worker, status=2)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["config.json", "weights"])
 def test_workers_whose_model_folders_differ_are_refused(options, model, tmp_path, part):
     other = shutil.copytree(model, tmp_path / "other")

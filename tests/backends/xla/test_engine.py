@@ -26,6 +26,7 @@ def after_an_epoch(options):
         return [moved, *moments], reports, setup.task.evaluate("validation", engine).metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "layout"), [("AdamW", {}), ("AdamW", exact(2, replicas=2)), ("LAMB", SHARDED), ("SGD", SHARDED)]
 )
@@ -41,6 +42,7 @@ def test_updates_reports_and_scores_are_the_cpu_back_ends(options, recipe, layou
     assert scores == pytest.approx(expected_scores, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2])
 def test_an_overflow_is_skipped_and_the_scale_moves_without_the_host(options, stages):
     with kit.started(options(xla=True, precision="mixed_float16", **exact(stages, micro_batch_size=4))) as (
@@ -63,6 +65,7 @@ def test_an_overflow_is_skipped_and_the_scale_moves_without_the_host(options, st
         assert engine.counters() == {"applied_updates": 1, "loss_scale": 2.0**28, "clean_updates": 0}
 
 
+@pytest.mark.slow
 def test_each_stages_state_stays_on_its_own_devices_and_is_updated_in_place(options):
     with kit.started(options(xla=True, shard_optimizer_state=True, **exact(2, replicas=2))) as (setup, engine):
         first = [state.weights[stage.trainable[0]] for stage, state in zip(engine.stages, engine.states)]
@@ -74,6 +77,7 @@ def test_each_stages_state_stays_on_its_own_devices_and_is_updated_in_place(opti
         assert [2 * shard.data.size for shard in moment.addressable_shards] == [moment.size] * 2
 
 
+@pytest.mark.slow
 def test_one_launch_per_update_and_the_host_reads_only_old_figures(options, monkeypatch):
     with kit.started(options(xla=True, num_epochs=3, **exact(replicas=4, grad_acc_steps_per_replica=2))) as (
         setup,
@@ -112,6 +116,7 @@ def test_no_float32_product_may_be_rounded(options, monkeypatch, precision, kind
     assert all(wanted in line for line in products if line.endswith("xf32>"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("beams", "layout"), [(1, {}), (3, SHARDED), (1, exact(3))], ids=["one", "replicas", "stages"])
 def test_generation_is_the_cpu_back_ends(options, tmp_path, beams, layout):
     random, outputs = np.random.RandomState(0), []

@@ -43,17 +43,20 @@ def check(options, references, folder, task, layout):
         assert actual.norm == pytest.approx(expected.norm, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("task", TASKS[:3])
 def test_every_layout_of_every_task(options, references, tmp_path, task, layout):
     check(options, references, tmp_path / "task", task, layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS[3:])
 def test_the_other_heads_and_losses(options, references, tmp_path, task):
     check(options, references, tmp_path / "task", task, "stages and replicas")
 
 
+@pytest.mark.slow
 def test_knrm_with_its_narrowest_kernel(options, tmp_path):
     changes, (layout_options, plan_changes) = task_options("cedr_knrm", tmp_path), LAYOUTS["stages and replicas"]
     found = gradients_on(options(**changes, **layout_options, xla=True), least_width=0, **plan_changes)
@@ -63,6 +66,7 @@ def test_knrm_with_its_narrowest_kernel(options, tmp_path):
         assert actual.norm == pytest.approx(expected.norm, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["fill_drain", "sequential"])
 def test_other_schedules_with_two_stages_on_one_device(options, schedule):
     layout = {**exact(3, grad_acc_steps_per_replica=5), "pipeline.device_mapping": [0, 1, 0], "packing": False}
@@ -70,6 +74,7 @@ def test_other_schedules_with_two_stages_on_one_device(options, schedule):
     assert_close(found, kit.raw_gradients(options()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2])
 def test_with_dropout_recomputation_changes_nothing(options, stages):
     layout = {**exact(stages, replicas=2, grad_acc_steps_per_replica=2), "xla": True}
@@ -80,11 +85,13 @@ def test_with_dropout_recomputation_changes_nothing(options, stages):
         assert_close(kept, kit.raw_gradients(options()), relative=0.1)
 
 
+@pytest.mark.slow
 def test_stages_draw_the_masks_of_one_stage(options):
     layout = {"global_batch.grad_acc_steps_per_replica": 2, "xla": True, "dropout": 0.3}
     assert_close(kit.raw_gradients(options(**exact(3), **layout)), kit.raw_gradients(options(**exact(1), **layout)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "error"), [("mixed_bfloat16", 0.15), ("mixed_float16", 0.02), ("float16", 0.02)])
 def test_half_precision_keeps_float32_weights_and_nearly_the_gradients(options, precision, error):
     with kit.started(options(xla=True, precision=precision)) as (setup, engine):

@@ -100,6 +100,7 @@ DATA = {
 }
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 @pytest.mark.parametrize("gpus", [1, 4])
 @pytest.mark.parametrize("data", DATA)
@@ -115,6 +116,7 @@ def test_a_real_run_has_few_shapes_little_padding_and_no_idle_replica(data, gpus
     assert real_share >= 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["train", "validation"])
 @pytest.mark.parametrize(("long_texts", "packing"), [("windows", True), ("windows", False), ("head", True)])
 def test_one_long_text_does_not_pad_every_update(options, tmp_path, split, long_texts, packing):
@@ -146,6 +148,7 @@ def test_one_long_target_does_not_pad_every_update(options, tmp_path):
     assert len(shapes) <= 4 and real_share > 0.85 * without > 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "target"), [(100, 2), (40, 40), (5, 100)])
 def test_the_estimate_is_near_the_compilers_figure_whichever_side_is_long(options, tmp_path, capsys, source, target):
     chosen = t5_options(

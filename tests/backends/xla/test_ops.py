@@ -29,6 +29,7 @@ def test_masks_of_neighbouring_seeds_and_places_are_unrelated():
         assert np.abs(at_each_shift[1:] if spectrum is other else at_each_shift).max() < limit
 
 
+@pytest.mark.slow
 def test_layer_norm_of_a_constant_vector_is_finite_in_float16():
     def total(x):
         return JaxOps().layer_norm(x, jnp.ones(8), jnp.zeros(8), 1e-12).sum()

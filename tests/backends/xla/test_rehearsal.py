@@ -14,6 +14,7 @@ from tests import kit
 from tests.backends.xla.layouts import TASKS, task_options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "layout"), [(TASKS[0], {}), (TASKS[1], {}), (TASKS[2], kit.exact(2, replicas=2))])
 def test_without_a_gpu_it_lowers_for_cuda_and_says_that_this_is_all(
     options, tmp_path, capsys, monkeypatch, task, layout
@@ -26,6 +27,7 @@ def test_without_a_gpu_it_lowers_for_cuda_and_says_that_this_is_all(
     assert "Compiled" not in output and "mixed_bfloat16" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [*TASKS[:3], "cedr_pacrr"])
 def test_every_task_lowers_for_a_tpu(options, tmp_path, monkeypatch, task):
     changes = {**task_options(task, tmp_path / "task"), "shard_optimizer_state": True}
@@ -42,6 +44,7 @@ def test_every_task_lowers_for_a_tpu(options, tmp_path, monkeypatch, task):
     assert "reduce_scatter" in texts[0] and "bf16" in texts[0]
 
 
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_exits_2_and_names_an_option_that_makes_it_fit(tmp_path, capsys, monkeypatch):
     """The CPU's compiler and eight CPU devices stand in for those of a small TPU."""
     monkeypatch.setattr(runtime, "_absent_tpu_devices", lambda topology: runtime.local_devices("cpu"))
@@ -56,6 +59,7 @@ def test_a_step_that_does_not_fit_exits_2_and_names_an_option_that_makes_it_fit(
     assert 2**24 < int(per_core.replace(",", "")) < 2**27
 
 
+@pytest.mark.slow
 def test_recomputation_saves_memory(options, tmp_path, capsys):
     model = kit.write_small_bert(tmp_path / "deep", num_hidden_layers=8)
     values = {
@@ -91,6 +95,7 @@ def test_libtpu_is_told_that_there_is_no_cloud_before_it_is_loaded(options, monk
     assert (told["TPU_WORKER_HOSTNAMES"], told["TPU_ACCELERATOR_TYPE"]) == ("localhost", "v5e-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "t5"])
 def test_it_fills_the_cache_with_the_real_runs_programs(options, tmp_path, task):
     changes = task_options(task, tmp_path / "task")

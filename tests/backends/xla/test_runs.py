@@ -17,6 +17,7 @@ WITHOUT_TENSORFLOW = (
 )
 
 
+@pytest.mark.slow
 def test_a_whole_run_and_its_predictions_need_no_tensorflow(options, tmp_path):
     script, run, cache = tmp_path / "main.py", tmp_path / "run", tmp_path / "cache"
     script.write_text(WITHOUT_TENSORFLOW)
@@ -38,6 +39,7 @@ def test_a_whole_run_and_its_predictions_need_no_tensorflow(options, tmp_path):
     assert "--xla" in kit.finished(kit.start_script("train", *options.flags(), script=script), status=2)[1]
 
 
+@pytest.mark.slow
 def test_a_killed_run_with_dropout_resumes_bit_for_bit(options, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", kit.QUICK_XLA_FLAGS)  # so that the killed process rounds as this one does
     layout = {**kit.exact(replicas=2), "shard_optimizer_state": True, "xla": True}
@@ -45,6 +47,7 @@ def test_a_killed_run_with_dropout_resumes_bit_for_bit(options, tmp_path, monkey
     assert kill.is_identical
 
 
+@pytest.mark.slow
 def test_phases_and_checkpoints_move_between_back_ends(options, tmp_path):
     later = kit.write_rows(tmp_path / "later.csv", kit.made_up_rows(20, seed=5))
     recipe = {"later_phases": [{"train_file": later}], "optimizer_opts.learning_rate.max_learning_rate": 0.001}
@@ -74,6 +77,7 @@ class Meddler(keras.callbacks.Callback):
         self.model.stop_training = update == 8
 
 
+@pytest.mark.slow
 def test_callbacks_see_and_change_the_model_as_on_the_cpu_back_end(options):
     recipe, meddlers = {**kit.PLAIN_SGD, "num_epochs": 2, "global_batches_per_log": 2}, (Meddler(), Meddler())
     runs = [pipetune.train(options(**recipe, xla=xla), [meddler]) for xla, meddler in zip((True, False), meddlers)]

@@ -25,6 +25,7 @@ for path, values in json.loads(sys.argv[1]).items():
 SHARDED = {"global_batch.replicas": 4, "shard_optimizer_state": True, "xla": True}
 
 
+@pytest.mark.slow
 def test_two_processes_have_the_cpu_back_ends_gradients_for_every_task(options, tmp_path):
     script, tasks = tmp_path / "gradients.py", {task: task_options(task, tmp_path / task) for task in TASKS[:3]}
     script.write_text(SAVE_GRADIENTS)
@@ -39,6 +40,7 @@ def test_two_processes_have_the_cpu_back_ends_gradients_for_every_task(options, 
             kit.assert_close(*(kit.without_noise(*pair) if "ranker" in changes else pair), relative=2e-4)
 
 
+@pytest.mark.slow
 def test_a_run_of_two_processes_matches_one(options, tmp_path):
     # 43 rows in updates of 6 end with one of a single example, which leaves the second worker empty-handed.
     recipe = {**kit.PLAIN_SGD, "optimizer_opts.momentum": 0.5, "global_batch.size": 6, "global_batches_per_log": 3}
@@ -55,6 +57,7 @@ def test_a_run_of_two_processes_matches_one(options, tmp_path):
             assert ours[name] == pytest.approx(expected[name], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_ends_the_other_worker_and_one_process_resumes(options, tmp_path, victim):
     run = tmp_path / "run"
@@ -73,6 +76,7 @@ def test_a_death_ends_the_other_worker_and_one_process_resumes(options, tmp_path
     assert pipetune.train({"resume": str(run), "stop_after_updates": saved + 2})["train"]["updates"] == saved + 2
 
 
+@pytest.mark.slow
 def test_workers_that_differ_are_refused(options):
     for process in kit.start_workers(options.flags(xla=True, seed=1), options.flags(xla=True, seed=2)):
         assert "workers have different options" in kit.finished(process, status=2)[1]

@@ -155,6 +155,7 @@ def test_predict_and_evaluate(files):
         pipetune.evaluate(CLASSIFIER, frame)
 
 
+@pytest.mark.slow
 def test_a_run_from_memory_has_the_data_of_the_files_and_resumes_from_its_copies(options, files, tmp_path):
     train, validation = files["train_file"], files["validation_file"]
     from_files = set_up(options(later_phases=[{"train_file": train}])).task.fingerprint()

@@ -16,6 +16,7 @@ from tests.data_utils.file_samples import (
 )
 
 
+@pytest.mark.slow
 def test_limits_give_a_refusal(tmp_path, monkeypatch):
     assert "the limit is 20,000" in refusal(save(tmp_path, "a," * limits.MAX_COLUMNS + "b\n"))
     huge = TICKETS_CSV + f"t7,{'a' * (limits.MAX_CELL_CHARACTERS + 1)},fault\n"

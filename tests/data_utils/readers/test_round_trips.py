@@ -33,6 +33,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("properties")
 
 
+@pytest.mark.slow
 @quick
 @given(
     rows=tables("\n\t"),
@@ -46,6 +47,7 @@ def test_what_a_csv_writer_wrote_is_read_back(folder, rows, delimiter, line_end,
     assert rows_of(load(save(folder, content.encode(encoding)))) == rows
 
 
+@pytest.mark.slow
 @quick
 @given(rows=tables(""))
 def test_each_line_of_a_plain_tsv_is_a_row(folder, rows):

@@ -366,6 +366,7 @@ def test_wnut_has_its_published_sentences():
         assert task_of(str(path)) == "token_classification"
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 def test_no_public_file_for_classification_is_taken_for_another_task():
     paths = [path for folder in ("tables", "glue") for path in (kit.SHARED / folder).rglob("*.?sv")]

@@ -28,6 +28,7 @@ def trained_on(options, path, changes=(), **data):
     return results
 
 
+@pytest.mark.slow
 def test_the_label_column_is_remembered_and_may_be_overruled(options, tmp_path, capsys):
     rows = [{**row, "label": "no" if row["urgent"] == "yes" else "yes"} for row in ROWS]
     results = trained_on(options, write(tmp_path / "rows.csv", rows), label_column="urgent")
@@ -52,6 +53,7 @@ def test_columns_by_number_hold_only_for_files_of_the_same_shape(options, tmp_pa
     assert pipetune.predict(run, write(tmp_path / "named.csv", named)) == predicted
 
 
+@pytest.mark.slow
 def test_the_format_is_remembered_and_does_no_harm_to_other_files(options, tmp_path):
     """Both bytes are letters in Windows-1252 too, and `/` is no usual separator."""
     rows = [{"text": row["text"], "label": {"yes": "aж/b", "no": "cб"}[row["urgent"]]} for row in ROWS]
@@ -62,6 +64,7 @@ def test_the_format_is_remembered_and_does_no_harm_to_other_files(options, tmp_p
     kit.assert_same_scores(pipetune.evaluate(results["run_dir"], usual), kit.saved_models_scores(results, "validation"))
 
 
+@pytest.mark.slow
 def test_the_test_files_own_text_and_id_columns_are_remembered(options, tmp_path):
     rows = [{"id": 7, "ref": row["id"], "text": "the a of", "content": row["text"]} for row in ROWS]
     test = {"test_file": write(tmp_path / "test.csv", rows), "test_text_columns": ["content"], "id_column": "ref"}
@@ -72,6 +75,7 @@ def test_the_test_files_own_text_and_id_columns_are_remembered(options, tmp_path
     assert [row["prob_red"] for row in predicted] == pytest.approx([float(r["prob_red"]) for r in expected], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_t5_remembers_its_target_column(options, tmp_path):
     changes = {name: value for name, value in kit.text_to_text(tmp_path).items() if not name.startswith("data.")}
     rows = [{"source": row["text"], "target": "sings sings", "short": row["label"]} for row in ROWS]
@@ -80,6 +84,7 @@ def test_t5_remembers_its_target_column(options, tmp_path):
     assert trained_on(options, path, changes, label_column="short")["validation"]["exact_match"] > 0
 
 
+@pytest.mark.slow
 def test_ids_come_back_exactly_and_never_as_a_formula(options, tmp_path):
     exact, formulas = ["-AbC", "+x_1", "@ann", "007", "e\u0301", "1e3"], ["=1+1", "-2+cmd|' /C calc'!A0", "@SUM(A1)"]
     path = write(tmp_path / "new.csv", [{"id": name, "text": "red train"} for name in (*exact, *formulas)])
@@ -94,6 +99,7 @@ def never_sniffing(monkeypatch):
     monkeypatch.setattr("pipetune.data_utils.sniffing.marks.doubt_marks", None)
 
 
+@pytest.mark.slow
 def test_a_resume_and_the_model_read_the_run_s_own_file_without_sniffing(options, tmp_path, monkeypatch):
     path = Path(write(tmp_path / "rows.csv", ROWS, delimiter=";"))
     path.write_text("A secret title\n" + path.read_text())

@@ -18,6 +18,7 @@ KINDS = ("train", "validation", "test")
 NO_FILES = {"data.train_file": [], "data.validation_file": []}
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 @pytest.mark.parametrize("name", TASKS)
 def test_every_line_of_the_official_files_is_a_row(name):
@@ -49,6 +50,7 @@ def test_a_broken_line_is_named(tmp_path, line, message):
         load_glue("rte", write_rte(tmp_path, "0\ta\tb\tentailment", line), ["train"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_generated_rows_fit_every_task(name):
     dataset = load_glue(name, None, KINDS, generated=True)
@@ -56,6 +58,7 @@ def test_generated_rows_fit_every_task(name):
     assert len(set(dataset.phases[0].targets)) == (len(TASKS[name].names) or 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scores", "submissions"),
     [
@@ -75,6 +78,7 @@ def test_a_run_scores_and_writes_submissions(options, name, scores, submissions)
     assert all(value in TASKS[name].written if name == "mnli" else 0 <= float(value) <= 5 for _, value in lines)
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 @pytest.mark.parametrize("name", TASKS)
 def test_evaluate_reads_the_official_files_as_the_run_did(options, tmp_path, name):
@@ -99,6 +103,7 @@ def hub(tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_a_download_is_cached(hub, tmp_path):
     script = tmp_path / "load.py"
     script.write_text(
@@ -113,6 +118,7 @@ def test_a_download_is_cached(hub, tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answers", [True, False])
 def test_a_failed_download_names_the_way_out(options, hub, tmp_path, answers):
     environment = hub.environment(reachable=answers)
@@ -121,6 +127,7 @@ def test_a_failed_download_names_the_way_out(options, hub, tmp_path, answers):
     assert "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_compile_only_needs_no_weights_and_no_data_and_writes_nothing(options, hub, tmp_path):
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "config.json").write_text(json.dumps(kit.SMALL_BERT))

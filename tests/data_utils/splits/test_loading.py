@@ -48,6 +48,7 @@ def test_the_name_is_safe_for_a_folder(tmp_path, file, name):
     assert load(save(tmp_path / "support", TICKETS_CSV, file)).name == name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data sets in ../shared/data")
 @pytest.mark.parametrize(
     ("train", "test", "problem", "labels", "texts", "sizes"),

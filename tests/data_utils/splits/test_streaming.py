@@ -103,6 +103,7 @@ def test_label_columns_are_matched_by_name(tmp_path):
     assert targets(path, LabelSpace("multi_label", ("b", "a"))) == [[0, 1], [1, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     def peak_bytes(count):

@@ -96,6 +96,7 @@ def theirs(tokenizer, texts, length):
     return ids, encoded.get("token_type_ids", [[0] * len(ids)])[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_tokens_are_those_of_transformers_in_training_and_from_the_export(tmp_path, form):
     source, export = write_form(tmp_path / "source", *FORMS[form]), tmp_path / "export"

@@ -45,6 +45,7 @@ def expected_tokens(reference, texts, **settings):
     return [[token, *SPECIAL] if text is None else [token, text, *span] for token, text, span in tokens]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [DEFAULT_MODEL, "FacebookAI/roberta-base"])
 @pytest.mark.parametrize("length", [16, 17, 200])
 def test_pairs_are_cut_as_transformers_cuts_them(name, length):
@@ -81,6 +82,7 @@ def test_a_length_with_no_room_for_text_is_refused(model):
         encode_texts(Tokenizer(ModelSource(model)), [["a"], ["a"]], 4, "head")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("columns", [[HARD_TEXTS], [HARD_TEXTS, HARD_TEXTS[::-1]]], ids=["single", "pairs"])
 @pytest.mark.parametrize("length", [16, 512])

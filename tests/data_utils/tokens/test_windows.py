@@ -48,6 +48,7 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(ModelSource(str(write_form(tmp_path_factory.mktemp("deberta") / "source", XLM_R, changes))))
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(GAPS), st.sampled_from(PARTS)), min_size=1, max_size=12))
 @example([(" (", "3"), (", ", "3")])

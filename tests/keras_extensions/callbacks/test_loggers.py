@@ -67,6 +67,7 @@ def run(module_options):
     return folder
 
 
+@pytest.mark.slow
 def test_wandb_gets_every_record_once_and_the_results(run):
     records, starts, history = logged(run)
     assert {(start.run_id, start.project, tuple(start.tags)) for start in starts} == {
@@ -112,6 +113,7 @@ def test_a_run_that_the_user_opened_gets_the_metrics_and_stays_open(options, tmp
     assert not any(key.startswith("validation/") for row in history for key in row)  # no tables
 
 
+@pytest.mark.slow
 def test_wandb_gets_nothing_of_the_users_data_or_machine(tmp_path):
     """Everything that is the user's has `canary` in it. The run is a process of its own, started by their script."""
     home = tmp_path / "canary_home"
@@ -151,6 +153,7 @@ def test_wandb_gets_nothing_of_the_users_data_or_machine(tmp_path):
     assert summary["validation/accuracy"] == json.loads((run / "results.json").read_text())["validation"]["accuracy"]
 
 
+@pytest.mark.slow
 def test_the_command_line_and_the_environment_of_a_sweeps_agent(tmp_path, model):
     """The agent's own code writes the arguments, from values as the server draws them for the shipped sweep."""
     sweep = yaml.safe_load((SHIPPED / "sweeps/learning_rate.yml").read_text())
@@ -190,6 +193,7 @@ def test_the_command_line_and_the_environment_of_a_sweeps_agent(tmp_path, model)
     assert any(sweep["metric"]["name"] in values(record.summary.update) for record in records)
 
 
+@pytest.mark.slow
 def test_with_many_classes_wandb_gets_tables_of_a_bounded_size(options, tmp_path):
     rows = kit.write_rows(tmp_path / "rows.csv", kit.made_up_rows(1200, 1, [f"c{index}" for index in range(1200)]))
     files = {"data.train_file": rows, "data.validation_file": rows, "data.problem": "single_label"}
@@ -208,6 +212,7 @@ def test_tensorboard_shows_each_update_once(run):
     assert [event.step for event in events.Scalars("validation/accuracy")] == [3, 6, 9, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "text"), [("", "has no login"), ("a" * 40, "cannot be reached")])
 def test_without_a_login_or_a_server_the_run_goes_offline(options, tmp_path, key, text):
     environment = {

@@ -8,6 +8,7 @@ import pipetune
 from tests import kit, stock_callbacks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"fused_kernels": False}, {"xla": True}], ids=["fused", "traced", "xla"])
 def test_they_work(options, tmp_path, changes):
     stock_callbacks.check_that_they_work(options, tmp_path, **changes)
@@ -17,6 +18,7 @@ def test_the_others_are_refused_before_training(options, tmp_path):
     stock_callbacks.check_that_the_others_are_refused(options, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_monitor_that_is_not_logged_is_refused_unless_it_has_a_mode(options):
     with pytest.raises(pipetune.UserError, match=r"monitors 'val_acc', .* Did you mean 'val_accuracy'"):
         pipetune.train(options(), [keras.callbacks.EarlyStopping("val_acc")])
@@ -25,6 +27,7 @@ def test_a_monitor_that_is_not_logged_is_refused_unless_it_has_a_mode(options):
     assert (train["updates"], train["stopped_early"]) == (12, True)
 
 
+@pytest.mark.slow
 def test_a_subclass_of_a_refused_callback_is_refused_and_a_namesake_is_not(options):
     class Warm(keras.callbacks.LearningRateScheduler):
         pass
@@ -68,6 +71,7 @@ def test_one_that_would_not_get_its_value_is_refused(options, tmp_path, monkeypa
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_epochs_logs_are_its_means(options, tmp_path):
     history = keras.callbacks.History()
     callbacks = [history, keras.callbacks.CSVLogger(tmp_path / "log.csv"), saving(tmp_path / "{epoch}-{update}")]

@@ -82,6 +82,7 @@ def multi_label_run(module_options, tmp_path_factory):
     return pipetune.train(module_options(**files)), files["data.validation_file"]
 
 
+@pytest.mark.slow
 def test_predict_and_evaluate_decide_as_the_run_did(multi_label_run, tmp_path):
     results, file = multi_label_run
     run = Path(results["run_dir"])
@@ -130,6 +131,7 @@ def test_a_submission_has_the_calibrated_probabilities(options, tmp_path):
     assert [row["red"] for row in submitted] == [row["prob_red"] for row in predicted]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["model", "pretrained_ckpt_path"])
 def test_a_run_that_only_scores_an_export_decides_as_it_does(multi_label_run, options, option):
     trained, file = multi_label_run

@@ -70,6 +70,7 @@ def test_a_head_from_priors_predicts_the_shares(options, tmp_path):
     assert bias[0] - bias[1] == pytest.approx(np.log(30.5 / 10.5), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_probe_and_the_last_fit_keep_to_balanced_sampling(options, encoder, tmp_path):
     """The texts differ only in a word that the model does not know, so it can learn only the classes' shares."""
     rows = [{"text": f"cold river x{index}", "label": "b" if index % 10 else "a"} for index in range(400)]
@@ -82,6 +83,7 @@ def test_the_probe_and_the_last_fit_keep_to_balanced_sampling(options, encoder, 
     assert pipetune.predict(results["run_dir"], text=["cold river x"])[0]["prob_a"] == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_head_learns_a_later_phase_in_that_phase_alone(options, encoder, tmp_path):
     def first_scores(classes):
         later = [{"train_file": kit.write_rows(tmp_path / "later.csv", kit.made_up_rows(16, 7, classes))}]
@@ -99,6 +101,7 @@ def run(module_options, encoder):
     return Path(results["run_dir"])
 
 
+@pytest.mark.slow
 def test_the_held_out_rows_change_the_head_alone_and_the_run_says_so(run):
     results = json.loads((run / "results.json").read_text())
     (last,) = (run / "checkpoints").iterdir()
@@ -110,6 +113,7 @@ def test_the_held_out_rows_change_the_head_alone_and_the_run_says_so(run):
     assert "before the head was fitted to these rows" in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_probe_has_not_seen_the_held_out_rows(run, tmp_path):
     """With other texts in those rows, training ends in the same weights, and only the last fit differs."""
     options = pipetune.load_options(run / "config.yml")
@@ -124,6 +128,7 @@ def test_the_probe_has_not_seen_the_held_out_rows(run, tmp_path):
     assert not np.allclose(*(kit.exported(own)["classifier.weight"] for own in (run, tmp_path / "run")))
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_same_weights(run, tmp_path):
     pipetune.train(pipetune.load_options(run / "config.yml", run_dir=tmp_path / "run", stop_after_updates=3))
     pipetune.train({"resume": tmp_path / "run"})
@@ -149,11 +154,13 @@ def test_an_added_layer_that_another_trainer_has_changed_is_kept(run, options, t
     assert (setup.options.pooling, setup.workload.blocks[-3].name) == ("first", "hid_3")
 
 
+@pytest.mark.slow
 def test_train_on_held_out_changes_nothing_where_it_has_no_effect(model):
     changes = {"validation.every": "epoch", "data.train_on_held_out": True, "generated_dataset": True}
     assert set_up(pipetune.load_options(model=model, **changes)).exports_best
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("epochs", "every"), [(1, "epoch"), (2, "end")])
 def test_where_no_epoch_was_chosen_the_scores_are_the_saved_models_own(options, files, epochs, every):
     results = pipetune.train(options(num_epochs=epochs, **{"validation.every": every}))

@@ -20,6 +20,7 @@ def predictions(run, path):
     return np.array([row["prediction"] for row in pipetune.predict(run, path)])
 
 
+@pytest.mark.slow
 def test_scale_and_offset_change_nothing_but_the_units(options, tmp_path):
     found = []
     for scale, offset in [(1, 0), (200, 5000), (1e-4, 0)]:
@@ -31,6 +32,7 @@ def test_scale_and_offset_change_nothing_but_the_units(options, tmp_path):
     np.testing.assert_allclose(found[1:], [found[0]] * 2, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_its_checkpoint_and_its_sequel_keep_the_units(options, tmp_path):
     data = amounts(tmp_path, 200, 5000)
     whole = pipetune.train(options(**data))["run_dir"]
@@ -44,6 +46,7 @@ def test_a_run_resumes_exactly_and_its_checkpoint_and_its_sequel_keep_the_units(
     kit.assert_identical(kit.exported(stopped), kit.exported(whole))
 
 
+@pytest.mark.slow
 def test_prices_are_learnt_and_transformers_predicts_them(tmp_path):
     path = CASES / "prices.csv"
     files = {"data.train_file": path, "data.validation_file": path, "validation.every": "end"}

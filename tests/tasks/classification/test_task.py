@@ -17,6 +17,7 @@ from tests import kit
 from tests.data_utils.file_samples import CASES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize("shares", [([0.6, 0.3, 0.1], [0.1, 0.1, 0.8]), ([0.9, 0.7, 0.0], [0.2, 0.1, 0.4])])
 def test_the_loss_of_soft_targets_is_that_of_transformers(options, tmp_path, shares, xla):
@@ -35,6 +36,7 @@ def test_the_loss_of_soft_targets_is_that_of_transformers(options, tmp_path, sha
     kit.assert_same_scores(pipetune.evaluate(export, path), results["validation"])
 
 
+@pytest.mark.slow
 def test_a_multi_label_model_that_does_not_say_so(options, tmp_path):
     path = CASES / "multi_names.csv"
     files = {"data.train_file": path, "data.validation_file": path, "data.calibrate": False}

@@ -27,6 +27,7 @@ def run(module_options, tmp_path_factory):
     return pipetune.train(module_options(**data, **learns)), data
 
 
+@pytest.mark.slow
 def test_it_learns_and_evaluate_gives_its_scores_again(run):
     results, data = run
     model, validation = results["run_dir"], data["data.validation_file"]
@@ -163,6 +164,7 @@ def reference_answer(model, tokenizer, question, context):
     return max(spans)[1:]
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 def test_a_published_reader_answers_as_it_does_in_pytorch():
     name, squad = DEFAULT_READER, json.loads((kit.SHARED / "answers/xquad/xquad.en.json").read_text())

@@ -113,6 +113,7 @@ def test_ms_marco_minilm_scores_a_long_pair_as_in_transformers(tmp_path):
     assert marks == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranker", ["vanilla_bert", "cedr_knrm"])
 def test_a_trained_ranker_reads_documents_whole_by_every_route(options, tmp_path, pairs, ranker):
     run, _ = train(options, tmp_path, ranker, datafiles=[tmp_path / "data/datafiles", pairs.texts], test_run=pairs.run)
@@ -151,6 +152,7 @@ def test_evaluate_scores_a_table_of_labelled_pairs(options, tmp_path, pairs):
         pipetune.predict(run, pairs.run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_transformers_and_onnx_runtime_give_the_scores_of_a_run_that_cuts(options, tmp_path, pairs, family):
     config = kit.NEWER_FAMILIES.get(family, {})

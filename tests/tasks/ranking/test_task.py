@@ -13,6 +13,7 @@ from tests.data_utils.file_samples import read_candidates
 CEDR = ("cedr_knrm", "cedr_pacrr", "cedr_drmm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranker", ["vanilla_bert", *CEDR])
 def test_gradients_agree_for_one_traced_stage_and_three_others(options, tmp_path, ranker):
     changes = kit.ranking(tmp_path, ranker)
@@ -39,6 +40,7 @@ def test_the_loss_is_cedrs_and_pairs_follow_the_judgements(options, tmp_path):
     assert sorted(good[0] for good, _ in drawn[:5]) == ["q1", "q2", "q3", "q4", "q5"]
 
 
+@pytest.mark.slow
 def test_a_pretrained_cross_encoder_works_as_it_is(tmp_path):
     name, sample = "cross-encoder/ms-marco-MiniLM-L6-v2", kit.ROOT / "configs/samples/household"
     rows = pipetune.predict(name, sample / "validation.run", datafiles=sample / "texts.tsv")
@@ -50,6 +52,7 @@ def test_a_pretrained_cross_encoder_works_as_it_is(tmp_path):
     np.testing.assert_allclose([row["score"] for row in rows], expected.detach(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_train_with_cedrs_flags_then_rerank_and_go_on_with_a_cedr_head(options, tmp_path, capsys):
     changes = {**kit.ranking(tmp_path), "num_epochs": 8, "validation.every": "epoch", "validation.metric": "map"}
     run = tmp_path / "run"

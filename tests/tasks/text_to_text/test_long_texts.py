@@ -46,6 +46,7 @@ def test_giving_the_chosen_lengths_changes_nothing(options, tmp_path):
     assert given.workload.sides == unset.workload.sides
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_reads_past_512_tokens_and_writes_past_128(tmp_path):
     model = kit.write_small_t5(tmp_path / "t5", flan=False)  # whose random weights never end a text
     [row] = pipetune.predict(model, text="the " * 600)
@@ -64,6 +65,7 @@ def run(module_options):
     return Path(pipetune.train(module_options(**{**changes, **recipe}))["run_dir"])
 
 
+@pytest.mark.slow
 def test_cut_sources_are_marked_by_every_route(run):
     [path] = yaml.safe_load((run / "config.yml").read_text())["data"]["validation_file"]
     sources = [row["source"] for row in kit.read_rows(path)]
@@ -90,6 +92,7 @@ def test_a_text_that_has_not_ended_at_the_limit_is_marked(run, capsys, beams):
         assert loaded.predict("blue stone") == cut
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 3])
 def test_transformers_writes_a_runs_texts_from_the_saved_folder_alone(options, tmp_path, beams):
     changes = {**kit.text_to_text(tmp_path, flan=True), "max_seq_length": 10, "num_beams": beams}

@@ -50,6 +50,7 @@ def load(folder):
     return model.eval(), transformers.AutoTokenizer.from_pretrained(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_own_head", [True, False])
 def test_gradients_and_the_export_match_transformers(options, tmp_path, has_own_head):
     changes = {**pairs(tmp_path, "es", "zh"), "model": write_mt5(tmp_path / "mt5", has_own_head)}
@@ -101,6 +102,7 @@ def test_the_usual_model_stays_if_the_multilingual_one_cannot_be_had(tmp_path, m
     assert "(it looks like 'zh'), but it stays" in output and f"is unknown to {DEFAULT_T5}" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", [transformers.AutoModel, transformers.AutoModelForSeq2SeqLM])
 def test_a_head_that_was_lost_in_converting_gets_a_warning(tmp_path, capsys, loader):
     folder = write_mt5(tmp_path / "mt5")

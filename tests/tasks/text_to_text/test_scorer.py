@@ -43,6 +43,7 @@ def test_the_test_rows_that_have_a_target_are_scored(options, tmp_path):
     assert len(kit.read_rows(Path(results["run_dir"], "predictions/test.csv"))) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["bleu", "exact_match"])
 def test_a_score_that_is_always_zero_leaves_the_last_weights(options, tmp_path, metric):
     rows = [{"source": row["text"], "target": "never written by this model"} for row in kit.made_up_rows(12, 5)]

@@ -33,6 +33,7 @@ def padded(texts, filler):
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_logits_and_greedy_output_of_real_models(options, tmp_path, name):
     path = kit.write_rows(tmp_path / "rows.csv", [{"source": a.strip(), "target": b} for a, b in SENTENCES])
@@ -50,6 +51,7 @@ def test_logits_and_greedy_output_of_real_models(options, tmp_path, name):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flan", [False, True])
 def test_gradients_match_transformers_on_every_layout(options, tmp_path, flan):
     changes = kit.text_to_text(tmp_path, flan=flan)
@@ -87,6 +89,7 @@ def trained(request, module_options):
     return results, Path(results["run_dir"]), changes["data.validation_file"]
 
 
+@pytest.mark.slow
 def test_a_run_learns_by_the_users_own_measure(trained):
     results, run, path = trained
     said = [row["prediction"] for row in kit.read_rows(run / "predictions/validation.csv")]
@@ -112,6 +115,7 @@ def test_the_export_generates_the_same_in_transformers(trained, beams):
     assert [row["prediction"] for row in ours] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 3])
 def test_transformers_generates_with_the_runs_length_and_beams(options, tmp_path, beams):
     """The model has hardly learnt to stop, so it goes on past the 20 tokens that are transformers' default."""

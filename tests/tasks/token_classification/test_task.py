@@ -27,6 +27,7 @@ def run(module_options, tmp_path_factory):
     return pipetune.train(module_options(**data, **LEARNS | {"num_epochs": 3})), data
 
 
+@pytest.mark.slow
 def test_it_learns_and_evaluate_gives_its_scores_again(run):
     results, data = run
     assert results["validation"]["f1"] > 0.8
@@ -116,6 +117,7 @@ def test_the_winner_of_wnut_17_gets_its_published_score():
     assert round(compared.score()["f1"], 4) == 0.4186
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 def test_a_published_tagger_finds_what_it_finds_in_transformers():
     name, squad = "dslim/bert-base-NER", json.loads((kit.SHARED / "answers/xquad/xquad.en.json").read_text())

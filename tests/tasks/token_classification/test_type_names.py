@@ -32,6 +32,7 @@ def renamed(data, folder, names, extra=""):
     return str(path)
 
 
+@pytest.mark.slow
 def test_types_in_another_case_get_the_same_scores(results, data, options, tmp_path):
     path = renamed(data, tmp_path, {"colour": "COLOUR", "place": "Place"})
     assert results["validation"]["f1"] > 0.3

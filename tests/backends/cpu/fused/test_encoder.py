@@ -13,6 +13,7 @@ from tests.backends.cpu.fused.test_rowwise import factors
 from tests.kit import assert_close, assert_identical, exact, raw_gradients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {**exact(2, micro_batch_size=3), "packing": False}])
 def test_gradients_and_logits_are_those_of_the_traced_blocks(options, layout):
     outcomes = []
@@ -24,6 +25,7 @@ def test_gradients_and_logits_are_those_of_the_traced_blocks(options, layout):
     assert_close(*outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not tiled.SUITS_THIS_CPU, reason="BLAS does every product on this CPU")
 def test_a_model_as_wide_as_a_tile_trains_on_the_tiled_product(options, monkeypatch):
     """The other models are narrower than a tile of AVX-512, which leaves their products to BLAS."""
@@ -47,6 +49,7 @@ def test_a_model_as_wide_as_a_tile_trains_on_the_tiled_product(options, monkeypa
     assert tiled.product.call_count == 3 * 6 * 4  # blocks, dense layers, and three products to train and one to predict
 
 
+@pytest.mark.slow
 def test_dropout_acts_where_the_traced_blocks_have_it(options, monkeypatch):
     """A lone segment's masks have the same order in both, so the layers can be given the kernels' masks."""
 

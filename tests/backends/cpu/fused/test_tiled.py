@@ -53,6 +53,7 @@ def test_a_weights_gradient_over_any_number_of_tokens(tokens):
     check(tiled.product, 128, tokens, 64, True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(tiled.LANES == 8, reason="the other tests have run these tiles")
 def test_the_tiles_of_avx2(tmp_path):
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -4,6 +4,7 @@ import weakref
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import pipetune
@@ -16,6 +17,7 @@ from tests.kit import assert_close, assert_identical
 GROUPS = ("weights", "first_moment", "second_moment")
 
 
+@pytest.mark.slow
 def test_the_update_is_that_of_the_traced_rule(options, monkeypatch):
     monkeypatch.setattr("pipetune.backends.cpu.fused.updater._JOB_VALUES", 100)  # so that tensors are cut up
     recipe = {"optimizer_opts.weight_decay_rate": 0.5, "optimizer_opts.max_grad_norm": 0.5, "global_batch.size": 2}
@@ -62,6 +64,7 @@ class Meddler(keras.callbacks.Callback):
         self.act(update, self.model.get_layer("hid_0").trainable_variables[0])
 
 
+@pytest.mark.slow
 def test_a_weight_that_a_callback_keeps_stays_as_it_was(options):
     kept = []
     pipetune.train(options(), [Meddler(lambda _, weight: kept.append((tf.identity(weight.value), weight.numpy())))])
@@ -69,6 +72,7 @@ def test_a_weight_that_a_callback_keeps_stays_as_it_was(options):
     assert all(np.array_equal(tensor, copy) for tensor, copy in kept)
 
 
+@pytest.mark.slow
 def test_a_weight_that_a_callback_only_reads_is_updated_in_place(options):
     seen = []
     meddler = Meddler(lambda _, weight: seen.append((np.asarray(weight.value.value()).ctypes.data, weight.numpy())))
@@ -77,6 +81,7 @@ def test_a_weight_that_a_callback_only_reads_is_updated_in_place(options):
     assert len({address for address, _ in seen}) == 1
 
 
+@pytest.mark.slow
 def test_a_weight_that_a_callback_adds_to_is_trained_on(options):
     seen = []
 
@@ -88,6 +93,7 @@ def test_a_weight_that_a_callback_adds_to_is_trained_on(options):
     assert np.abs(seen[-1] - seen[0] - 5).max() < 0.05
 
 
+@pytest.mark.slow
 def test_a_weight_that_a_callback_sets_is_trained_on(options):
     seen = []
 
@@ -100,6 +106,7 @@ def test_a_weight_that_a_callback_sets_is_trained_on(options):
     assert 0 < np.abs(seen[2] - 0.25).max() < 0.01
 
 
+@pytest.mark.slow
 def test_a_callback_that_looks_up_rows_changes_nothing(options):
     """That puts a variable in TensorFlow's copy-on-read mode for good."""
 
@@ -112,6 +119,7 @@ def test_a_callback_that_looks_up_rows_changes_nothing(options):
     assert_identical(*(kit.exported(run["run_dir"]) for run in runs))
 
 
+@pytest.mark.slow
 def test_a_weight_that_a_callback_keeps_holds_no_other_in_memory(options, monkeypatch):
     made, kept = [], []
 

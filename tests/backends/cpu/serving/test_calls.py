@@ -1,9 +1,12 @@
 """Calls that are interrupted, or that come late."""
 
+import pytest
+
 from tests.serving.test_predict import CLASSIFIER
 from tests.serving.test_predictor import python
 
 
+@pytest.mark.slow
 def test_it_goes_on_working_after_ctrl_c_at_any_moment():
     source = """
         import faulthandler, os, random, signal, sys

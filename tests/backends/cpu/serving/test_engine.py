@@ -128,6 +128,7 @@ def test_a_batch_that_is_not_finite_does_not_spoil_the_next():
     np.testing.assert_array_equal(output(engine, batch_of([20])), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
     [Target("haswell", "+sse2,+avx,+avx2,+fma"), Target("x86-64", "+sse2"), Target("skylake-avx512", "+avx512f")],

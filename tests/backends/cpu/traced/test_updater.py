@@ -18,6 +18,7 @@ def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(value):
     )
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_lets_small_updates_reach_float16_weights(options):
     recipe = {**kit.PLAIN_SGD, "precision": "float16", "optimizer_opts.loss_scaling": 64}
     recipe["optimizer_opts.learning_rate"] = {"schedule_name": "constant", "max_learning_rate": 1e-4}
