@@ -72,6 +72,7 @@ def test_a_text_that_every_customer_has_written_does_not_make_them_one_group(opt
     assert "thanks" not in in_fold.phases[0].texts[0]
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_again_on_a_changed_file_keeps_its_copies_together(options, tmp_path):
     rows = noise(60, 0)
     path = kit.write_rows(tmp_path / "a.csv", rows)
@@ -154,6 +155,7 @@ def test_rows_that_the_starting_model_has_learnt_are_not_validated_on(options, t
     assert validated_ids(third) == validated_ids(second)
 
 
+@pytest.mark.slow
 def test_regression_targets_are_scored_in_float64(options, tmp_path, capsys):
     rows = [{**row, "label": 1_700_000_000.5 + n % 26} for n, row in enumerate(noise(52, 0))]
     files = dict.fromkeys(["data.train_file", "data.validation_file"], kit.write_rows(tmp_path / "a.csv", rows))
@@ -169,6 +171,7 @@ def test_constant_regression_targets_are_refused(options, tmp_path):
         pipetune.train(options(**OWN_SPLIT, **{"data.train_file": path, "data.problem": "regression"}))
 
 
+@pytest.mark.slow
 def test_identical_texts_have_no_order(options, tmp_path):
     rows = [{**row, "text": "red river stone under the house of paper"} for row in noise(60, 1)]
     files = {

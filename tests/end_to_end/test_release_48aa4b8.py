@@ -85,6 +85,7 @@ def test_a_new_run_from_an_old_config_keeps_equal_texts_together():
     assert "unseen" not in pipetune.train(options)
 
 
+@pytest.mark.slow
 def test_a_run_from_an_old_model_does_not_validate_on_what_that_has_learnt():
     options = {"model": "stopped/lora/model", "data.train_file": "data/classes.csv", "epochs": 1, "seed": 5}
     results = pipetune.train(options)

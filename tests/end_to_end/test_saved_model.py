@@ -61,6 +61,7 @@ def test_a_tie_goes_to_the_lower_loss(options):
     assert results["train"]["exported_update"] == lowest_loss["update"]
 
 
+@pytest.mark.slow
 def test_a_model_that_has_learnt_nothing_is_announced_as_a_failure(options, tmp_path, capsys):
     classes = ("common", "common", "common", "rare")
     files = {
@@ -101,6 +102,7 @@ def test_guessing_mostly_fails_and_is_not_taken_for_learning():
     assert not any(learning(regression, random.randn(14), random.randn(14, 1))[1] for _ in range(20))
 
 
+@pytest.mark.slow
 def test_a_run_has_failed_if_its_folds_have(options, tmp_path):
     rows = [{"text": f"river x{n}", "label": "ab"[n % 2]} for n in range(60)]
     files = {"data.train_file": kit.write_rows(tmp_path / "a.csv", rows), "data.validation_file": []}
@@ -236,6 +238,7 @@ def test_rows_that_are_cut_are_marked(options, tmp_path, capsys):
     assert "truncated" not in pipetune.predict(run, kit.write_rows(tmp_path / "short.csv", rows[:1]))[0]
 
 
+@pytest.mark.slow
 def test_a_run_that_only_scores_reads_as_the_saved_model_does(options):
     trained = pipetune.train(options(max_seq_length=8))
     scored = pipetune.train(options(model=trained["run_dir"], do_training=False))

@@ -86,6 +86,7 @@ def test_the_short_last_update_is_the_mean_over_what_remains(options, tmp_path):
         assert_close(kit.gradients_of(engine, kit.micro_batches(setup, 1)), mean)
 
 
+@pytest.mark.slow
 def test_accumulation_and_stages_leave_clipped_adamw_updates_unchanged(options):
     recipe = {"global_batch.size": 12, "optimizer_opts.max_grad_norm": 0.05, "optimizer_opts.weight_decay_rate": 0.3}
     recipe["optimizer_opts.learning_rate.warmup_frac"] = 0.5
@@ -111,6 +112,7 @@ def test_recomputation_reuses_the_dropout_masks(options, naive, monkeypatch, fus
         assert_close(kept, naive[0], relative=0.1)
 
 
+@pytest.mark.slow
 def test_masks_differ_across_updates_micro_batches_and_blocks(options, monkeypatch):
     with kit.started(options(**exact(micro_batch_size=4), dropout=0.5)) as (setup, engine):
         masks = []
@@ -162,6 +164,7 @@ def test_filler_changes_no_loss_or_gradient(options, tmp_path, labels):
     assert changed[1] == clean[1]
 
 
+@pytest.mark.slow
 def test_windows_of_a_long_text_give_the_mean_of_their_logits_on_any_layout(options):
     windows = {"max_seq_length": 8, "long_texts": "windows"}
     with kit.started(options(**NAIVE, **windows)) as (setup, engine):

@@ -23,6 +23,7 @@ def test_learning_rate_schedules(name, warmup, expected):
     assert schedule(name, 1, 6, warmup) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_head_has_its_own_rate_and_warm_up_can_be_counted_in_updates(options):
     rates = {"schedule_name": "warmupconstant", "warmup_updates": 4, "max_learning_rate": 0.04, "head_learning_rate": 2}
     with kit.started(options(**kit.PLAIN_SGD, **{"optimizer_opts.learning_rate": rates})) as (setup, engine):

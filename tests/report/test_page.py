@@ -3,6 +3,8 @@
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 import pipetune
 from tests import kit
 
@@ -23,6 +25,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_the_report_is_whole_and_users_text_stays_text(options, tmp_path):
     rows = [
         {"id": f"=cmd|{index}", "text": f"{HOSTILE} {index}", "label": ("@SUM(A1)", "<img src=x>")[index % 2]}

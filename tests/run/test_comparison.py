@@ -69,6 +69,7 @@ def test_seeds_form_groups_beside_the_options_that_differ(run, compared):
     assert output.endswith("more than noise The runs were scored on the same rows, so the test is paired.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("right", [70, 71, 95])
 @pytest.mark.parametrize("seeds", [1, 3])
 def test_one_seed_on_a_side_cannot_tell_recipes_apart_or_call_them_equal(run, runs, compared, right, seeds):
@@ -137,6 +138,7 @@ def test_earlier_runs_are_tested_only_on_the_same_rows(runs, compared):
     assert "different data sets" in other_file and "verdict" not in other_file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "reach", "verdict"),
     [

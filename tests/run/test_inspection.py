@@ -62,6 +62,7 @@ def test_the_flags_that_it_shows_read_the_file_in_the_same_way(examples, capsys,
     assert examples(CASES / name, *(word for line in lines for word in shlex.split(line.split("  ")[0]))) == detected
 
 
+@pytest.mark.slow
 def test_it_imports_no_model_and_no_framework():
     script = (
         f"import sys; from pipetune import cli; cli.main(['inspect', {str(CASES / 'chat.jsonl')!r}]);"

@@ -35,6 +35,7 @@ def share_called_different(seeds=3, training_noise=0.0, advantage=0.0, folds=1, 
     return called / TRIALS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [{}, {"folds": 5}, {"same_rows": False}, {"training_noise": 0.5}], ids=str)
 def test_equal_recipes_are_called_different_at_most_one_time_in_twenty(case):
     assert share_called_different(**case) <= 0.05

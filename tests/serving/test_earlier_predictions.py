@@ -68,6 +68,7 @@ def test_a_job_with_kept_columns_can_be_repeated(tmp_path, suffix, kept):
     assert counts == [len(kit.read_rows(ROWS))] * 2
 
 
+@pytest.mark.slow
 def test_answers_by_id_are_told_from_a_models_own_files(tmp_path, model):
     folder = shutil.copytree(model, tmp_path / "model")
     tensors = kit.weights_in(folder)

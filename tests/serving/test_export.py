@@ -109,6 +109,7 @@ def test_a_graph_that_was_edited_runs_as_it_now_is(export, change):
     assert np.abs(probabilities(folder) - probabilities(CLASSIFIER)).max() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["", "[]", '{"tensors": {"a": 1}}', None])
 def test_the_index_is_not_needed(export, index):
     folder = export(CLASSIFIER)
@@ -171,6 +172,7 @@ def test_the_folder_keeps_the_problem_that_it_was_told(export, classifier):
     np.testing.assert_array_equal(probabilities(folder), probabilities(classifier, problem="multi_label"))
 
 
+@pytest.mark.slow
 def test_a_failed_export_leaves_no_folder(export, classifier, monkeypatch, tmp_path):
     monkeypatch.setattr(ops.OnnxOps, "gelu", lambda self, x, approximate: x)
     export(classifier, name="new/onnx", status=1)

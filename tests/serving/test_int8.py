@@ -55,6 +55,7 @@ def test_a_sensitive_matrix_stays_in_float32(export, tmp_path):
     assert list(types.values()).count("int8") == 16  # the word table, and all but 3 of the 18 matrices
 
 
+@pytest.mark.slow
 def test_a_model_whose_answers_still_change_is_refused(export, tmp_path, capsys):
     run = run_with_outliers(tmp_path / "run")
     tensors = kit.weights_in(run / "model")
@@ -66,6 +67,7 @@ def test_a_model_whose_answers_still_change_is_refused(export, tmp_path, capsys)
     assert "Export it without --int8" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_check_is_on_the_users_own_texts_where_there_are_any(export, tmp_path, capsys):
     run = run_with_outliers(tmp_path / "run")
     rows = kit.write_rows(tmp_path / "rows.csv", ROWS[:30])

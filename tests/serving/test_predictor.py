@@ -64,6 +64,7 @@ def test_texts_may_come_alone_or_in_any_sequence(predictor):
     assert predictor.predict(TEXTS[0], TEXTS[1]) != rows[:1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["", " \n", "\0", "\ud83d", "red " * 200_000, "a" * 1_000_000], ids=range(6))
 def test_awkward_texts_get_a_result(predictor, text):
     (row,) = predictor.predict(text)
@@ -137,6 +138,7 @@ def test_ten_thousand_calls_from_eight_threads(classifier, export, kind):
     assert growth < 8 * 2**20
 
 
+@pytest.mark.slow
 def test_close_waits_for_a_call_and_lets_go_of_the_weights(classifier, monkeypatch):
     loaded, entered, go_on = pipetune.load(classifier), threading.Event(), threading.Event()
     engine, usual = weakref.ref(loaded._engine), KernelEngine.predict
@@ -220,6 +222,7 @@ def test_loads_that_overlap_print_once_and_leave_the_logger_as_it_was():
     assert terminal.console().file is sys.stdout
 
 
+@pytest.mark.slow
 def test_close_returns_in_a_signal_handler_and_after_a_fork_during_a_call():
     source = """
         import faulthandler, multiprocessing, signal, sys, threading

@@ -55,6 +55,7 @@ def test_a_taggers_recipe_follows_its_data_and_is_the_same_if_spelt_out(options,
         assert recipe_of(options(**{**values, name: value})) == recipe, name
 
 
+@pytest.mark.slow
 def test_a_new_head_starts_from_how_common_each_tag_is_and_a_kept_one_stays(options, tmp_path):
     path = tmp_path / "few.conll"
     path.write_text("red\tB-colour\n" + "stone\tO\n" * 9)

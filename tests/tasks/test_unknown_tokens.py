@@ -18,6 +18,7 @@ def dry_run(capsys, name, **options):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_unknown_text_is_reported_with_its_share_and_an_example(capsys):
     (warning,) = [
         line for line in dry_run(capsys, "chinese.csv", model=kit.BERT_TINY).splitlines() if "unknown" in line
@@ -35,11 +36,13 @@ def test_the_default_model_follows_the_language(capsys):
         assert set_up(pipetune.load_options(**{"data.train_file": CASES / name})).options.model.startswith(f"{model}@")
 
 
+@pytest.mark.slow
 def test_characters_that_t5_cannot_write_are_named(capsys):
     output = dry_run(capsys, "t5_braces.csv", task="text_to_text")
     assert "100% of the targets hold characters that google/flan-t5-small cannot write: '{', '}'" in output
 
 
+@pytest.mark.slow
 def test_a_pair_is_not_english_if_either_text_is_not(tmp_path):
     rows = [[row["text"], "Where is my parcel?", row["label"]] for row in kit.read_rows(CASES / "chinese.csv")]
     path = save(tmp_path, as_csv([["sentence1", "sentence2", "label"], *rows]))

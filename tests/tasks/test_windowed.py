@@ -15,6 +15,7 @@ from tests.data_utils.schemas.test_tagging import lines_of, saved
 LONG_TEXT = "red" + " " * 100_000 + "river"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_data", "record"),
     [(kit.tagging, {"text": LONG_TEXT}), (kit.answering, {"question": "the", "context": LONG_TEXT})],

@@ -9,6 +9,7 @@ from pipetune.backends.cpu.stage import StagePass
 from tests import kit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkeypatch, fused):
     both_at_work, forward = threading.Barrier(2, timeout=60), StagePass.forward
@@ -53,6 +54,7 @@ def passes_in_order(options, monkeypatch, schedule):
     return events
 
 
+@pytest.mark.slow
 def test_under_the_sequential_schedule_no_two_passes_overlap(options, monkeypatch):
     one_at_a_time = [
         (moment, index, kind)

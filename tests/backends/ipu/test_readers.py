@@ -32,17 +32,20 @@ def write_workbook(path, rows):
 WRITERS = {"csv": write_csv, "parquet": write_parquet, "xlsx": write_workbook}
 
 
-def dry_run(capsys, model, path):
+def dry_run(capsys, model, path, *flags, status=0):
     command = ["train", "--backend", "ipu", "--dry-run", "--model", str(model), "--data.train-file", str(path)]
-    assert cli.main(command) == 0
-    return capsys.readouterr().out
+    assert cli.main([*command, *flags]) == status
+    return "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(("ending", "classes"), [(ending, GERMAN) for ending in WRITERS])
 def test_a_table_keeps_its_accents(model, tmp_path, capsys, ending, classes):
     path = tmp_path / f"rows.{ending}"
     WRITERS[ending](path, kit.made_up_rows(60, 0, classes))
-    output = dry_run(capsys, model, path)
+    flags = ["--data.encoding", "cp1252"] if ending == "csv" else []
+    if flags:  # these few words leave the code page in doubt, and the SDK's Python has no detector
+        assert " ".join(flags) in dry_run(capsys, model, path, status=2)
+    output = dry_run(capsys, model, path, *flags)
     assert all(repr(name) in output for name in classes)
 
 

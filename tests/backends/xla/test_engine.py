@@ -98,6 +98,7 @@ def test_one_launch_per_update_and_the_host_reads_only_old_figures(options, monk
         assert set(sent) == {1}  # learning rates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "kind"), [("float32", "f32"), ("mixed_bfloat16", "bf16")])
 def test_no_float32_product_may_be_rounded(options, monkeypatch, precision, kind):
     """A CPU computes them in full whatever it is told, so this reads what a GPU would be told."""

@@ -141,6 +141,7 @@ def t5_options(options, folder, source_words, target_words, **changes):
     return options(**{**values, "xla": True, **changes})
 
 
+@pytest.mark.slow
 def test_one_long_target_does_not_pad_every_update(options, tmp_path):
     sources = np.random.RandomState(0).randint(10, 30, 2000)
     setups = [set_up(t5_options(options, tmp_path, sources, [first, *[1] * 1999])) for first in (1, 120)]

@@ -14,6 +14,7 @@ def dropped(seed, rate=0.5):
     return np.asarray(JaxOps().dropout(jnp.ones([512, 384]), rate, jnp.array(seed, jnp.int32)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_keeps_the_mean_and_drops_its_share(rate):
     values = dropped([3, -4], rate)

@@ -139,6 +139,7 @@ def test_text_to_text():
         load_text_pairs(pipetune.load_options(**values, train_target_file="targets.txt"))
 
 
+@pytest.mark.slow
 def test_predict_and_evaluate(files):
     path = files["validation_file"]
     frame = pd.read_csv(path)

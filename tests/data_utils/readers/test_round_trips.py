@@ -56,6 +56,7 @@ def test_each_line_of_a_plain_tsv_is_a_row(folder, rows):
     assert rows_of(load(save(folder, "".join("\t".join(row) + "\n" for row in [HEADER, *rows]), "t.tsv"))) == rows
 
 
+@pytest.mark.slow
 @quick
 @given(rows=tables("\n\t\u2028"), as_array=st.booleans(), escaped=st.booleans(), block=st.integers(1, 40))
 def test_json_is_read_back_wherever_its_blocks_end(folder, rows, as_array, escaped, block):

@@ -355,6 +355,7 @@ def test_tags_without_words_are_refused(tmp_path, name, line, start):
         read(saved(tmp_path, name, columns(line, start=start)))
 
 
+@pytest.mark.slow
 @kit.needs_shared_data
 def test_wnut_has_its_published_sentences():
     names = {"wnut17train.conll": 3394, "emerging.dev.conll": 1009, "emerging.test.annotated": 1287}
@@ -415,6 +416,7 @@ def test_other_prose_beside_the_words_is_announced(tmp_path, caplog):
     assert "the text in 'note' is not used" in warnings_in(caplog)
 
 
+@pytest.mark.slow
 def test_types_that_differ_in_case_are_one(tmp_path, model, capsys):
     path = saved(tmp_path, "words.conll", columns().replace("Oslo\tB-LOC", "Oslo\tB-loc"))
     pipetune.train({"model": model, "dry_run": True, "data.train_file": path, "data.validation_fraction": 0})

@@ -24,6 +24,7 @@ def test_a_side_file_is_read_as_text(tmp_path):
     assert read_table(str(path)) == (["id", "toxic"], [["007", "0.5"], ["8", "0.5"]])
 
 
+@pytest.mark.slow
 def test_heavy_libraries_are_not_imported_with_the_readers():
     script = (
         "import sys, pipetune.data_utils.splits.loading, pipetune.data_utils.splits.streaming;"

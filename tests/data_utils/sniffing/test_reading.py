@@ -41,6 +41,7 @@ def test_the_label_column_is_remembered_and_may_be_overruled(options, tmp_path, 
     assert "has its labels in 'label', unlike the training file ('urgent')" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_columns_by_number_hold_only_for_files_of_the_same_shape(options, tmp_path):
     rows = [
         {"label": r["label"], "key": r["id"], "note": "a b c", "text": r["text"], "urgent": r["urgent"]} for r in ROWS

@@ -65,6 +65,7 @@ def test_text_to_text_keeps_them(tmp_path):
     assert split.kept == {"Note": [f"about {name}" for name in split.ids]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [CLASSIFIER, T5], ids=["classification", "text_to_text"])
 def test_predict_copies_cells_as_they_stand_and_guards_formulas(tmp_path, model):
     path = kit.write_rows(tmp_path / "new.csv", [{"text": "red river", "=note": cell} for cell in CELLS])

@@ -1,3 +1,5 @@
+import pytest
+
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.data_utils.splits.text_pairs import PairReader
@@ -10,6 +12,7 @@ def test_a_chunk_ends_at_either_limit():
     assert [len(chunk) for chunk in bounded_chunks(rows, 4, len)] == [4, 2, 1]
 
 
+@pytest.mark.slow
 def test_long_rows_are_streamed_a_few_at_a_time(tmp_path):
     texts = [f"{number} " + "red river " * 10_000 for number in range(40)]
     table = kit.write_rows(tmp_path / "a.csv", [{"text": text} for text in texts])

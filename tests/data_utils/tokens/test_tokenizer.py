@@ -135,6 +135,7 @@ def test_lower_casing_a_cased_file_is_warned_of(tmp_path, caplog):
     assert '"do_lower_case": false' in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["a class that is not ours", "an export of the first release"])
 def test_a_file_that_is_used_as_written_is_exported_so_that_transformers_agrees(tmp_path, caplog, cause):
     config = {"tokenizer_class": "FunnelTokenizer"} if "class" in cause else {"pipetune": {"format_version": 1}}

@@ -99,6 +99,7 @@ def test_a_resumed_offline_run_goes_on_under_its_id(run):
     assert {start.run_id for start in starts} == {json.loads((run / "wandb.json").read_text())["id"]}
 
 
+@pytest.mark.slow
 def test_a_run_that_the_user_opened_gets_the_metrics_and_stays_open(options, tmp_path):
     with wandb.init(dir=tmp_path, config={"seed": "mine"}, settings=wandb.Settings(silent=True)) as own:
         run = Path(pipetune.train(options(enable_wandb=True, wandb_tags=["a"]))["run_dir"])

@@ -44,6 +44,7 @@ def saving(name, **settings):
     return keras.callbacks.ModelCheckpoint(f"{name}.weights.h5", save_weights_only=True, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "make", "message"),
     [

@@ -109,6 +109,7 @@ def test_only_a_better_baseline_is_a_defeat():
     assert defeats(results, "pearson")[0].endswith('"B": pearson undefined against 0.1000.')
 
 
+@pytest.mark.slow
 def test_a_run_names_its_defeat_the_wrong_labels_and_the_shared_texts(options, tmp_path, capsys):
     training, validation = kit.made_up_rows(300, seed=1), kit.made_up_rows(30, seed=2)
     swapped = [training[index] for index in (3, 60, 150, 222)] + [validation[6]]

@@ -118,6 +118,7 @@ def test_a_user_may_edit_the_rule(multi_label_run, tmp_path):
             predicted(**{name: wrong})
 
 
+@pytest.mark.slow
 def test_a_submission_has_the_calibrated_probabilities(options, tmp_path):
     rows = kit.made_up_rows(24, 2)
     template = [{"id": row["id"], "red": 0, "green": 0, "blue": 0} for row in rows]

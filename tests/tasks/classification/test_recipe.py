@@ -135,6 +135,7 @@ def test_it_resumes_to_the_same_weights(run, tmp_path):
     kit.assert_identical(kit.exported(tmp_path / "run"), kit.exported(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["model", "pretrained_ckpt_path"])
 def test_training_goes_on_from_the_export_without_its_added_layer(run, options, encoder, files, option, caplog):
     stages = {"pipeline.stages": [["emb", "hid"], ["hid", "hid", "pool", "head"]]}

@@ -71,6 +71,7 @@ def test_the_templates_ids_and_names_come_back_exactly(tmp_path):
     assert submitted(tmp_path, ["-", "+"], ("+", "-"), ids=["-AbC", "=x", " 007", "e\u0301"]) == ["-", "+"]
 
 
+@pytest.mark.slow
 def test_f1_is_that_of_the_positive_class_in_the_run_and_from_its_export(options, tmp_path):
     rows = kit.made_up_rows(30, 1, ("fraud", "legit", "legit"))
     path = kit.write_rows(tmp_path / "rows.csv", rows)

@@ -51,6 +51,7 @@ def test_a_multi_label_model_that_does_not_say_so(options, tmp_path):
     kit.assert_same_scores(pipetune.evaluate(model, path, problem="multi_label"), results["validation"])
 
 
+@pytest.mark.slow
 def test_f1_is_that_of_the_positive_class(options):
     files = dict.fromkeys(["data.train_file", "data.validation_file"], CASES / "accept_reject.csv")
     scores = pipetune.train(options(**files, **{"data.positive_class": "accept"}))["validation"]

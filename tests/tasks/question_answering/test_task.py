@@ -118,6 +118,7 @@ def test_no_threshold_is_fitted_but_a_stored_one_decides(run, tmp_path):
     assert {row["prediction"] for row in pipetune.predict(folder, data["data.validation_file"])} == {""}
 
 
+@pytest.mark.slow
 def test_a_cut_question_is_marked_by_every_route(run, options, tmp_path):
     model = run[0]["run_dir"]
     questions = ["the", "the " * 9]

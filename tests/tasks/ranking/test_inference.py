@@ -132,6 +132,7 @@ def test_a_trained_ranker_reads_documents_whole_by_every_route(options, tmp_path
     assert exported == pytest.approx(scores, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_limits_are_remembered_and_can_be_raised(options, tmp_path, pairs):
     run, _ = train(options, tmp_path, max_query_length=4, max_document_length=26)
     scores, marks = pairs.by_every_route(run)
@@ -142,6 +143,7 @@ def test_limits_are_remembered_and_can_be_raised(options, tmp_path, pairs):
     assert raised[2] != pytest.approx(scores[2], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_evaluate_scores_a_table_of_labelled_pairs(options, tmp_path, pairs):
     run, _ = train(options, tmp_path)
     rows = pipetune.predict(run, pairs.table, text_columns=["query", "document"], keep_columns=["query", "document"])
@@ -178,6 +180,7 @@ def test_a_published_modernbert_keeps_its_mean_pooling(tmp_path, pairs):
     assert scores == pytest.approx(pairs.in_transformers(model, max_length=32), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_docs_snippet_gives_a_runs_scores_in_transformers(options, tmp_path):
     run, files = train(options, tmp_path)
     [snippet] = re.findall(r"```python\n(.*?)```", (kit.ROOT / "docs/ranking.md").read_text(), re.DOTALL)

@@ -97,6 +97,7 @@ def test_having_no_query_to_train_on_is_an_error(options, tmp_path):
         set_up(options(**changes))
 
 
+@pytest.mark.slow
 def test_the_default_metric_sees_the_order_of_eight_candidates(options, tmp_path):
     results = pipetune.train(options(**kit.ranking(tmp_path), num_epochs=6, **{"validation.every": "epoch"}))
     by_epoch = [record["val_ndcg_at_20"] for record in kit.read_records(results["run_dir"]) if "val_map" in record]
@@ -105,6 +106,7 @@ def test_the_default_metric_sees_the_order_of_eight_candidates(options, tmp_path
     assert saved["ndcg_at_20"] == max(by_epoch) > by_epoch[0]
 
 
+@pytest.mark.slow
 def test_a_metric_that_no_order_changes_does_not_choose_the_weights(options, tmp_path, capsys):
     changes = {**kit.ranking(tmp_path), "num_epochs": 3, "validation.every": "epoch", "validation.metric": "p_at_20"}
     trained = pipetune.train(options(**changes))["train"]
@@ -114,6 +116,7 @@ def test_a_metric_that_no_order_changes_does_not_choose_the_weights(options, tmp
         set_up(options(**changes, **{"validation.patience": 1}))
 
 
+@pytest.mark.slow
 def test_losing_to_the_first_stage_is_warned_of(options, tmp_path, capsys):
     changes = {**kit.ranking(tmp_path), "pairs_per_epoch": 8}
     perfect = [f"q{query} Q0 d{row} 0 {int(row in (2, 4, 6))} first\n" for query in (6, 7, 8) for row in range(8)]

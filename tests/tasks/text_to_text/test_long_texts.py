@@ -79,6 +79,7 @@ def test_cut_sources_are_marked_by_every_route(run):
     assert not any("truncated" in row for row in pipetune.predict(run, path, max_seq_length=24))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_text_that_has_not_ended_at_the_limit_is_marked(run, capsys, beams):
     table = [{"source": "blue stone"}]

@@ -75,6 +75,7 @@ def test_gradients_and_the_export_match_transformers(options, tmp_path, has_own_
     assert not np.array_equal(exported.shared.weight.detach(), model.shared.weight.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "target", "is_multilingual"),
     [

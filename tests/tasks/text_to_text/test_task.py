@@ -104,6 +104,7 @@ def test_a_run_learns_by_the_users_own_measure(trained):
     assert pipetune.evaluate(run, path)["exact_match"] == results.get("in_sample", results)["validation"]["exact_match"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 3])
 def test_the_export_generates_the_same_in_transformers(trained, beams):
     _, run, path = trained

@@ -68,6 +68,7 @@ def test_spans_become_tags_and_those_that_overlap_or_cut_a_word_are_reported(opt
     assert "2 spans cutting a token or a word" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_report_highlights_mistakes_and_keeps_markup_as_text(options, tmp_path):
     records = [{"text": "<b>red</b> river", "label": [[0, 10, "<i>"]]}, {"text": "a stone", "label": []}]
     path = saved(tmp_path, "spans.jsonl", lines_of(records))
@@ -76,6 +77,7 @@ def test_the_report_highlights_mistakes_and_keeps_markup_as_text(options, tmp_pa
     assert '<mark class="wrong">&lt;b&gt;red&lt;/b&gt; <small>&lt;i&gt;</small></mark> river' in page
 
 
+@pytest.mark.slow
 def test_parts_of_speech_keep_their_names_and_are_scored_by_word(options, tmp_path):
     path = saved(tmp_path, "words.conll", "red\tADJ\nblue\tADJ\nriver\tNOUN\n\ncold\tADJ\nstone\tNOUN\n")
     results = pipetune.train(options(**{"data.train_file": path, "data.validation_file": path}, **LEARNS))
@@ -93,6 +95,7 @@ def test_a_head_is_kept_only_for_tags_that_it_has(run, options, tmp_path):
     assert (new_weights("place"), new_weights("thing")) == ([], ["classifier.weight", "classifier.bias"])
 
 
+@pytest.mark.slow
 def test_the_labelled_rows_of_a_test_file_are_scored(run, options, tmp_path):
     results, data = run
     labelled = [{"tokens": each.text.split(), "tags": each.tags} for each in read(data["data.validation_file"])]

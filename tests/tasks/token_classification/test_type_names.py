@@ -43,6 +43,7 @@ def test_types_in_another_case_get_the_same_scores(results, data, options, tmp_p
     assert scored["validation"]["f1"] == results["validation"]["f1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [{"colour": "hue", "place": "location"}, {"place": "location"}])
 def test_other_names_stop_evaluate_and_a_run(results, data, options, tmp_path, names):
     path = renamed(data, tmp_path, names)

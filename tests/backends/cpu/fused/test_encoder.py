@@ -67,6 +67,7 @@ def test_dropout_acts_where_the_traced_blocks_have_it(options, monkeypatch):
     assert_close(raw_gradients(options(**alone)), raw_gradients(options(**alone, fused_kernels=False)))
 
 
+@pytest.mark.slow
 def test_under_dropout_a_packed_rows_gradient_is_the_slope_of_its_loss(options):
     with kit.started(options(**exact(), dropout=0.3)) as (setup, engine):
         start, gradients = kit.snapshot(engine), kit.gradients_of(engine, kit.micro_batches(setup))

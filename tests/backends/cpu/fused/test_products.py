@@ -17,6 +17,7 @@ def test_any_width_shared_among_threads(shape, threads, transposes, monkeypatch)
     check(lambda *arguments: products.multiply(*arguments, threads), *shape, *transposes)
 
 
+@pytest.mark.slow
 def test_spare_cores_share_the_products(options, monkeypatch):
     expected, helped, submit = raw_gradients(options(**exact(), dropout=0.1)), [], products._POOL.submit
     monkeypatch.setattr(implementations, "this_machine", lambda: Machine(cores=3, memory=2**40))

@@ -29,6 +29,7 @@ def test_it_goes_on_working_after_ctrl_c_at_any_moment():
     assert python(source, CLASSIFIER).split() == ["True"]
 
 
+@pytest.mark.slow
 def test_a_thread_can_predict_after_the_main_thread_has_ended():
     source = """
         import sys, threading

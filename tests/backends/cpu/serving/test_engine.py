@@ -62,6 +62,7 @@ class Int8Ops(NumpyOps):
         return super().linear(x, matrix, bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [True, False], ids=["logits", "every token"])
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_float32(sizes, head):
@@ -142,6 +143,7 @@ def test_the_code_for_older_cpus(target):
     np.testing.assert_allclose(output(KernelEngine(blocks, weights.items(), 2, target), batch), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not this_cpu().has("avx512vnni"), reason="needs AVX-512's VNNI")
 def test_int8_in_vectors_of_eight():
     """As under AVX-VNNI, whose instruction is the same in another encoding."""
