@@ -31,6 +31,7 @@ def test_what_weights_and_activations_add_to_a_process_is_estimated_within_a_fif
     large = kit.write_small_bert(tmp_path / "large", **sizes, max_position_embeddings=256)
     rows = kit.write_rows(tmp_path / "long.csv", [{"text": "red " * 300, "label": index % 2} for index in range(8)])
     common = {"data.train_file": rows, "do_validation": False, "num_epochs": 2, **kit.exact(micro_batch_size=8)}
+    common["data.repeated_texts"] = "keep"
     cases = [{"max_seq_length": 4}, {"model": large, "max_seq_length": 4}, {"model": large, "max_seq_length": 256}]
     set_up(options()).start_engine().close()  # so that no measured process compiles the kernels
     # The moments take no memory until the first update has written them, so the peak comes in the second.
