@@ -8,10 +8,10 @@ from typing import Any, Callable, Dict, Hashable, Iterable, Iterator, Mapping, N
 import numpy as np
 
 from pipetune.data_utils.batching.batches import Batching, ByReplica, MicroBatch, TrainingFeed
-from pipetune.keras_extensions.outfeed import LOSS_SUMS, UpdateReport
-from pipetune.keras_extensions.schedules import LearningRates
 from pipetune.model.ops import Array, Ops
 from pipetune.model.weights import Tensors
+from pipetune.optimization.outfeed import LOSS_SUMS, UpdateReport
+from pipetune.optimization.schedules import LearningRates
 from pipetune.options.training import Options
 
 WEIGHTS = "weights"  # the group of tensors beside the optimizer's moments

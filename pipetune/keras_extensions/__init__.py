@@ -1,1 +1,1 @@
-"""The Keras functional model and TensorFlow's `ops`; update rules, schedules, outfeed queues and callbacks."""
+"""All that needs TensorFlow or Keras: the functional model, its `ops`, users' callbacks and Graphcore's checkpoints."""

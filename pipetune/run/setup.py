@@ -21,11 +21,11 @@ from pipetune.data_utils.batching.order import Order, PhaseOrder
 from pipetune.data_utils.history import NO_HISTORY, History
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.keras_extensions.graphcore_checkpoint import GraphcoreCheckpoint
-from pipetune.keras_extensions.schedules import LearningRates
 from pipetune.model import stages as staging
 from pipetune.model.blocks import frozen_parameters, model_width, parameter_count, parameters_of
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
+from pipetune.optimization.schedules import LearningRates
 from pipetune.options.config_files import anchor_paths
 from pipetune.options.fields import ROW_TASKS, flag
 from pipetune.options.loading import replaced

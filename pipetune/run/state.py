@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
-from pipetune.keras_extensions.outfeed import UpdateReport
+from pipetune.optimization.outfeed import UpdateReport
 from pipetune.run.cross_fitting import Merit
 from pipetune.utilities.errors import TrainingError
 

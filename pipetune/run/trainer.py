@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, Iterator, Sequence
 
 from pipetune.backends.engine import WEIGHTS, Engine, Lookahead
-from pipetune.keras_extensions.callbacks.base import CallbackList, MetricsFile
-from pipetune.keras_extensions.callbacks.progress_bar import ProgressBar
 from pipetune.keras_extensions.callbacks.stock import restores_weights
-from pipetune.keras_extensions.outfeed import UpdateReport
 from pipetune.model.weights import checksum_of
+from pipetune.optimization.outfeed import UpdateReport
+from pipetune.run.callbacks.base import CallbackList, MetricsFile
+from pipetune.run.callbacks.progress_bar import ProgressBar
 from pipetune.run.checkpoints import CheckpointManager
 from pipetune.run.cross_fitting import CrossFitter
 from pipetune.run.folder import RunFolder
@@ -93,11 +93,11 @@ class Trainer:
             built_in.append(MetricsFile(folder.metrics, self._state.metrics_bytes))
             built_in.append(ProgressBar(self._state.update, self._stop, self._setup.leading_metric))
             if options.enable_wandb:
-                from pipetune.keras_extensions.callbacks.wandb_logger import WandbLogger
+                from pipetune.run.callbacks.wandb_logger import WandbLogger
 
                 built_in.append(WandbLogger(options, folder.path, self._setup.config))
             if options.enable_tensorboard:
-                from pipetune.keras_extensions.callbacks.tensorboard_logger import TensorBoardLogger
+                from pipetune.run.callbacks.tensorboard_logger import TensorBoardLogger
 
                 built_in.append(TensorBoardLogger(folder.path / "tensorboard"))
         self._engine.model.stop_training = False

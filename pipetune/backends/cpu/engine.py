@@ -36,12 +36,12 @@ from pipetune.backends.engine import (
     sum_names,
 )
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
-from pipetune.keras_extensions import optimizers
 from pipetune.keras_extensions.functional import build_model
 from pipetune.keras_extensions.graphs import GraphRunner
-from pipetune.keras_extensions.outfeed import OutfeedQueue, UpdateReport, exact_sum
 from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 from pipetune.model.weights import Tensors
+from pipetune.optimization import optimizers
+from pipetune.optimization.outfeed import OutfeedQueue, UpdateReport, exact_sum
 
 _OPS = TensorFlowOps()
 _TYPICAL_SHARE = 0.9

@@ -23,10 +23,10 @@ from pipetune.backends.ipu.training_step import JoinedOutputs, OutfeedLoss, Reci
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
 from pipetune.keras_extensions.functional import build_model
 from pipetune.keras_extensions.graphs import GraphRunner
-from pipetune.keras_extensions.outfeed import UpdateReport
 from pipetune.model import split_table
 from pipetune.model.blocks import parameters_of
 from pipetune.model.weights import Tensors
+from pipetune.optimization.outfeed import UpdateReport
 from pipetune.utilities.arithmetic import ceil_div
 
 log = logging.getLogger(__name__)

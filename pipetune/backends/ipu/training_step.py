@@ -13,10 +13,10 @@ import tensorflow as tf
 from keras.optimizer_v2.optimizer_v2 import OptimizerV2
 
 from pipetune.backends.engine import Job, LossFunction
-from pipetune.keras_extensions import optimizers
 from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 from pipetune.model.blocks import Parameter
 from pipetune.model.split_table import whole_name
+from pipetune.optimization import optimizers
 
 _OPS = TensorFlowOps()
 

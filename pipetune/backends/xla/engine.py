@@ -25,7 +25,6 @@ from pipetune.backends.engine import (
 )
 from pipetune.backends.xla import workers
 from pipetune.backends.xla.inference import MeshRunner, Predictor
-from pipetune.backends.xla.keras_view import KerasView
 from pipetune.backends.xla.launcher import Launcher, Program
 from pipetune.backends.xla.plan import XlaPlan
 from pipetune.backends.xla.rehearsal import Rehearsal
@@ -36,9 +35,10 @@ from pipetune.backends.xla.step import FIGURES, Loaded, Step
 from pipetune.backends.xla.whole import WholeStep
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
 from pipetune.data_utils.batching.even import UpdateShape
-from pipetune.keras_extensions.outfeed import LOSS_SUMS, OutfeedQueue, UpdateReport
+from pipetune.keras_extensions.keras_view import KerasView
 from pipetune.model.blocks import DTYPES
 from pipetune.model.weights import Tensors
+from pipetune.optimization.outfeed import LOSS_SUMS, OutfeedQueue, UpdateReport
 
 _PACKED_AHEAD = 4  # updates
 _SHORT_RUN = 50  # updates; a longer run will most likely need every shape
@@ -68,7 +68,7 @@ class XlaEngine(Engine):
         self._runner_programs: dict[Any, Program] = {}
         self._outfeed = OutfeedQueue()
         read, write = partial(self._read, WEIGHTS), partial(self._write, WEIGHTS)
-        self.model = KerasView(plan, list(job.filler.inputs), read, write)
+        self.model = KerasView(plan.blocks, list(job.filler.inputs), read, write)
 
     @staticmethod
     def _group(state: State, group: str) -> Arrays:

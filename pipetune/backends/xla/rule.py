@@ -10,9 +10,9 @@ import numpy as np
 from pipetune.backends.engine import Job
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.stage import Arrays, State
-from pipetune.keras_extensions import optimizers
 from pipetune.model.blocks import Parameter
 from pipetune.model.ops import Array
+from pipetune.optimization import optimizers
 
 _OPS = JaxOps()
 

@@ -11,8 +11,8 @@ from pipetune.backends.engine import LossFunction, sum_names
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.stage import Arrays, State
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch
-from pipetune.keras_extensions.outfeed import LOSS_SUMS
 from pipetune.model.ops import Array
+from pipetune.optimization.outfeed import LOSS_SUMS
 
 # An update hands them to the host as one vector, which goes on with the details of the loss.
 FIGURES = ("grad_norm", "loss_scale", *LOSS_SUMS)

@@ -1,1 +1,1 @@
-"""The callbacks that receive a run's records, on any back end."""
+"""What it takes to run the Keras callbacks that users pass."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pipetune.backends.engine import WEIGHTS, Lookahead
-from pipetune.keras_extensions import optimizers
+from pipetune.optimization import optimizers
 from pipetune.tasks.text_to_text import generation
 from tests import kit
 from tests.kit import assert_close, exact

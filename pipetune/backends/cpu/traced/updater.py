@@ -15,11 +15,11 @@ from pipetune.backends.cpu.gradients import GradientSum, take_rows, take_totals
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.cpu.traced.programs import Program
 from pipetune.data_utils.batching.batches import seed_pair
-from pipetune.keras_extensions import optimizers
 from pipetune.keras_extensions.graphs import cached_graph
 from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 from pipetune.model.blocks import Parameter
 from pipetune.model.weights import Tensors
+from pipetune.optimization import optimizers
 from pipetune.options.training import OptimizerOptions, Options
 
 _FLOAT32_EXPONENT_BITS = 0x7F800000

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from pipetune.keras_extensions.callbacks.base import RunCallback
+from pipetune.run.callbacks.base import RunCallback
 from pipetune.utilities import terminal, wording
 
 log = logging.getLogger(__name__)

@@ -18,10 +18,10 @@ from typing import Any, Iterable, Iterator, Literal, Mapping, Sequence
 import numpy as np
 import wandb
 
-from pipetune.keras_extensions.callbacks.base import RunCallback
 from pipetune.options.aliases import METRIC_ALIASES
 from pipetune.options.publishing import publishable_options
 from pipetune.options.training import Options
+from pipetune.run.callbacks.base import RunCallback
 from pipetune.utilities.analysis import ErrorAnalysis, Highlighted
 
 log = logging.getLogger(__name__)

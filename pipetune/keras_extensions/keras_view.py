@@ -6,8 +6,8 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
-from pipetune.backends.plan import Plan
 from pipetune.keras_extensions.tensorflow_start import hide_gpus
+from pipetune.model.blocks import Block
 from pipetune.model.weights import Tensors
 
 
@@ -19,14 +19,21 @@ class KerasView:
     """
 
     def __init__(
-        self, plan: Plan, input_names: Sequence[str], read: Callable[[], Tensors], write: Callable[[Tensors], None]
+        self,
+        blocks: Sequence[Block],
+        input_names: Sequence[str],
+        read: Callable[[], Tensors],
+        write: Callable[[Tensors], None],
     ) -> None:
         self.stop_training = False
-        self._plan, self._input_names, self._read, self._write = plan, input_names, read, write
+        self._blocks = blocks
+        self._input_names = input_names
+        self._read = read
+        self._write = write
         self._model: Any = None
         self._variables: Mapping[str, Any] = {}
         # Keras lists each layer's frozen weights after its other ones.
-        in_order = (sorted(block.parameters.values(), key=lambda p: not p.trainable) for block in plan.blocks)
+        in_order = (sorted(block.parameters.values(), key=lambda p: not p.trainable) for block in blocks)
         self._shapes = {parameter.name: parameter.shape for parameters in in_order for parameter in parameters}
 
     def get_weights(self) -> list[np.ndarray]:
@@ -56,6 +63,6 @@ class KerasView:
             from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 
             shapes = dict.fromkeys(self._input_names, (None, None))
-            self._model, self._variables = build_model(self._plan.blocks, TensorFlowOps(), "float32", shapes, {})
+            self._model, self._variables = build_model(self._blocks, TensorFlowOps(), "float32", shapes, {})
             self.refresh()
         return getattr(self._model, name)

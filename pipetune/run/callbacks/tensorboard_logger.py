@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from pipetune.keras_extensions.callbacks.base import RunCallback
+from pipetune.run.callbacks.base import RunCallback
 
 
 class TensorBoardLogger(RunCallback):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pipetune.keras_extensions import optimizers
-from pipetune.keras_extensions.optimizers import LossScale
 from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
+from pipetune.optimization import optimizers
+from pipetune.optimization.optimizers import LossScale
 from pipetune.options.training import OptimizerOptions
 from tests.numpy_ops import NumpyOps
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipetune.keras_extensions.schedules import schedule
+from pipetune.optimization.schedules import schedule
 from tests import kit
 
 

@@ -1,0 +1,1 @@
+"""The callbacks that receive a run's records, on any back end."""
