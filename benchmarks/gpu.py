@@ -22,7 +22,7 @@ from safetensors.numpy import load_file, save_file
 from benchmarks.harness import print_table, run_job, run_pipetune
 from pipetune.model.blocks import parameters_of
 from pipetune.model.encoder import classifier_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families import read_encoder_config
 from pipetune.model.weights import InitialWeights
 
 # Tokens per training example under BERT's vocabulary, at these percentiles.
@@ -53,7 +53,7 @@ class Bench:
         folder, config = self.folder / name, {"model_type": "bert", **dict(zip(_SIZES, sizes))}
         config["max_position_embeddings"] = 512
         folder.mkdir()
-        parameters = parameters_of(classifier_blocks(EncoderConfig.from_config(config, name), 2))
+        parameters = parameters_of(classifier_blocks(read_encoder_config(config, name), 2))
         save_file(dict(InitialWeights(parameters, None, 0, 0.02)), folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config))
         words = [f"w{index}" for index in range(sizes[0] - len(_SPECIAL_TOKENS))]

@@ -27,7 +27,7 @@ from benchmarks.harness import (
 )
 from benchmarks.samples import BATCH, SEED, Rows, unshuffled
 from pipetune.model.encoder import classifier_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families import read_encoder_config
 from pipetune.utilities.model_source import ModelSource
 
 PEERS = ("full", "dynamic", "grouping", "compiled")
@@ -60,7 +60,7 @@ class Bench:
         return Rows.of_glue(task, split, self.glue, BERT_BASE)
 
     def training(self) -> None:
-        config = EncoderConfig.from_config(ModelSource(BERT_BASE).config(), BERT_BASE)
+        config = read_encoder_config(ModelSource(BERT_BASE).config(), BERT_BASE)
         flops_per_token = 3 * sum(block.flops_per_token for block in classifier_blocks(config, 2))
         for task in TASKS:
             rows = self.rows(task)

@@ -19,9 +19,8 @@ import pipetune
 from pipetune.backends.engine import WEIGHTS
 from pipetune.model.blocks import parameters_of
 from pipetune.model.encoder import classifier_blocks
-from pipetune.model.families import EncoderConfig
-from pipetune.model.t5 import T5Config
-from pipetune.model.t5_blocks import t5_blocks
+from pipetune.model.families import read_encoder_config, read_t5_config
+from pipetune.model.families.t5 import t5_blocks
 from pipetune.run.setup import set_up
 from pipetune.utilities import nested
 
@@ -73,7 +72,7 @@ def write_small_bert(folder, *, outputs=0, stddev=0.3, **config):
     """No weight is at its default, so that each one shows in the output. Without `outputs` it has no head."""
     config = {**SMALL_BERT, **config}
     random = np.random.RandomState(0)
-    blocks = classifier_blocks(EncoderConfig.from_config(config, "small"), outputs)
+    blocks = classifier_blocks(read_encoder_config(config, "small"), outputs)
     parameters = parameters_of(blocks if outputs else blocks[:-1])
     tensors = {p.name: (stddev * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
     folder.mkdir(exist_ok=True)
@@ -98,7 +97,7 @@ def write_small_t5(folder, *, flan):
     config.update(relative_attention_num_buckets=8, relative_attention_max_distance=10)
     config.update({"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if flan else {})
     random = np.random.RandomState(0)
-    parameters = parameters_of(t5_blocks(T5Config.from_config(config, "small")))
+    parameters = parameters_of(t5_blocks(read_t5_config(config, "small")))
     tensors = {p.name: (0.3 * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
     folder.mkdir(exist_ok=True)
     save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})

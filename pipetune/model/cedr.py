@@ -13,7 +13,7 @@ from typing import Callable, NamedTuple
 
 from pipetune.model.blocks import Block, Parameter, dense_parameters
 from pipetune.model.encoder import encoder_blocks, mean_over_groups
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.ops import Array, Ops
 from pipetune.model.scope import Scope, flatten, unflatten
 

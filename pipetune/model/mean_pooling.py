@@ -14,7 +14,8 @@ import numpy as np
 from pipetune.model.attention import first_tokens, mean_shares
 from pipetune.model.blocks import Block
 from pipetune.model.encoder import classifier_blocks, encoder_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families import read_encoder_config
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.ops import Array
 from pipetune.model.scope import Scope, activate, flatten, unflatten
 from pipetune.model.weights import SafetensorsStore, comparable_name
@@ -74,7 +75,7 @@ def added_tensors(source: ModelSource) -> list[str]:
     if (config.get(SETTINGS_KEY) or {}).get("pooling") != "mean":
         return []
     store = SafetensorsStore(source.name, source.weight_files())
-    constants = dict(exported_constants(EncoderConfig.from_config(config, source.name)))
+    constants = dict(exported_constants(read_encoder_config(config, source.name)))
     for name, value in constants.items():
         if comparable_name(name) not in store.shapes or not np.array_equal(store.read(name), value):
             return []

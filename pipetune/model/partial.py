@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from pipetune.model.blocks import Block, Parameter
-from pipetune.model.families import EncoderConfig, Family
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.weights import Tensors, save_tensors
 from pipetune.utilities.writing import write_json
 
@@ -57,13 +57,14 @@ def merged(tensors: Tensors, config: EncoderConfig) -> Iterator[tuple[str, np.nd
             yield name, value
 
 
-def _peft_heads(family: Family) -> dict[str, tuple[str, list[str]]]:
+def _peft_heads(config: EncoderConfig) -> dict[str, tuple[str, list[str]]]:
     """By architecture: PEFT's name for the task, and each whole module that holds a part of the head."""
+    family = config.family
     in_classifier = [
         name if name.startswith(family.prefix) else name.partition(".")[0]
         for name in (family.pooler, family.classifier)
     ]
-    per_token = [family.pooler] if family.pools_each_token else []
+    per_token = [family.pooler] if config.token_head_parameters() else []
     return {
         family.architecture: ("SEQ_CLS", in_classifier),
         family.architecture_for("TokenClassification"): ("TOKEN_CLS", [*per_token, "classifier"]),
@@ -79,7 +80,7 @@ def write_adapter(
     `base` has PEFT's keys for the model that training started from.
     """
     prefix = config.family.prefix
-    task_type, modules = _peft_heads(config.family).get(architecture, ("FEATURE_EXTRACTION", []))
+    task_type, modules = _peft_heads(config).get(architecture, ("FEATURE_EXTRACTION", []))
     in_head = tuple(f"{module}." for module in modules)
     kept = {name: value for name, value in tensors.items() if name.endswith((_DOWN, _UP))}
     if modules:

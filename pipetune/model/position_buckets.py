@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipetune.model.family_settings import RelativePositions
-
 
 def position_buckets(offsets: np.ndarray, buckets: int, max_distance: int, *, bidirectional: bool) -> np.ndarray:
     """T5's and MPNet's."""
@@ -17,18 +15,3 @@ def position_buckets(offsets: np.ndarray, buckets: int, max_distance: int, *, bi
     far = np.minimum(exact + (logarithms * (count - exact)).astype(np.int32), count - 1)
     first_bucket = np.where(bidirectional & (offsets > 0), count, 0)
     return (first_bucket + np.where(distances < exact, distances, far)).astype(np.int32)
-
-
-def _deberta_buckets(offsets: np.ndarray, rows: int, max_distance: int) -> np.ndarray:
-    exact, distances = rows // 4, np.abs(offsets)
-    ratios = np.maximum(distances, 1).astype(np.float32) / np.float32(exact)
-    far = exact + np.ceil(np.log(ratios) / np.log(np.float32((max_distance - 1) / exact)) * (exact - 1))
-    return np.clip(rows // 2 - np.sign(offsets) * np.where(distances <= exact, distances, far), 0, rows - 1)
-
-
-def buckets_of(relative: RelativePositions, longest: int) -> np.ndarray:
-    """int32 [2 x longest - 1], for every offset in a segment of that length, in rising order."""
-    offsets = np.arange(1 - longest, longest)
-    if relative.kind == "bias":
-        return position_buckets(offsets, relative.rows, relative.max_distance, bidirectional=True)
-    return _deberta_buckets(offsets, relative.rows, relative.max_distance).astype(np.int32)

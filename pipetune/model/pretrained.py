@@ -15,7 +15,8 @@ from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.data_utils.tokens.tokenizer_files import FOLLOWS_TRANSFORMERS
 from pipetune.model import mean_pooling, partial
 from pipetune.model.blocks import Block, parameters_of
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families import ENCODERS, read_encoder_config
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.weights import InitialWeights, SafetensorsStore, Tensors, TensorStore, comparable_name, save_tensors
 from pipetune.options.migrations import migrated_model_config
 from pipetune.options.publishing import without_paths
@@ -108,7 +109,7 @@ class Pretrained:
         if self._source:
             config = migrated_model_config(self._source.config(), self.name)
             if self._added_tensors(self._source):
-                config.update(mean_pooling.layer_count(EncoderConfig.from_config(config, self.name), -1))
+                config.update(mean_pooling.layer_count(read_encoder_config(config, self.name), -1))
             return config
         config = {"model_type": "bert", **self._options.model_dump()["bert_config"]}
         given, needed = config["vocab_size"], self.tokenizer.vocabulary_size
@@ -125,8 +126,10 @@ class Pretrained:
     def head_pooling(self) -> Pooling:
         """What a trained head among the weights reads."""
         config = self.head_config
-        by_setting = config.get("model_type") == "modernbert" and config.get("classifier_pooling") == "mean"
-        return "mean" if by_setting or self._added_tensors(self._saved or self._source) else "first"
+        if self._added_tensors(self._saved or self._source):
+            return "mean"
+        family = ENCODERS.get(str(config.get("model_type")))
+        return family.saved_pooling(config) if family else "first"
 
     @property
     def usual_pooling(self) -> Pooling:
@@ -140,7 +143,7 @@ class Pretrained:
 
     def _config_for_the_run(self) -> EncoderConfig:
         options = self._options
-        config = EncoderConfig.from_config(self.config, self.name, options.dropout)
+        config = read_encoder_config(self.config, self.name, options.dropout)
         if not options.do_training:
             return config
         if (options.freeze_layers or 0) > config.layers - bool(options.lora.rank):
@@ -218,8 +221,8 @@ class Pretrained:
         if not (isinstance(source, ModelSource) and options.use_qkv_bias and options.use_projection_bias):
             log.info("The export has no adapter for PEFT: transformers has no model like the one that was adapted")
             return
-        pooling = self.head_config.get("classifier_pooling", "cls")
-        has_other_pooling = "pooling" in settings or config.get("classifier_pooling", pooling) != pooling
+        exported_pooling = encoder.saved_pooling({**self.head_config, **config})
+        has_other_pooling = "pooling" in settings or exported_pooling != encoder.saved_pooling(self.head_config)
         architecture = "" if has_other_pooling or self._added_tensors(source) else config["architectures"][0]
         # A folder is not named, so that the export can be published.
         on_the_hub = {"base_model_name_or_path": hub.split_name(source.name)[0], "revision": source.commit}

@@ -11,7 +11,7 @@ from typing import Iterable, Iterator, Sequence
 import numpy as np
 
 from pipetune.model.blocks import Block, Parameter, parameters_of
-from pipetune.model.encoder import embeddings, embeddings_from_words
+from pipetune.model.families.embeddings import embeddings, embeddings_from_words
 from pipetune.model.ops import Array
 from pipetune.model.scope import Scope, flatten, unflatten
 from pipetune.model.weights import Tensors

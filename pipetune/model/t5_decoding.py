@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
-from pipetune.model import t5
 from pipetune.model.attention import mask_bias
+from pipetune.model.families import t5
+from pipetune.model.families.t5 import KeysAndValues, T5Config, t5_blocks
 from pipetune.model.ops import Array, Ops
 from pipetune.model.scope import Scope
-from pipetune.model.t5 import KeysAndValues, T5Config
-from pipetune.model.t5_blocks import t5_blocks
 
 Weights = Mapping[str, Array]  # by Hugging Face's names
 

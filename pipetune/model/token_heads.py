@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from pipetune.model import modernbert
 from pipetune.model.blocks import Block, dense_parameters
-from pipetune.model.encoder import HIDDEN, encoder_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.encoder import encoder_blocks
+from pipetune.model.families.base import HIDDEN, EncoderConfig
 from pipetune.model.ops import Array, Function
-from pipetune.model.scope import Scope, activate, flatten, unflatten
+from pipetune.model.scope import Scope, flatten, unflatten
 
 ANSWER_LOGITS = "start_logits", "end_logits"
 
 
 def _logits(scope: Scope[EncoderConfig], hidden: Array, dropout: float) -> Array:
     """float32 [tokens, outputs]"""
-    ops, config = scope.ops, scope.config
-    x = flatten(ops, hidden)
-    if config.family.pools_each_token:
-        x = scope.layer_norm("norm", activate(ops, config.pooler_activation, scope.dense("dense", x)), config.epsilon)
+    ops = scope.ops
+    x = scope.config.token_head_features(scope, flatten(ops, hidden))
     return scope.dense("output", ops.astype(scope.dropout(x, dropout), "float32"))
 
 
@@ -38,7 +35,7 @@ def answer_finder(scope: Scope[EncoderConfig], hidden: Array) -> tuple[Array, Ar
 
 
 def _blocks(config: EncoderConfig, function: Function, outputs: Sequence[str], name: str, count: int) -> list[Block]:
-    before = modernbert.pool_block(config).parameters if config.family.pools_each_token else {}
+    before = config.token_head_parameters()
     parameters = {**before, **dense_parameters("output", name, config.width, count, in_head=True)}
     flops = 2 * sum(parameter.size for parameter in parameters.values())
     return [*encoder_blocks(config), Block("head", "head", function, config, HIDDEN, outputs, parameters, flops)]

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from pipetune.model.blocks import Parameter
-from pipetune.model.families import FAMILIES
+from pipetune.model.families import ENCODERS
 from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ Tensors = Iterable[Tuple[str, np.ndarray]]  # by their Hugging Face names
 _OLD_NORM_SUFFIXES = {".gamma": ".weight", ".beta": ".bias"}
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_ENCODER_PREFIXES = [family.prefix for family in FAMILIES.values()]
+_ENCODER_PREFIXES = [config.family.prefix for config in ENCODERS.values()]
 _T5_WORD_TABLES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")  # a file may keep any one name
 
 

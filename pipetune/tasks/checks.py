@@ -12,7 +12,7 @@ import numpy as np
 from pipetune.data_utils.schemas.rows import Split
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.data_utils.tokens.language import foreign_language
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.pretrained import Pretrained
 from pipetune.options.memory_tables import MemoryTable
 from pipetune.options.training import MULTILINGUAL_MODEL, Options

@@ -19,7 +19,7 @@ from pipetune.data_utils.tokens.examples import Examples
 from pipetune.data_utils.tokens.windows import Windows, encode_windows, room_for_text
 from pipetune.model import token_heads
 from pipetune.model.blocks import Block
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights, Tensors
 from pipetune.options.inference import LoadOptions

@@ -6,7 +6,7 @@ import pytest
 from pipetune.model import split_table
 from pipetune.model.blocks import parameters_of, run_blocks
 from pipetune.model.encoder import encoder_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families import read_encoder_config
 from tests import kit
 from tests.numpy_ops import NumpyOps
 
@@ -21,7 +21,7 @@ def hidden_states(blocks, tensors, inputs):
 
 @pytest.mark.parametrize("count", [2, 5, 7, 24])
 def test_every_id_finds_its_row_and_the_pieces_join_again(model, count):
-    blocks = encoder_blocks(EncoderConfig.from_config(kit.SMALL_BERT, "small"))
+    blocks = encoder_blocks(read_encoder_config(kit.SMALL_BERT, "small"))
     split, tensors = split_table.with_split_table(blocks, count), kit.weights_in(model)
     pieces = dict(split_table.in_pieces(split, tensors.items()))
     assert all(pieces[parameter.name].shape == parameter.shape for parameter in parameters_of(split))

@@ -9,7 +9,7 @@ from pipetune.backends import schedules
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.plan import Workload
 from pipetune.model.blocks import Block, parameter_count, parameters_of, with_backward_pass
-from pipetune.model.encoder import encoder_layer
+from pipetune.model.families.bert import encoder_layer
 from pipetune.options.training import Options
 
 RUNTIME_BYTES = 900 * 2**20  # TensorFlow, the other libraries and the traced programs

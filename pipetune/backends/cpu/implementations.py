@@ -22,7 +22,7 @@ from pipetune.backends.machine import this_machine
 from pipetune.keras_extensions.functional import BlockLayer
 from pipetune.keras_extensions.tensorflow_start import collector_paused
 from pipetune.model.blocks import parameters_of
-from pipetune.model.encoder import encoder_layer
+from pipetune.model.families.bert import encoder_layer
 from pipetune.model.weights import Tensors
 from pipetune.utilities.errors import UserError
 

@@ -12,7 +12,8 @@ from pipetune.backends.engine import InferenceEngine, Outputs
 from pipetune.backends.machine import this_machine
 from pipetune.data_utils.batching.batches import Batching, MicroBatch
 from pipetune.model.blocks import Block
-from pipetune.model.encoder import classifier, mean_over_groups, position_ids
+from pipetune.model.encoder import classifier, mean_over_groups
+from pipetune.model.families.embeddings import position_ids
 from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.token_heads import shapes_per_token
 from pipetune.utilities.errors import UserError

@@ -19,7 +19,7 @@ from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.model import mean_pooling
 from pipetune.model.blocks import Block
 from pipetune.model.encoder import classifier_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.ops import Array
 from pipetune.model.partial import merged
 from pipetune.model.pretrained import Pretrained
@@ -166,8 +166,7 @@ class Classifier:
     def export(self, folder: Path, tensors: Tensors, settings: Mapping[str, Any]) -> None:
         config = {"architectures": [self.config.family.architecture], **label_config(self.labels)}
         own = {"max_seq_length": self.max_length, "long_texts": self.long_texts, "max_windows": self.max_windows}
-        if self.config.family.mean_pooling == "setting":
-            config["classifier_pooling"] = "mean" if self.pooling == "mean" else "cls"
+        config.update(self.config.pooling_entries(self.pooling))
         if self.reads_embeddings:
             own["pooling"] = "mean"
             config.update(mean_pooling.layer_count(self.config, +1))

@@ -13,7 +13,8 @@ from pipetune.backends.plan import Workload
 from pipetune.model.blocks import Block
 from pipetune.model.cedr import cedr_blocks
 from pipetune.model.encoder import classifier_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families import read_encoder_config
+from pipetune.model.families.base import EncoderConfig
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import LoadOptions
@@ -45,7 +46,7 @@ Tokens = Mapping[str, np.ndarray]  # by id
 
 def encode(pretrained: Pretrained, texts: Mapping[str, str], source: str = "--datafiles") -> Tokens:
     """Returns the token ids of each whole text."""
-    vocabulary = EncoderConfig.from_config(pretrained.config, pretrained.name).vocabulary
+    vocabulary = read_encoder_config(pretrained.config, pretrained.name).vocabulary
     names = list(texts)
     tokens: dict[str, np.ndarray] = {}
     for start in range(0, len(names), _TEXTS_PER_CALL):

@@ -225,8 +225,7 @@ class RankingTask(Task):
             "id2label": {"0": "relevance"},
             "label2id": {"relevance": 0},
             "problem_type": "regression",
+            **ranker.config.pooling_entries(ranker.config.pooling),
         }
-        if ranker.config.family.mean_pooling == "setting":
-            config["classifier_pooling"] = "mean" if ranker.config.pooling == "mean" else "cls"
         settings = {"task": "ranking", **ranker.settings, "text_count": 2, **(self.reading or Reading()).as_settings()}
         ranker.pretrained.export(folder, tensors, config, settings, ranker.chunking.max_length)

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipetune.backends.engine import InferenceEngine, Runner
 from pipetune.model import t5_decoding
-from pipetune.model.t5 import T5Config
+from pipetune.model.families.t5 import T5Config
 from pipetune.tasks.task import OnProgress
 from pipetune.utilities.arithmetic import ceil_div
 from pipetune.utilities.errors import TrainingError

@@ -13,8 +13,8 @@ from pipetune.data_utils.schemas.rows import Split
 from pipetune.data_utils.sniffing.formats import expected_rows
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.text_pairs import PairReader
+from pipetune.model.families import ENCODER_DECODERS
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.t5 import ARCHITECTURES
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
@@ -36,7 +36,7 @@ class TextToTextInference(Inference):
 
     @staticmethod
     def recognises(options: LoadOptions, pretrained: Pretrained) -> bool:
-        return pretrained.config.get("model_type") in ARCHITECTURES
+        return pretrained.config.get("model_type") in ENCODER_DECODERS
 
     def weights(self) -> InitialWeights:
         return self._model.initial_weights()

@@ -12,9 +12,9 @@ from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.plan import Sides, Workload
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.data_utils.tokens.tokenizing import encode_texts
+from pipetune.model.families import read_t5_config
+from pipetune.model.families.t5 import LM_HEAD, SHARED, T5Config, t5_blocks
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.t5 import T5Config
-from pipetune.model.t5_blocks import LM_HEAD, SHARED, t5_blocks
 from pipetune.model.weights import InitialWeights
 from pipetune.options.fields import Section
 from pipetune.tasks.checks import check_vocabulary
@@ -42,7 +42,7 @@ _FLOAT16_OBJECTION = (
 
 def t5_config(pretrained: Pretrained, dropout: float | None = None, *, reads_weights: bool = True) -> T5Config:
     """transformers 5 writes `tie_word_embeddings: true` into every config, so only the weights tell of the head."""
-    config = T5Config.from_config(pretrained.config, pretrained.name, dropout)
+    config = read_t5_config(pretrained.config, pretrained.name, dropout)
     store = pretrained.store if reads_weights else None
     if store is None:
         return config

@@ -16,7 +16,6 @@ from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.t5 import ARCHITECTURES
 from pipetune.model.weights import Tensors
 from pipetune.options.training import MULTILINGUAL_T5, Options
 from pipetune.tasks import checks
@@ -177,7 +176,7 @@ class TextToTextTask(Task):
     def export(self, folder: Path, tensors: Tensors) -> None:
         model = self._model
         config = {
-            "architectures": [ARCHITECTURES[model.pretrained.config["model_type"]]],
+            "architectures": [model.config.architecture],
             "scale_decoder_outputs": model.config.scales_output,
             "tie_word_embeddings": model.config.scales_output,  # which is where transformers reads the scaling
             "decoder_start_token_id": model.config.start_id,

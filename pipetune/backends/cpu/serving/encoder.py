@@ -13,7 +13,7 @@ from pipetune.backends.cpu.serving.steps import Step, real
 from pipetune.backends.cpu.serving.target import TILE_ROWS, Target
 from pipetune.backends.cpu.spans import spans_of
 from pipetune.model.blocks import Block
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families.base import EncoderConfig
 from pipetune.utilities.arithmetic import ceil_div, round_up
 
 _MOST_ROWS_PER_TASK = 32 * TILE_ROWS  # they stay in the second-level cache while the panels pass

@@ -21,7 +21,7 @@ from pipetune.backends.cpu.serving.target import Target, this_cpu
 from pipetune.backends.engine import InferenceEngine, Outputs
 from pipetune.data_utils.batching.batches import Batching, MicroBatch
 from pipetune.model.blocks import Block, forward, parameters_of
-from pipetune.model.encoder import encoder_layer
+from pipetune.model.families.bert import encoder_layer
 from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.ops import Array
 from pipetune.model.quantised import Quantised

@@ -10,7 +10,7 @@ from pipetune.backends.cpu.serving.target import Target, this_cpu
 from pipetune.data_utils.batching.batches import MicroBatch, encoder_inputs
 from pipetune.model.blocks import forward, parameters_of
 from pipetune.model.encoder import classifier_blocks, encoder_blocks
-from pipetune.model.families import EncoderConfig
+from pipetune.model.families import read_encoder_config
 from pipetune.model.numpy_ops import NumpyOps
 from pipetune.model.quantised import Quantised
 from tests import kit
@@ -24,7 +24,7 @@ needs_vnni = pytest.mark.skipif(not this_cpu().multiplies_bytes, reason="needs V
 def model(width, heads, inner, activation="gelu", *, head=True, **changes):
     sizes = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": inner, "num_hidden_layers": 2}
     settings = {"model_type": "bert", "vocab_size": 50, "hidden_act": activation, **sizes, **changes}
-    config = EncoderConfig.from_config(settings, "")
+    config = read_encoder_config(settings, "")
     blocks, random = classifier_blocks(config, 3) if head else encoder_blocks(config), np.random.RandomState(0)
     # Large enough for sharp attention, and for activations far into their tails.
     values = {p: 2 * random.randn(*p.shape) / p.shape[-1] ** 0.5 + (p.kind == "gain") for p in parameters_of(blocks)}
