@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from pipetune.backends.xla.runtime import import_jax
+from pipetune.backends.jax_start import import_jax
 from pipetune.keras_extensions.tensorflow_start import prepare_environment
 from tests import kit
 

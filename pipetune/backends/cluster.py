@@ -1,4 +1,4 @@
-"""Which of a run's processes this is, found without TensorFlow."""
+"""Which of a run's processes this is, found without a framework."""
 
 from __future__ import annotations
 
@@ -59,11 +59,22 @@ def _from_tf_config(text: str) -> Cluster:
     )
 
 
+def _from_slurm() -> Cluster:
+    """`srun` sets a step's variables. A batch script alone is one process, however many tasks it has asked for."""
+    if "SLURM_STEP_NODELIST" not in os.environ:
+        return Cluster()
+    return Cluster(int(os.environ.get("SLURM_PROCID", 0)), int(os.environ.get("SLURM_NTASKS", 1)))
+
+
 def this_cluster() -> Cluster:
-    if importlib.util.find_spec("popdist"):
+    """Asks poprun, then TF_CONFIG, and then Slurm. A TF_CONFIG of `{}` says that the process is alone."""
+    has_poplar_sdk = importlib.util.find_spec("popdist") is not None
+    if has_poplar_sdk:
         import popdist
 
         if popdist.isPopdistEnvSet():
             return Cluster(popdist.getInstanceIndex(), popdist.getNumInstances(), popdist.getNumTotalReplicas())
     text = os.environ.get("TF_CONFIG", "").strip()
-    return _from_tf_config(text) if text not in ("", "{}") else Cluster()
+    if text:
+        return Cluster() if text == "{}" else _from_tf_config(text)
+    return Cluster() if has_poplar_sdk else _from_slurm()  # only poprun joins IPU processes

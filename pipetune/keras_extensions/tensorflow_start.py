@@ -3,50 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import os
 import sys
-import tempfile
 from typing import Any, Iterator
 
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.native import collector_paused, native_noise_hidden
 
 log = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
-    """Some of TensorFlow's C++ messages ignore every log level. They are shown only if the block fails."""
-    if log.isEnabledFor(logging.DEBUG):
-        yield
-        return
-    sys.stderr.flush()
-    terminal = os.dup(2)
-    with tempfile.TemporaryFile() as noise:
-        os.dup2(noise.fileno(), 2)
-        try:
-            yield
-        except Exception:
-            noise.seek(0)
-            os.write(terminal, noise.read() if show_on_failure else b"")
-            raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(terminal, 2)
-            os.close(terminal)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """An import makes a million objects and no garbage, and Python's collector would look through them many times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

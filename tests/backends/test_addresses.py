@@ -3,8 +3,7 @@
 import pytest
 
 import pipetune
-from pipetune.backends import addresses
-from pipetune.backends.xla import workers
+from pipetune.backends import addresses, distributed
 
 HOSTS = {"both": ["127.0.1.1", "192.0.2.1"], "hidden": ["127.0.1.1"], "far": ["192.0.2.2"], "::1": ["::1"]}
 
@@ -36,4 +35,13 @@ def test_under_slurm_the_first_task_listens_on_its_nodes_name(monkeypatch):
     step = {"SLURM_STEP_NODELIST": "both,far", "SLURM_STEP_NUM_NODES": "2", "SLURM_NTASKS": "2", "SLURM_JOB_ID": "1"}
     for name, value in {**step, "SLURM_PROCID": "0", "JAX_COORDINATOR_PORT": "7"}.items():
         monkeypatch.setenv(name, value)
-    assert workers.own_address(workers.meeting("gpu")) == ("192.0.2.1", 7)
+    assert distributed.own_address("gpu") == ("192.0.2.1", 7)
+
+
+def test_under_slurm_a_later_cpu_task_listens_on_its_own_nodes_name(monkeypatch):
+    step = {"SLURM_STEP_NODELIST": "far,both", "SLURM_STEP_NUM_NODES": "2", "SLURM_NTASKS": "2", "SLURM_PROCID": "1"}
+    monkeypatch.setattr("os.environ", {**step, "SLURMD_NODENAME": "both"})
+    assert distributed.own_address("cpu") == ("192.0.2.1", 0)
+    monkeypatch.setattr("os.environ", {**step, "SLURMD_NODENAME": "hidden"})
+    with pytest.raises(pipetune.UserError, match=r"cannot reach\. Give each task a TF_CONFIG"):
+        distributed.own_address("cpu")

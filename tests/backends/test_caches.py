@@ -6,10 +6,10 @@ import stat
 
 import pytest
 
+from pipetune.backends import jax_start
 from pipetune.backends.cpu.fused import compiling as numba_compiling
 from pipetune.backends.cpu.fused.compiling import VectorOut, kernel
 from pipetune.backends.cpu.serving import compiling
-from pipetune.backends.xla import runtime
 
 
 class Machine:
@@ -83,9 +83,9 @@ def test_a_folder_of_ones_own_that_was_open_to_all_caches_again(cache, monkeypat
 
 def test_xla_passes_over_a_named_folder_that_others_can_write_and_leaves_it_alone(cache, tmp_path):
     named = tmp_path / "named"
-    assert runtime._cache_folder(str(named)) == str(named)
+    assert jax_start._cache_folder(str(named)) == str(named)
     (named / "program").touch()
     named.chmod(0o777)
-    assert runtime._cache_folder(str(named)) == str(cache / "xla")
+    assert jax_start._cache_folder(str(named)) == str(cache / "xla")
     assert stat.S_IMODE((cache / "xla").stat().st_mode) == 0o700
     assert (named / "program").exists()

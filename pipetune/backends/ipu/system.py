@@ -13,9 +13,9 @@ from pipetune.backends.cluster import Cluster
 from pipetune.backends.ipu import rules
 from pipetune.backends.ipu.backend import HOW_TO_ENABLE
 from pipetune.backends.ipu.plan import IpuPlan
-from pipetune.keras_extensions.tensorflow_start import native_noise_hidden
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.native import native_noise_hidden
 
 _CROSS_REPLICA_SUM_BUFFER_BYTES = 10 * 2**20
 

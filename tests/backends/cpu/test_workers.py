@@ -1,9 +1,9 @@
 """Several real worker processes on loopback."""
 
+import json
 import re
 import shutil
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import pipetune
-from pipetune.backends.cpu import workers as ring
-from pipetune.utilities.errors import WorkerLost
+from pipetune.backends.cluster import this_cluster
+from pipetune.backends.cpu.workers import join
 from tests import kit
 
 
@@ -35,43 +35,99 @@ def test_workers_listen_only_on_the_address_that_the_cluster_names(options, tmp_
             worker.communicate()
 
 
-@pytest.fixture
-def three():
-    """A ring of three workers in this process, and a thread for each."""
-    addresses = [f"127.0.0.1:{kit.free_port()}" for _ in range(3)]
-    with ThreadPoolExecutor(3) as threads:
-        first = threads.submit(ring.Workers, addresses, 0)
-        stray = ring._connect(addresses[0], b"GET /health HTTP/1.1\r\n\r\n", float("inf"))
-        others = [threads.submit(ring.Workers, addresses, index) for index in (1, 2)]
-        members = [future.result(60) for future in (first, *others)]
-        stray.close()
-        yield members, threads
-        for member in members:
-            member.leave()
+SUM_AND_LOSE_ONE = """
+import os, socket, sys, time
+import numpy as np
+from pipetune.backends.cluster import this_cluster
+from pipetune.backends.cpu import workers
+from pipetune.utilities.errors import WorkerLost
+
+cluster = this_cluster()
+workers._BUCKET_SIZE = 400_000
+member = workers.join(cluster)
+assert workers.join(cluster) is member
+sockets = member._connections.sockets
+assert len(sockets) == cluster.size - 1
+assert all(each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for each in sockets)
+
+random = np.random.RandomState(cluster.index)
+own = [random.normal(size=shape).astype(np.float32) for shape in [(1001, 1003), (), (2,)]]
+own.append(random.normal(size=1))
+sums = [*member.sum(own[:3]), *member.sum(own[3:])]
+np.savez(f"{sys.argv[1]}/{cluster.index}.npz", *own, *sums)
+member.sum([np.ones(1)])
+if cluster.is_chief:
+    os._exit(0)
+try:
+    member.sum([np.ones(5)])
+except WorkerLost:
+    print("lost", flush=True)
+    time.sleep(600)  # as a program that goes on, so that the others cannot count on its end
+"""
 
 
-@pytest.mark.parametrize("shapes", [[(1,)], [(1001, 1003), (), (2,)]], ids=["fewer than the workers", "large"])
-def test_all_workers_get_the_same_sums(three, shapes):
-    members, threads = three
-    random = np.random.RandomState(0)
-    arrays = [[random.normal(size=shape).astype(np.float32) for shape in shapes] for _ in members]
-    sums = list(threads.map(ring.Workers.sum, members, arrays, timeout=60))
-    for index, shape in enumerate(shapes):
-        assert sums[0][index].shape == shape
-        np.testing.assert_allclose(sums[0][index], sum(own[index] for own in arrays), atol=1e-5)
-        assert all(np.array_equal(other[index], sums[0][index]) for other in sums[1:])
+def assert_sums_and_the_loss_of_the_chief(workers, folder):
+    try:
+        for worker in workers[1:]:
+            kit.wait_for_line(worker, "lost")
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()
+    saved = [list(np.load(folder / f"{index}.npz").values()) for index in range(len(workers))]
+    for index, tolerance in enumerate([1e-5, 1e-5, 1e-5, 1e-14]):
+        total = saved[0][4 + index]
+        assert (total.shape, total.dtype) == (saved[0][index].shape, saved[0][index].dtype)
+        np.testing.assert_allclose(total, sum(own[index] for own in saved), rtol=0, atol=tolerance)
+        assert all(np.array_equal(other[4 + index], total) for other in saved[1:])
 
 
-def test_the_loss_of_one_worker_reaches_all_the_others(three):
-    members, threads = three
-    waiting = [threads.submit(member.sum, [np.ones(5)]) for member in members[1:]]
-    members[0].leave()
-    assert [type(future.exception(60)) for future in waiting] == [WorkerLost] * 2
+@pytest.mark.slow
+def test_all_workers_get_the_same_sums_and_the_loss_of_one_reaches_all_the_others(tmp_path):
+    """With four, one worker is no neighbour of the lost one in the ring."""
+    script = tmp_path / "sum.py"
+    script.write_text(SUM_AND_LOSE_ONE)
+    assert_sums_and_the_loss_of_the_chief(kit.start_workers(*[[str(tmp_path)]] * 4, script=script), tmp_path)
 
 
-def test_a_port_that_is_taken_is_named():
+@pytest.mark.slow
+def test_the_tasks_of_an_srun_meet_and_pass_over_a_proxy(tmp_path):
+    script = tmp_path / "sum.py"
+    script.write_text(SUM_AND_LOSE_ONE)
+    step = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+    step.update(SLURM_STEP_NODELIST="127.0.0.1", SLURMD_NODENAME="127.0.0.1", JAX_COORDINATOR_PORT=str(kit.free_port()))
+    with socket.socket() as deaf_proxy:
+        deaf_proxy.bind(("127.0.0.1", 0))
+        step.update(https_proxy=f"http://127.0.0.1:{deaf_proxy.getsockname()[1]}", no_proxy="")
+        tasks = [kit.start_script(str(tmp_path), script=script, **step, SLURM_PROCID=i, SLURM_LOCALID=i) for i in "01"]
+        assert_sums_and_the_loss_of_the_chief(tasks, tmp_path)
+
+
+def test_a_port_that_is_taken_is_named(monkeypatch):
+    monkeypatch.setenv("no_grpc_proxy", "")
+    monkeypatch.setattr("jax.extend.backend.register_backend_factory", lambda *arguments, **settings: None)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(RuntimeError, match="its port is free"):
-        ring.Workers([f"127.0.0.1:{taken.getsockname()[1]}", f"127.0.0.1:{kit.free_port()}"], 0)
+        addresses = [f"127.0.0.1:{taken.getsockname()[1]}", f"127.0.0.1:{kit.free_port()}"]
+        task = {"type": "worker", "index": 0}
+        monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"worker": addresses}, "task": task}))
+        join(this_cluster())
+
+
+SEVERAL_RUNS = """
+import json, sys
+import pipetune
+for values in json.loads(sys.argv[1]):
+    assert pipetune.train(pipetune.load_options(**values))["train"]["updates"] == 6
+"""
+
+
+@pytest.mark.slow
+def test_one_process_takes_part_in_several_runs_on_either_back_end(options, tmp_path):
+    script = tmp_path / "runs.py"
+    script.write_text(SEVERAL_RUNS)
+    runs = json.dumps([options.values(xla=xla, fused_kernels=False) for xla in (False, False, True, False)])
+    for worker in kit.start_workers([runs], [runs], script=script):
+        kit.finished(worker)
 
 
 @pytest.mark.slow
