@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Iterator, Literal, NamedTuple, Sequence, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -95,8 +95,14 @@ def _section_of(annotation: Any) -> type[Section] | None:
     return None
 
 
-def leaves(section: type[Section], parent: Leaf | None = None) -> Iterator[Leaf]:
-    """Every option below `section`, in the order of declaration. `parent` is the field that holds the section."""
+@lru_cache(maxsize=None)
+def leaves(section: type[Section]) -> tuple[Leaf, ...]:
+    """Returns every option below `section`, in the order of declaration."""
+    return tuple(_leaves_below(section, None))
+
+
+def _leaves_below(section: type[Section], parent: Leaf | None) -> Iterator[Leaf]:
+    """Yields the same for a section that the field `parent` holds."""
     prefix, group, inherited = (f"{parent.name}.", parent.group, parent.role._asdict()) if parent else ("", "", {})
     for name, field in section.model_fields.items():
         declared = cast(dict, field.json_schema_extra)
@@ -104,7 +110,7 @@ def leaves(section: type[Section], parent: Leaf | None = None) -> Iterator[Leaf]
         leaf = Leaf(prefix + name, field, group, Role(**{**inherited, **declared["role"]}))
         subsection = _section_of(field.annotation)
         if subsection:
-            yield from leaves(subsection, leaf)
+            yield from _leaves_below(subsection, leaf)
         else:
             yield leaf
 

@@ -25,10 +25,12 @@ def _unknown_parts(tokenizer: Tokenizer, texts: Sequence[str]) -> list[tuple[str
     """Evenly spaced texts, each with the pieces that become the unknown token."""
     sample = [text[:2000] for text in texts[:: len(texts) // _SAMPLED_TEXTS + 1]]
     unknown = tokenizer.unknown_id
-    return [
-        (text, [text[start:end].strip() for token, (start, end) in zip(ids, spans) if token == unknown])
-        for text, ids, spans in zip(sample, tokenizer.encode(sample), tokenizer.offsets(sample))
-    ]
+    affected = {text: ids for text, ids in zip(sample, tokenizer.encode(sample)) if unknown in ids}
+    parts = {
+        text: [text[start:end].strip() for token, (start, end) in zip(ids, spans) if token == unknown]
+        for (text, ids), spans in zip(affected.items(), tokenizer.offsets(list(affected)))
+    }
+    return [(text, parts.get(text, [])) for text in sample]
 
 
 def warn_of_unknown_inputs(

@@ -13,6 +13,7 @@ EXAMINED_BYTES = 2**21
 # What editors and spreadsheets write. Among all encodings, the guess often falls on one that nobody uses.
 _USUAL = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5hkscs", "euc-jp"]
 _USUAL += ["koi8-r", "mac-roman", *(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949))]
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")  # UTF-16 is full of them, though its bytes may be ASCII
 _WORD_OF_ANOTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{4}|(?:[\x81-\x9f][\x40-\xff]){4}")
 
 
@@ -26,6 +27,8 @@ def is_mostly_utf8(content: bytes) -> bool:
 def guess_encoding(content: bytes) -> tuple[str, bool]:
     """Returns the likeliest encoding, and whether it can be relied on."""
     if sys.version_info < (3, 10):  # chardet does not run beside the Poplar SDK
+        return "utf-8", True
+    if content.isascii() and not _CONTROL_CHARACTER.search(content):  # loading chardet takes a tenth of a second
         return "utf-8", True
     import chardet
 
