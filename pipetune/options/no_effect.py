@@ -26,8 +26,12 @@ def _unread(options: Options, backend: str) -> Iterator[tuple[str, Iterable[str]
 
 
 def _by_compilation(options: Options, backend: str) -> Iterator[tuple[str, Iterable[str]]]:
-    if backend == "cpu":
-        yield ("xla is on", ["fused_kernels"]) if options.xla else ("xla is off", ["shard_optimizer_state"])
+    if backend == "cpu" and options.xla:
+        yield "xla is on", ["fused_kernels"]
+    elif backend == "cpu" and options.uses_xla_on_cpu:
+        yield f"a CPU runs {options.precision} through XLA", ["fused_kernels", "xla"]
+    elif backend == "cpu":
+        yield "xla is off", ["shard_optimizer_state"]
     elif not options.xla:
         yield f"a {backend.upper()} always runs XLA", ["xla"]
     if not (options.compile_only or options.dry_run):

@@ -434,12 +434,14 @@ class Options(Section):
     pipeline: PipelineOptions = Layout(PipelineOptions, "")
     packing: bool = Layout(True, "Let several examples share a row.")
     precision: Literal["auto", Precision] = Layout(
-        "auto", "auto: float32 on a CPU, mixed on a GPU or TPU, float16 on the IPU."
+        "auto", "auto: float32 on a CPU, mixed on a GPU or TPU, float16 on the IPU. A CPU runs float16 through XLA."
     )
     enable_recomputation: Optional[bool] = Layout(
         None, "Recompute activations in the backward pass. Unset: on the IPU, and elsewhere if memory is short."
     )
-    enable_stochastic_rounding: bool = Layout(True, "Round float16 weights at random, so that small updates count.")
+    enable_stochastic_rounding: bool = Layout(
+        True, "Round the IPU's float16 weights at random, so that small updates count."
+    )
     xla: Optional[bool] = Layout(
         None,
         "On a CPU, run the compiled updates that GPUs and TPUs always run.",
@@ -473,7 +475,7 @@ class Options(Section):
         None, "Keep checkpoints under this folder, not in the run folder.", needs=["do_training"]
     )
     global_batches_per_log: PositiveInt = Output(10, "Updates per logged record, and per execution on the IPU.")
-    logging: LogLevel = Output("INFO", "How much to print. DEBUG shows TensorFlow's own messages.")
+    logging: LogLevel = Output("INFO", "How much to print. DEBUG also shows the messages of XLA and TensorFlow.")
     enable_tensorboard: bool = Output(False, "Write TensorBoard events; needs the tensorboard extra.")
     enable_wandb: bool = Output(False, "Log to wandb; offline if there is no login or no network.")
     wandb_entity_name: Optional[str] = Wandb(None, "The wandb team. Unset: your default.")
@@ -515,6 +517,11 @@ class Options(Section):
             values = {"task": "ranking", **values}
         values = with_tables_named(translate_keys(values))
         return {"task": "question_answering", **values} if is_for_squad(values) else values
+
+    @property
+    def uses_xla_on_cpu(self) -> bool:
+        """Whether a CPU runs this through XLA, which alone computes in float16 there."""
+        return bool(self.xla) or self.precision in ("float16", "mixed_float16")
 
     @property
     def uses_own_data(self) -> bool:

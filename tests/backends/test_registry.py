@@ -68,3 +68,14 @@ def test_a_named_accelerator_that_is_absent_is_refused(options, machine_with, ki
 def test_a_precision_that_the_back_end_lacks_is_refused(options):
     with pytest.raises(pipetune.UserError, match=r"no bfloat16\. Use --precision float16, mixed_float16 or float32"):
         select_backend(options(backend="ipu", precision="mixed_bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("precision", "through_xla"), [("float16", True), ("mixed_float16", True), ("mixed_bfloat16", False)]
+)
+def test_a_cpu_runs_float16_through_xla_and_says_so(options, caplog, precision, through_xla):
+    with caplog.at_level("INFO", "pipetune"):
+        setup = set_up(options(precision=precision, fused_kernels=True))
+    assert isinstance(setup.backend, xla_backend.XlaCpuBackend) == through_xla
+    assert ("through XLA" in caplog.text) == through_xla
+    assert (f"No effect, as a CPU runs {precision} through XLA: fused_kernels" in setup.notes) == through_xla

@@ -70,6 +70,21 @@ def test_a_stopped_run_resumes_with_its_own_recipe_and_rows(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float16", "mixed_float16"])
+def test_a_float16_run_of_the_cpu_back_end_resumes_through_xla(precision, capsys):
+    run = Path("float16", precision)
+    pipetune.train({"resume": run})
+    assert f"A CPU runs {precision} through XLA" in capsys.readouterr().out
+    ours = [record for record in kit.read_records(run) if "loss" in record]
+    theirs = [json.loads(line) for line in Path(f"{run}.jsonl").read_text().splitlines() if '"loss"' in line]
+    assert len(ours) == len(theirs) == 12
+    for name in ("num_samples", "loss_scale", "loss", "grad_norm"):
+        assert [record[name] for record in ours] == pytest.approx([record[name] for record in theirs], rel=3e-3)
+    state = json.loads((run / "checkpoints/update-00000012/state.json").read_text())
+    assert state["counters"] == {"applied_updates": 12, "loss_scale": 32768, "clean_updates": 12}
+
+
+@pytest.mark.slow
 def test_a_run_keeps_its_rows_once_it_has_been_stored_in_the_present_format():
     """The release split the copies of a text apart, as no new run would."""
     pipetune.train({"resume": "stopped/copies", "stop_after_updates": 9})
