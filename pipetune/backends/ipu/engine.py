@@ -15,10 +15,10 @@ from tensorflow.python import ipu
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.engine import WEIGHTS, Engine, ExecutionCallback, Gradients, Job, Lookahead, Outputs, Runner
 from pipetune.backends.ipu import system
-from pipetune.backends.ipu.backend import cache_folder
 from pipetune.backends.ipu.infeed import dataset_of
 from pipetune.backends.ipu.ops import IpuOps
 from pipetune.backends.ipu.plan import IpuPlan
+from pipetune.backends.ipu.sdk import cache_folder
 from pipetune.backends.ipu.training_step import JoinedOutputs, OutfeedLoss, RecipeOptimizer
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
 from pipetune.keras_extensions.functional import build_model

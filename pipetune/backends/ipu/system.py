@@ -11,8 +11,8 @@ from tensorflow.python.ipu.gradient_accumulation import GradientAccumulationRedu
 
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.ipu import rules
-from pipetune.backends.ipu.backend import HOW_TO_ENABLE
 from pipetune.backends.ipu.plan import IpuPlan
+from pipetune.backends.ipu.sdk import HOW_TO_ENABLE
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.native import native_noise_hidden

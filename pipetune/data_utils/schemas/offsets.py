@@ -9,12 +9,8 @@ from itertools import accumulate
 from typing import Callable, NamedTuple
 
 from pipetune.data_utils.readers.spec import ReadSpec
+from pipetune.data_utils.tokens.boundaries import continues_word
 
-# Scripts without spaces between words: Thai, Lao, Burmese, Khmer, kana and Chinese characters.
-UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
-)
-_JOINER = "\u200d"
 _FIRST_SEARCH_RADIUS = 256  # characters
 
 
@@ -44,33 +40,6 @@ class Counting(NamedTuple):
             widths[match.start()] += (1 if self.line_breaks == "lf" else 2) - len(match[0])
         counted = list(accumulate(widths, initial=0))
         return lambda offset: bisect_left(counted, offset) if offset >= 0 else offset
-
-
-def _attaches(character: str) -> bool:
-    """Returns True for an accent, a joiner or a skin tone, which belong to the character before them."""
-    is_tone = "\U0001f3fb" <= character <= "\U0001f3ff"
-    return character >= "\u0300" and (unicodedata.category(character)[0] == "M" or character == _JOINER or is_tone)
-
-
-def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """Without outer spaces, and with the accents of its last letter. Spaces alone leave nothing, at their end."""
-    while start < end and text[start].isspace():
-        start += 1
-    while start < end and text[end - 1].isspace():
-        end -= 1
-    while start < end < len(text) and _attaches(text[end]):
-        end += 1
-    return start, end
-
-
-def _is_letter(character: str) -> bool:
-    return (character.isalnum() or _attaches(character)) and not UNSPACED.match(character)
-
-
-def continues_word(text: str, index: int) -> bool:
-    """Returns True if the character at `index` is of the same word as the one before it."""
-    before = text[index - 1]
-    return _attaches(text[index]) or before == _JOINER or (_is_letter(before) and _is_letter(text[index]))
 
 
 def _loosely(part: str) -> str:

@@ -7,9 +7,10 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from pipetune.data_utils.readers.cells import as_number, cell_text, name_key
 from pipetune.data_utils.readers.tags import Span
-from pipetune.data_utils.schemas.offsets import Counting, find_again, trimmed
+from pipetune.data_utils.schemas.offsets import Counting, find_again
 from pipetune.data_utils.schemas.tally import Tally
 from pipetune.data_utils.schemas.usual_names import Tiers, ranked
+from pipetune.data_utils.tokens.boundaries import trimmed
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted
 

@@ -12,7 +12,7 @@ from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Row, Table
 from pipetune.data_utils.readers.tags import OUTSIDE
 from pipetune.data_utils.schemas.label_names import spelling_key
-from pipetune.data_utils.schemas.offsets import UNSPACED
+from pipetune.data_utils.tokens.boundaries import UNSPACED
 from pipetune.options.reading import as_list
 from pipetune.utilities.errors import UserError
 

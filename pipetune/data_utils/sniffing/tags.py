@@ -9,8 +9,8 @@ from typing import Sequence
 from pipetune.data_utils.readers.cells import name_key
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.tags import OUTSIDE, are_entity_tags, is_entity_tag, tag_every_word
-from pipetune.data_utils.schemas.offsets import UNSPACED
 from pipetune.data_utils.schemas.words import AFFIXES, keyed_tag, plain_words, standard_tag
+from pipetune.data_utils.tokens.boundaries import UNSPACED
 from pipetune.utilities.wording import quoted
 
 _OUTSIDE_NAMES = {"other", "others", "oth", "out", "outside", "none", "null", "nil", "na", "noentity", "nonentity"}

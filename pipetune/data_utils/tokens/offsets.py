@@ -6,7 +6,7 @@ from typing import Sequence
 
 import numpy as np
 
-from pipetune.data_utils.schemas.offsets import continues_word, trimmed
+from pipetune.data_utils.tokens.boundaries import continues_word, trimmed
 
 
 def token_spans(text: str, offsets: Sequence[tuple[int, int]]) -> np.ndarray:

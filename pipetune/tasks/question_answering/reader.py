@@ -9,8 +9,8 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.schemas.offsets import trimmed
 from pipetune.data_utils.schemas.questions import Question
+from pipetune.data_utils.tokens.boundaries import trimmed
 from pipetune.data_utils.tokens.windows import Windows
 from pipetune.model.blocks import Block
 from pipetune.model.numpy_ops import NumpyOps

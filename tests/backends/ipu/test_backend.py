@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipetune.backends.ipu.backend import sdk_is_installed
+from pipetune.backends.ipu.sdk import sdk_is_installed
 from tests import kit
 
 pytestmark = [pytest.mark.ipu, pytest.mark.skipif(not sdk_is_installed(), reason="needs a Poplar SDK or the stand-in")]

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from pipetune.backends.ipu.backend import sdk_is_installed
+from pipetune.backends.ipu.sdk import sdk_is_installed
 from tests import kit, stock_callbacks
 
 pytestmark = [pytest.mark.ipu, pytest.mark.skipif(not sdk_is_installed(), reason="needs a Poplar SDK or the stand-in")]
