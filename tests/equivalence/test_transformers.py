@@ -93,8 +93,38 @@ def test_logits_of_a_real_checkpoint(options, tmp_path):
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     rows = [{"sentence1": a, "sentence2": b, "label": 0.5} for a, b in zip(*COLUMNS)]
     path = kit.write_rows(tmp_path / "rows.csv", rows)
-    ours = our_logits(options(model=name, do_training=False, **{"data.train_file": [], "data.validation_file": path}))
+    files = {"data.train_file": [], "data.validation_file": path}
+    ours = our_logits(options(model=name, precision="float32", do_training=False, **files))
     np.testing.assert_allclose(ours, reference_logits(name, *COLUMNS)[1].detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_logits_gradients_and_export_of_a_published_deberta(options, tmp_path):
+    name = "cross-encoder/nli-deberta-v3-xsmall"
+    classes = ["contradiction", "entailment", "neutral"]
+    # The third pair is long enough for offsets beyond 128, which share the rows of the table of relative positions.
+    length = 160
+    targets = [0, 1, 2, 0, 1]
+    rows = [{"sentence1": a, "sentence2": b, "label": classes[target]} for a, b, target in zip(*COLUMNS, targets)]
+    path = kit.write_rows(tmp_path / "rows.csv", rows)
+    recipe = {"data.train_file": path, "data.validation_file": path, "max_seq_length": length, "long_texts": "head"}
+    reference, logits = reference_logits(name, *COLUMNS, max_length=length)
+    torch.nn.functional.cross_entropy(logits, torch.tensor(targets)).backward()
+    expected = {weight: parameter.grad.numpy() for weight, parameter in reference.named_parameters()}
+
+    export = tmp_path / "export"
+    export.mkdir()
+    with kit.started(options(model=name, precision="float32", **recipe)) as (setup, engine):
+        assert max(setup.task.token_lengths) >= length
+        ours = setup.task.evaluate("validation", engine).outputs
+        np.testing.assert_allclose(ours, logits.detach(), atol=1e-4, rtol=0)
+        kit.assert_close(kit.gradients_of(engine, kit.micro_batches(setup)), expected, relative=2e-4)
+        setup.task.export(export, engine.tensors("weights"))
+    assert torch.equal(reference_logits(export, *COLUMNS, max_length=length)[1], logits)
+
+    predicted = pipetune.predict(export, text=COLUMNS[0], text_pair=COLUMNS[1], precision="float32")
+    probabilities = [[row[f"prob_{each}"] for each in classes] for row in predicted]
+    np.testing.assert_allclose(probabilities, logits.softmax(1).detach(), atol=1e-5, rtol=0)
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def padded(texts, filler):
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_logits_and_greedy_output_of_real_models(options, tmp_path, name):
     path = kit.write_rows(tmp_path / "rows.csv", [{"source": a.strip(), "target": b} for a, b in SENTENCES])
-    changes = {"task": "text_to_text", "model": name, "prefix": PREFIX, "max_target_length": 20}
+    changes = {"task": "text_to_text", "model": name, "precision": "float32", "prefix": PREFIX, "max_target_length": 20}
     with kit.started(options(**changes, **{"data.train_file": path, "data.validation_file": path})) as (setup, engine):
         outputs = list(engine.predict(batch for share in kit.micro_batches(setup) for batch in share))
         written = setup.task.evaluate("validation", engine).outputs.texts
