@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping, Sequence
+from typing import Any, Callable, Collection, Dict, Mapping, Sequence
 
-BERT_BASE, BERT_TINY = "google-bert/bert-base-uncased", "google/bert_uncased_L-2_H-128_A-2"
-T5_SMALL, MODERNBERT = "google-t5/t5-small", "answerdotai/ModernBERT-base"
+BERT_BASE = "google-bert/bert-base-uncased"
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+T5_SMALL = "google-t5/t5-small"
+BATCH = 32  # examples in an update
+SEED = 1
+# A rival with less than this share of the best rival's rate in the first round takes no more turns.
+CLOSE_ENOUGH = 0.8
 ROOT = Path(__file__).resolve().parent.parent
 
 Figures = Dict[str, float]
@@ -61,14 +70,41 @@ def train_pipetune(options: Mapping[str, Any]) -> Figures:
     return {"rate": results["train"]["examples_per_second"], **figures}
 
 
-def in_turn(contestants: Mapping[str, Callable[[], Figures]], repeats: int) -> dict[str, Figures]:
-    """The median, `lowest` and `highest` of each figure. Taking turns spreads a machine's drift over all."""
+def peak_memory(process: int | str = "self") -> float:
+    """Returns the peak resident memory in GB of a process that is running. Only Linux tells it."""
+    status = Path("/proc", str(process), "status")
+    if not status.exists():
+        return math.nan
+    return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+
+
+def say(message: str) -> None:
+    """Reports progress, apart from the tables."""
+    print(f"  {message}", file=sys.stderr, flush=True)
+
+
+def far_behind(rates: Mapping[str, float], share: float) -> set[str]:
+    """Returns the names of the rates that are below `share` of the best."""
+    return {name for name, rate in rates.items() if rate < share * max(rates.values())}
+
+
+def in_turn(
+    contestants: Mapping[str, Callable[[], Figures]], repeats: int, rivals: Collection[str] = ()
+) -> dict[str, Figures]:
+    """Returns the median, `lowest` and `highest` of each figure. Taking turns spreads a machine's drift over all.
+
+    Of the contestants named in `rivals` only the best matters, so those far behind it stop after one round.
+    """
     runs: dict[str, list[Figures]] = {name: [] for name in contestants}
+    dropped: set[str] = set()
     for repeat in range(repeats):
         for name, contestant in contestants.items():
+            if name in dropped:
+                continue
             runs[name].append(contestant())
             shown = ", ".join(f"{key} {value:.4g}" for key, value in runs[name][-1].items())
-            print(f"  {repeat + 1}/{repeats} {name}: {shown}", file=sys.stderr, flush=True)
+            say(f"{repeat + 1}/{repeats} {name}: {shown}")
+        dropped = far_behind({name: runs[name][0]["rate"] for name in rivals}, CLOSE_ENOUGH)
     kinds: dict[str, Any] = {"": statistics.median, "lowest ": min, "highest ": max}
     return {
         name: {kind + key: pick(run[key] for run in own) for key in own[0] for kind, pick in kinds.items()}
@@ -77,9 +113,25 @@ def in_turn(contestants: Mapping[str, Callable[[], Figures]], repeats: int) -> d
 
 
 def with_range(figures: Figures, key: str, decimals: int = 1) -> str:
-    return "{} ({} to {})".format(*(f"{figures[kind + key]:.{decimals}f}" for kind in ("", "lowest ", "highest ")))
+    """Formats a median, with the lowest and the highest figure if there are several."""
+    median, lowest, highest = (figures.get(kind + key, figures[key]) for kind in ("", "lowest ", "highest "))
+    if lowest == highest:
+        return f"{median:.{decimals}f}"
+    return f"{median:.{decimals}f} ({lowest:.{decimals}f} to {highest:.{decimals}f})"
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (columns, ["---"] * len(columns), *rows)]
     print(f"\n{title}\n\n" + "\n".join(lines) + "\n", flush=True)
+
+
+def absolute(path: str) -> Path:
+    """Parses a path on the command line. Jobs run in another folder."""
+    return Path(path).expanduser().absolute()
+
+
+def positive(text: str) -> int:
+    """Parses a count on the command line."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)

@@ -12,8 +12,6 @@ from safetensors.numpy import save_file
 
 import pipetune
 from benchmarks.harness import Figures
-from pipetune.backends.cpu import estimates
-from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.engine import WEIGHTS
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.run.setup import Setup, set_up
@@ -39,13 +37,6 @@ def predict(options: Mapping[str, Any]) -> Figures:
         tokenizer.encode(texts)  # the set-up has done this already, off the clock
         rows = setup.task.evaluate("validation", engine).rows
         return {"rate": rows / (time.perf_counter() - started)}
-
-
-def estimated_memory(options: Mapping[str, Any]) -> float:
-    """In GB, as --dry-run prints it."""
-    setup = set_up(pipetune.load_options(**options, dry_run=True))
-    assert isinstance(setup.plan, CpuPlan)
-    return estimates.peak_bytes(setup.plan, setup.options, setup.workload) / 2**30
 
 
 def make_updates(options: Mapping[str, Any], count: int) -> Figures:

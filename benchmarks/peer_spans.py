@@ -8,32 +8,22 @@ from typing import Any, Sequence
 import torch
 import transformers
 
-from benchmarks.harness import Figures
-from benchmarks.peer import read_rows, timed_training, training_arguments
+from benchmarks.peer import training_arguments
+from benchmarks.turns import read_rows
 
 _WINDOWS = {"truncation": "only_second", "max_length": 384, "stride": 128, "return_overflowing_tokens": True}
 _LONGEST_ANSWER, _UNTAGGED = 30, -100
 
 
-def train_tagger(model: str, rows: str) -> Figures:
-    """One epoch in the file's order, with dynamic padding."""
-    tokenizer, own = transformers.AutoTokenizer.from_pretrained(model), read_rows(rows)
-    names, features = sorted({tag for row in own for tag in row["tags"]}), []
-    for row in own:
-        encoded = tokenizer(row["tokens"], is_split_into_words=True)
-        labels = [_UNTAGGED if word is None else names.index(row["tags"][word]) for word in encoded.word_ids()]
-        features.append({**encoded, "labels": labels})
-    network = transformers.AutoModelForTokenClassification.from_pretrained(model, num_labels=len(names))
-    with tempfile.TemporaryDirectory() as folder:
-        collator = transformers.DataCollatorForTokenClassification(tokenizer)
-        trainer = transformers.Trainer(
-            network, training_arguments(transformers.TrainingArguments, folder), collator, features
-        )
-        return timed_training(trainer, in_file_order=True)
+def tagger_features(tokenizer: Any, row: dict[str, Any], tag_names: Sequence[str]) -> dict[str, Any]:
+    encoded = tokenizer(row["tokens"], is_split_into_words=True)
+    labels = [_UNTAGGED if word is None else tag_names.index(row["tags"][word]) for word in encoded.word_ids()]
+    return {**encoded, "labels": labels}
 
 
-def _answer_features(tokenizer: Any, row: dict[str, Any], padding: bool | str) -> list[dict[str, Any]]:
-    windows, features = tokenizer(row["question"].strip(), row["context"], padding=padding, **_WINDOWS), []
+def answer_features(tokenizer: Any, row: dict[str, Any]) -> list[dict[str, Any]]:
+    windows = tokenizer(row["question"].strip(), row["context"], **_WINDOWS)
+    features = []
     characters = row["answer_start"], row["answer_start"] + len(row["answer"]) - 1
     for index in range(len(windows["input_ids"])):
         edges = [windows.char_to_token(index, character, sequence_index=1) for character in characters]
@@ -43,21 +33,14 @@ def _answer_features(tokenizer: Any, row: dict[str, Any], padding: bool | str) -
     return features
 
 
-def _trainer(model: str, rows: str, padding: bool | str, folder: str, **settings: Any) -> Any:
+def _trainer(model: str, rows: str, folder: str, **settings: Any) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     return transformers.Trainer(
         transformers.AutoModelForQuestionAnswering.from_pretrained(model),
         training_arguments(transformers.TrainingArguments, folder, **settings),
-        train_dataset=[feature for row in read_rows(rows) for feature in _answer_features(tokenizer, row, padding)],
+        train_dataset=[feature for row in read_rows(rows) for feature in answer_features(tokenizer, row)],
         processing_class=tokenizer,
     )
-
-
-def train_reader(model: str, rows: str) -> Figures:
-    """Padded to 384 tokens, as transformers' run_qa.py is. An update is made in halves, to fit in memory."""
-    with tempfile.TemporaryDirectory() as folder:
-        halves = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
-        return timed_training(_trainer(model, rows, "max_length", folder, **halves), in_file_order=True)
 
 
 def _best_answer(network: Any, tokenizer: Any, row: dict[str, Any]) -> str:
@@ -86,6 +69,6 @@ def answer(model: str, rows: str) -> dict[str, list[str]]:
 def train_and_answer(model: str, rows: str, validation: str, epochs: int, rate: float, seed: int) -> Any:
     transformers.set_seed(seed)  # before the head is drawn
     with tempfile.TemporaryDirectory() as folder:
-        trainer = _trainer(model, rows, False, folder, num_train_epochs=epochs, learning_rate=rate, seed=seed)
+        trainer = _trainer(model, rows, folder, num_train_epochs=epochs, learning_rate=rate, seed=seed)
         trainer.train()
         return _answers(trainer.model, trainer.processing_class, read_rows(validation))

@@ -1,7 +1,8 @@
-"""The few updates that a speed run times, chosen so that they stand for the whole training set."""
+"""The few rows that a benchmark times, chosen so that they stand for the whole set."""
 
 from __future__ import annotations
 
+import csv
 import json
 from dataclasses import dataclass
 from itertools import compress, groupby
@@ -10,14 +11,13 @@ from typing import Any, ClassVar, Sequence
 
 import numpy as np
 
-from benchmarks.harness import run_job
-from pipetune.data_utils.batching.order import Order, PhaseOrder, ShuffleSampler
+from benchmarks.harness import BATCH, SEED, T5_SMALL
 from pipetune.data_utils.splits.glue import load_glue
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.data_utils.tokens.tokenizing import encode_texts
 from pipetune.utilities.model_source import ModelSource
 
-BATCH, SEED = 32, 1
+T5_PREFIX = "translate English to German: "
 
 
 def _evenly_spaced(count: int, among: int) -> np.ndarray:
@@ -43,6 +43,22 @@ class Rows:
         columns = {**dict(zip(("sentence1", "sentence2"), rows.texts)), "label": rows.targets.tolist()}
         records = [dict(zip(columns, values)) for values in zip(*columns.values())]
         return cls(records, _lengths(model, rows.texts, 128))
+
+    @classmethod
+    def of_banking77(cls, data: Path, model: str) -> Rows:
+        with open(data / "tables/banking77/train.csv", newline="", encoding="utf-8") as stream:
+            rows = list(csv.DictReader(stream))
+        names = sorted({row["category"] for row in rows})
+        records = [{"sentence1": row["text"], "label": names.index(row["category"])} for row in rows]
+        return cls(records, _lengths(model, [[row["text"] for row in rows]], 128))
+
+    @classmethod
+    def of_multi30k(cls, data: Path, split: str) -> Rows:
+        """The lengths are those of the sources, by which `Trainer` groups."""
+        folder = data / "translation/multi30k"
+        sources, targets = ((folder / f"{split}.{side}").read_text("utf-8").split("\n")[:-1] for side in ("en", "de"))
+        records = [{"source": source, "target": target} for source, target in zip(sources, targets)]
+        return cls(records, _lengths(T5_SMALL, [[T5_PREFIX + source for source in sources]]))
 
     @classmethod
     def of_wnut(cls, data: Path, model: str) -> Rows:
@@ -71,30 +87,13 @@ class Rows:
         path.write_text("".join(json.dumps(record) + "\n" for record in chosen))
         return str(path)
 
-    def shuffled_updates(self, timed: int) -> np.ndarray:
-        """One update to warm up, and `timed` that have the whole set's spread of lengths."""
+    def sample(self, count: int) -> np.ndarray:
+        """Returns `count` rows that have the whole set's spread of lengths, in a random order."""
         random = np.random.RandomState(SEED)
         by_length = np.lexsort((random.rand(len(self.lengths)), self.lengths))
-        sample = by_length[_evenly_spaced(timed * BATCH, len(by_length))]
-        return np.concatenate([random.choice(len(by_length), BATCH, replace=False), random.permutation(sample)])
-
-    def grouped_updates(self, timed: int, folder: Path) -> np.ndarray:
-        """The same from the batches of length grouping: evenly spaced from the shortest batch to the longest."""
-        (folder / "lengths.json").write_text(json.dumps(self.lengths.tolist()))
-        order = np.array(run_job("peer", "grouped_order", lengths=str(folder / "lengths.json"))["order"])
-        batches = order[: len(order) // BATCH * BATCH].reshape(-1, BATCH)
-        batches = batches[np.argsort(self.lengths[batches].sum(1))]
-        return batches[[0, *_evenly_spaced(timed, len(batches))]].ravel()
+        return random.permutation(by_length[_evenly_spaced(count, len(by_length))])
 
     def sorted_batches(self, count: int) -> np.ndarray:
         """`count` evenly spaced batches of the whole set sorted by length."""
         order = np.argsort(self.lengths, kind="stable")[: len(self.lengths) // BATCH * BATCH].reshape(-1, BATCH)
         return order[_evenly_spaced(count, len(order))].ravel()
-
-
-def unshuffled(rows: np.ndarray) -> np.ndarray:
-    """The order of a file that pipetune's shuffle turns into `rows`, so that both trainers make the same updates."""
-    order = Order([PhaseOrder(ShuffleSampler(np.arange(len(rows))), len(rows), BATCH)], SEED)
-    placed = np.empty_like(rows)
-    placed[np.concatenate([order.examples(update) for update in range(len(order))])] = rows
-    return placed

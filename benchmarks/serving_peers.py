@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Sequence
@@ -21,33 +20,33 @@ import numpy as np
 import tokenizers
 
 from benchmarks.harness import Figures
+from benchmarks.prediction import Texts, read_texts, serve
 
 # All three report their use unless told otherwise before their import. These switches write no file.
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1", ORT_DISABLE_TELEMETRY="1")
 
-ONNX_RUNTIME, OPENVINO = "ONNX Runtime", "OpenVINO"
-FLOAT32, INT8 = "float32", "int8"
-# Each peer takes the fastest of its graphs. With "+bf16", OpenVINO runs in bfloat16 what NNCF has left unquantised.
+ONNX_RUNTIME = "ONNX Runtime"
+OPENVINO = "OpenVINO"
+FLOAT32 = "float32"
+BFLOAT16 = "bfloat16"
+INT8 = "int8"
+# Each peer takes the fastest of the graphs that a model has. With "+bf16", OpenVINO runs in bfloat16 whatever is not
+# quantised. ONNX Runtime has no bfloat16 on x86.
 GRAPHS = {
     (ONNX_RUNTIME, FLOAT32): ("fused", "unfused"),
     (ONNX_RUNTIME, INT8): ("fused-int8", "fused-int8-per-channel", "unfused-int8", "unfused-int8-per-channel"),
     (OPENVINO, FLOAT32): ("sdpa", "eager"),
+    (OPENVINO, BFLOAT16): ("sdpa+bf16", "eager+bf16"),
     (OPENVINO, INT8): ("sdpa-int8", "sdpa-int8+bf16", "eager-int8", "eager-int8+bf16"),
 }
+_SUFFIXES = {ONNX_RUNTIME: ".onnx", OPENVINO: ".xml"}
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_SEARCHED_TOKENS = 400  # in each timed call of the search
 TOLERANCE = 1e-3  # of float32 logits, against transformers'
 
-Texts = Sequence[Sequence[str]]  # a row is one text, or two
 Batch = Dict[str, np.ndarray]
 Runner = Callable[[Sequence[Batch]], List[np.ndarray]]
-
-
-def read_rows(path: str | Path) -> tuple[list[list[str]], list[int]]:
-    """The texts and labels of a file that `samples.Rows` wrote."""
-    records = [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
-    texts = [[record[name] for name in ("sentence1", "sentence2") if name in record] for record in records]
-    return texts, [record["label"] for record in records]
 
 
 def _columns(texts: Texts) -> list[list[str]]:
@@ -72,23 +71,28 @@ def _traceable(model: str, attention: str, inputs: Sequence[str]) -> Any:
     return Logits().eval()
 
 
+def _has_berts_layer(config: Any) -> bool:
+    """Whether `_fused_graph` can write this model."""
+    if config.model_type == "distilbert":
+        return config.activation == "gelu"
+    return config.model_type == "bert" and config.hidden_act == "gelu"
+
+
 def _fused_graph(network: Any, inputs: Sequence[str]) -> Any:
     """BERT or DistilBERT in ONNX Runtime's own operators. Its optimizer's patterns miss transformers' attention."""
     from onnx import TensorProto, helper, numpy_helper
 
     config, base = network.config, network.base_model
-    if config.model_type == "bert" and config.hidden_act == "gelu":
+    if config.model_type == "bert":
         pooler, activation, types = base.pooler.dense, "Tanh", base.embeddings.token_type_embeddings.weight
         paths = ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"]
         paths += ["attention.output.LayerNorm", "intermediate.dense", "output.dense", "output.LayerNorm"]
         blocks = base.encoder.layer
-    elif config.model_type == "distilbert" and config.activation == "gelu":
+    else:
         pooler, activation, types = network.pre_classifier, "Relu", None
         paths = ["attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"]
         paths += ["sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"]
         blocks = base.transformer.layer
-    else:
-        raise SystemExit("The fused graph is written for BERT and DistilBERT with GELU.")
     nodes: list[Any] = []
     constants: list[Any] = []
 
@@ -160,12 +164,14 @@ def _check_fusions(path: Path, blocks: int, precision: str) -> None:
 
 
 def _write_onnx(model: str, folder: Path, example: dict[str, Any]) -> None:
+    """Where we have written no fused graph, ONNX Runtime's optimizer for transformers fuses what it can."""
     import onnx
     import torch
-    from onnxruntime.quantization import QuantType, quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
 
-    module, inputs = _traceable(model, "eager", list(example)), list(example)
-    onnx.save(_fused_graph(module.network, inputs), folder / "fused.onnx")
+    inputs = list(example)
+    module = _traceable(model, "eager", inputs)
+    config = module.network.config
     torch.onnx.export(
         module,
         tuple(example.values()),
@@ -176,6 +182,18 @@ def _write_onnx(model: str, folder: Path, example: dict[str, Any]) -> None:
         opset_version=17,
         dynamo=False,
     )
+    if _has_berts_layer(config):
+        onnx.save(_fused_graph(module.network, inputs), folder / "fused.onnx")
+        _check_fusions(folder / "fused.onnx", config.num_hidden_layers, FLOAT32)
+    else:
+        optimized = optimize_model(str(folder / "unfused.onnx"), "bert", config.num_attention_heads, config.hidden_size)
+        optimized.save_model_to_file(str(folder / "fused.onnx"))
+
+
+def _quantise_onnx(config: Any, folder: Path) -> None:
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
     for graph in GRAPHS[ONNX_RUNTIME, INT8]:
         quantize_dynamic(
             folder / f"{graph.partition('-')[0]}.onnx",
@@ -185,17 +203,16 @@ def _write_onnx(model: str, folder: Path, example: dict[str, Any]) -> None:
             weight_type=QuantType.QInt8,
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         )
-    for precision in (FLOAT32, INT8):
-        for graph in GRAPHS[ONNX_RUNTIME, precision]:
-            if graph.startswith("fused"):
-                _check_fusions(folder / f"{graph}.onnx", module.network.config.num_hidden_layers, precision)
+        if graph.startswith("fused") and _has_berts_layer(config):
+            _check_fusions(folder / f"{graph}.onnx", config.num_hidden_layers, INT8)
 
 
-def _write_openvino(model: str, folder: Path, example: dict[str, Any], calibration: Sequence[Batch]) -> None:
-    import nncf
+def _write_openvino(model: str, config: Any, folder: Path, example: dict[str, Any]) -> None:
     import openvino
+    import transformers
 
-    for attention in GRAPHS[OPENVINO, FLOAT32]:
+    has_sdpa = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]._supports_sdpa
+    for attention in GRAPHS[OPENVINO, FLOAT32] if has_sdpa else ["eager"]:
         graph = openvino.convert_model(
             _traceable(model, attention, list(example)),
             example_input=tuple(example.values()),
@@ -204,53 +221,84 @@ def _write_openvino(model: str, folder: Path, example: dict[str, Any], calibrati
         for port, name in zip(graph.inputs, example):
             port.get_tensor().set_names({name})
         openvino.save_model(graph, folder / f"{attention}.xml", compress_to_fp16=False)
+
+
+def _quantise_openvino(folder: Path, calibration: Sequence[Batch]) -> None:
+    import nncf
+    import openvino
+
+    for name in graphs_in(folder, OPENVINO, FLOAT32):
+        graph = openvino.Core().read_model(folder / f"{name}.xml")
         quantised = nncf.quantize(
             graph, nncf.Dataset(calibration), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(calibration)
         )
-        openvino.save_model(quantised, folder / f"{attention}-int8.xml", compress_to_fp16=False)
+        openvino.save_model(quantised, folder / f"{name}-int8.xml", compress_to_fp16=False)
+
+
+def graphs_in(folder: Path, runtime: str, precision: str) -> list[str]:
+    """Returns the `GRAPHS` that were written for a model."""
+    suffix = _SUFFIXES[runtime]
+    return [graph for graph in GRAPHS[runtime, precision] if (folder / (graph.partition("+")[0] + suffix)).exists()]
+
+
+def _encoded(tokenizer: Any, config: Any, texts: Texts) -> Batch:
+    inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if config.model_type == "bert" else [])]
+    arrays = tokenizer(*_columns(texts), padding=True, return_token_type_ids=True, return_tensors="np")
+    return {name: arrays[name].astype(np.int32) for name in inputs}
 
 
 def convert(runtime: str, model: str, folder: str, training_rows: str) -> Figures:
-    """Writes a runtime's graphs, the tokenizer, and last model.json, which holds transformers' logits of some rows."""
+    """Writes a runtime's float32 graphs, the tokenizer, and model.json, which has transformers' logits of some rows."""
     import torch
     import transformers
 
-    tokenizer, target = transformers.AutoTokenizer.from_pretrained(model), Path(folder)
-    target.mkdir(parents=True, exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     config = transformers.AutoConfig.from_pretrained(model)
-    inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if config.model_type == "bert" else [])]
-
-    def encoded(rows: Texts) -> Batch:
-        arrays = tokenizer(*_columns(rows), padding=True, return_token_type_ids=True, return_tensors="np")
-        return {name: arrays[name].astype(np.int32) for name in inputs}
-
-    texts, _ = read_rows(training_rows)
-    checked = texts[:12]
-    example = {name: torch.from_numpy(array) for name, array in encoded(checked).items()}
+    target = Path(folder)
+    target.mkdir(parents=True, exist_ok=True)
+    checked = read_texts(training_rows)[:12]
+    example = {name: torch.from_numpy(array) for name, array in _encoded(tokenizer, config, checked).items()}
     with torch.no_grad():
-        logits = _traceable(model, "eager", inputs)(*example.values()).tolist()
+        logits = _traceable(model, "eager", list(example))(*example.values()).tolist()
         if runtime == ONNX_RUNTIME:
             _write_onnx(model, target, example)
         else:
-            _write_openvino(model, target, example, [encoded([row]) for row in texts])
+            _write_openvino(model, config, target, example)
     backend = tokenizer.backend_tokenizer
     backend.no_padding()
     backend.enable_truncation(config.max_position_embeddings)
     backend.save(str(target / "tokenizer.json"))
-    labels = [str(config.id2label[index]) for index in range(config.num_labels)]
-    (target / "model.json").write_text(
-        json.dumps({"inputs": inputs, "labels": labels, "checked": checked, "logits": logits})
-    )
+    description = {
+        "inputs": list(example),
+        "labels": [str(config.id2label[index]) for index in range(config.num_labels)],
+        "pad_id": tokenizer.pad_token_id,
+        "checked": checked,
+        "logits": logits,
+    }
+    (target / "model.json").write_text(json.dumps(description))
     return {}
 
 
-def _onnx_runtime(folder: Path, graph: str, streams: int) -> Runner:
+def quantise(runtime: str, model: str, folder: str, training_rows: str) -> Figures:
+    """Adds the int8 graphs to a folder that `convert` wrote."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    config = transformers.AutoConfig.from_pretrained(model)
+    if runtime == ONNX_RUNTIME:
+        _quantise_onnx(config, Path(folder))
+    else:
+        _quantise_openvino(Path(folder), [_encoded(tokenizer, config, [row]) for row in read_texts(training_rows)])
+    return {}
+
+
+def _onnx_runtime(folder: Path, graph: str, streams: int, threads: int) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     # Left at 0 it pins a thread to each physical core, even to those that this process was told to keep off.
-    options.intra_op_num_threads = 1 if streams > 1 else 0 if os.cpu_count() == CORES else CORES
+    options.intra_op_num_threads = 0 if threads == os.cpu_count() else threads
     session = onnxruntime.InferenceSession(folder / f"{graph}.onnx", options, providers=["CPUExecutionProvider"])
     pool = ThreadPoolExecutor(streams)
 
@@ -261,13 +309,15 @@ def _onnx_runtime(folder: Path, graph: str, streams: int) -> Runner:
     return run
 
 
-def _openvino(folder: Path, graph: str, streams: int) -> Runner:
+def _openvino(folder: Path, graph: str, streams: int, threads: int) -> Runner:
     import openvino
 
     name, _, precision = graph.partition("+")
     settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": precision or "f32", "PERFORMANCE_HINT": "LATENCY"}
     if streams > 1:
         settings |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(streams), "INFERENCE_NUM_THREADS": streams}
+    elif threads < CORES:
+        settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     compiled = openvino.Core().compile_model(folder / f"{name}.xml", "CPU", settings)
     request, queue = compiled.create_infer_request(), openvino.AsyncInferQueue(compiled, streams)
 
@@ -289,25 +339,17 @@ def _openvino(folder: Path, graph: str, streams: int) -> Runner:
     return run
 
 
-@dataclass(frozen=True)
-class Setting:
-    graph: str
-    streams: int  # one that has all the threads, or one for each core
-    batch: int
-
-    def __str__(self) -> str:
-        cores = "all threads" if self.streams == 1 else f"{self.streams} streams"
-        return f"{self.graph}, {cores}, batch {self.batch}"
-
-
 class Peer:
     """From texts to label names. A float32 graph that departs from transformers' logits is refused."""
 
-    def __init__(self, runtime: str, folder: Path, graph: str, streams: int) -> None:
+    def __init__(self, runtime: str, folder: Path, graph: str, streams: int, threads: int) -> None:
+        """Each of the `streams` takes batches of its own, and has so many `threads`."""
         model = json.loads((folder / "model.json").read_text())
-        self._inputs, self._labels = model["inputs"], model["labels"]
+        self._inputs = model["inputs"]
+        self._labels = model["labels"]
+        self._pad_id = model["pad_id"]
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._run = (_onnx_runtime if runtime == ONNX_RUNTIME else _openvino)(folder, graph, streams)
+        self._run = (_onnx_runtime if runtime == ONNX_RUNTIME else _openvino)(folder, graph, streams, threads)
         if graph in GRAPHS[runtime, FLOAT32]:
             difference = np.abs(self.logits(model["checked"], 5) - model["logits"]).max()
             if not difference <= TOLERANCE:
@@ -319,6 +361,7 @@ class Peer:
     def _padded(self, encodings: Sequence[Any]) -> Batch:
         """The first is the longest."""
         batch = {name: np.zeros((len(encodings), len(encodings[0])), np.int32) for name in self._inputs}
+        batch["input_ids"][:] = self._pad_id
         for row, encoding in enumerate(encodings):
             length = len(encoding)
             batch["input_ids"][row, :length] = encoding.ids
@@ -341,53 +384,65 @@ class Peer:
         return [self._labels[index] for index in self.logits(texts, batch).argmax(1)]
 
 
-def seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    started = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - started
+def _processor_seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """Returns the least of three calls. The first meets new shapes, which is slow."""
+    taken = []
+    for _ in range(3):
+        started = time.process_time()
+        function(*arguments)
+        taken.append(time.process_time() - started)
+    return min(taken)
 
 
 def _padded_tokens(descending_lengths: np.ndarray, batch: int) -> int:
     return int(np.repeat(descending_lengths[::batch], batch)[: len(descending_lengths)].sum())
 
 
-def _estimated_rate(peer: Peer, texts: Texts, streams: int, batch: int) -> float:
+def _estimated_rate(peer: Peer, texts: Texts, batch: int) -> float:
     """Rows a second on all of `texts`, from the time per padded token of a few batches of middling length.
 
     A random sample would be padded more than the whole set is, and so count against the large batches.
     """
     lengths = np.array([len(encoding) for encoding in peer.encode(texts)])
     order = np.argsort(-lengths, kind="stable")
-    count = batch * streams * max(1, round(800 / (lengths.mean() * batch * streams)))
+    count = batch * max(1, round(_SEARCHED_TOKENS / (lengths.mean() * batch)))
     chosen = order[max(0, (len(order) - count) // 2) :][:count]
-    # The first call meets new shapes, which is slow.
-    taken = min(seconds(peer.predict, [texts[row] for row in chosen], batch) for _ in range(3 if batch < 16 else 2))
+    taken = _processor_seconds(peer.predict, [texts[row] for row in chosen], batch)
     return len(texts) / taken * _padded_tokens(lengths[chosen], batch) / _padded_tokens(lengths[order], batch)
 
 
 def search(runtime: str, precision: str, folder: str, rows: str) -> dict[str, Any]:
-    """The best setting for many rows and the best for one text, and the figures of all that were tried."""
-    texts, _ = read_rows(rows)
-    rates: dict[Setting, float] = {}
-    latencies: dict[Setting, float] = {}
-    for streams in sorted({1, CORES}):
-        first = 8 if streams == 1 else 4
-        peers = {graph: Peer(runtime, Path(folder), graph, streams) for graph in GRAPHS[runtime, precision]}
-        own = {Setting(graph, streams, first): _estimated_rate(peers[graph], texts, streams, first) for graph in peers}
-        for graph, peer in peers.items():
-            times = (min(seconds(peer.predict, [row], 1) for _ in range(2)) for row in texts[:6])
-            latencies[Setting(graph, streams, 1)] = 1000 * statistics.mean(times)
-        # The best graph goes on to smaller and to larger batches, until the rate has clearly fallen.
-        graph, place = max(own, key=own.__getitem__).graph, BATCH_SIZES.index(first)
-        for sizes in (BATCH_SIZES[:place][::-1], BATCH_SIZES[place + 1 :]):
-            for batch in sizes:
-                rate = own[Setting(graph, streams, batch)] = _estimated_rate(peers[graph], texts, streams, batch)
-                if rate < 0.95 * max(own.values()):
-                    break
-        rates |= own
-    return {
-        "many": asdict(max(rates, key=rates.__getitem__)),
-        "one": asdict(min(latencies, key=latencies.__getitem__)),
-        "rows/s": {str(setting): round(rate, 1) for setting, rate in rates.items()},
-        "ms": {str(setting): round(latency, 2) for setting, latency in latencies.items()},
+    """Returns the best graph and batch size for many rows, the best graph for one text, and all the figures.
+
+    It counts the processor time of one thread, which other work on the machine hardly changes.
+    """
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    texts = read_texts(rows)
+    peers = {graph: Peer(runtime, Path(folder), graph, 1, 1) for graph in graphs_in(Path(folder), runtime, precision)}
+    latencies = {
+        graph: 1000 * statistics.mean(_processor_seconds(peer.predict, [row], 1) for row in texts[:4])
+        for graph, peer in peers.items()
     }
+    first = BATCH_SIZES.index(4)
+    rates = {(graph, BATCH_SIZES[first]): _estimated_rate(peers[graph], texts, BATCH_SIZES[first]) for graph in peers}
+    # The best graph goes on to smaller and to larger batches, until the rate has clearly fallen.
+    graph, _ = max(rates, key=rates.__getitem__)
+    for sizes in (BATCH_SIZES[:first][::-1], BATCH_SIZES[first + 1 :]):
+        for batch in sizes:
+            rates[graph, batch] = _estimated_rate(peers[graph], texts, batch)
+            if rates[graph, batch] < 0.95 * max(rates.values()):
+                break
+    _, batch = max(rates, key=rates.__getitem__)
+    return {
+        "best": {"graph": graph, "batch": batch, "graph_for_one": min(latencies, key=latencies.__getitem__)},
+        "rows/s": {f"{graph}, batch {batch}": round(rate, 1) for (graph, batch), rate in rates.items()},
+        "ms": {graph: round(latency, 2) for graph, latency in latencies.items()},
+    }
+
+
+def predict(runtime: str, folder: str, rows: str, graph: str, batch: int, graph_for_one: str) -> None:
+    """Serves turns. Many rows go to a stream on each core, or in larger batches to all threads, whichever is faster."""
+    streamed = Peer(runtime, Path(folder), graph, CORES, 1)
+    threaded = {name: Peer(runtime, Path(folder), name, 1, CORES) for name in {graph, graph_for_one}}
+    ways = [partial(streamed.predict, batch=batch), partial(threaded[graph].predict, batch=batch * CORES)]
+    serve(ways, partial(threaded[graph_for_one].predict, batch=1), rows)

@@ -3,196 +3,177 @@
 from __future__ import annotations
 
 import argparse
-import os
+import contextlib
 import tempfile
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from benchmarks import ours
 from benchmarks.harness import (
     BERT_BASE,
     BERT_TINY,
-    MODERNBERT,
     T5_SMALL,
+    Figures,
+    absolute,
     in_turn,
+    positive,
     print_table,
     run_job,
-    run_python,
     train_pipetune,
     with_range,
 )
-from benchmarks.samples import BATCH, SEED, Rows, unshuffled
+from benchmarks.matmul import measure_peaks
+from benchmarks.samples import T5_PREFIX, Rows
+from benchmarks.training import CASES, RECIPE, SETTING_WORDS, Case, Peers, Setting, load_case, settings_without
+from benchmarks.turns import EpochTurns
 from pipetune.model.encoder import classifier_blocks
 from pipetune.model.families import read_encoder_config
 from pipetune.utilities.model_source import ModelSource
 
-PEERS = ("full", "dynamic", "grouping", "compiled")
-TASKS = ("sst2", "mrpc")
-WINDOW = 384
-RECIPE = {
-    "backend": "cpu",
-    "max_seq_length": 128,
-    "num_epochs": 1,
-    "seed": SEED,
-    "global_batch.size": BATCH,
-    "optimizer_opts.learning_rate.max_learning_rate": 1e-4,
-}
 TIMED = {**RECIPE, "model": BERT_BASE, "do_validation": False}
+LORA_RANK = 8
+
+
+def _training_flops(case: Case) -> float:
+    """Returns the FLOPs that an encoder's forward and backward passes take for an average example, unpadded."""
+    config = read_encoder_config(ModelSource(case.model).config(), case.model)
+    return 3 * sum(block.flops_per_token for block in classifier_blocks(config, 2)) * case.rows.lengths.mean()
 
 
 @dataclass(frozen=True)
 class Bench:
     data: Path | None
+    cases: Sequence[str]
+    settings: Sequence[Setting]  # of the peer
     repeats: int
-    updates: int
-    peers: Sequence[str]
+    updates: int | None
     folder: Path
 
-    @property
-    def glue(self) -> str | None:
-        return str(self.data / "glue") if self.data else None
+    @cached_property
+    def peaks(self) -> dict[str, float]:
+        return measure_peaks()
 
     def rows(self, task: str, split: str = "train") -> Rows:
-        return Rows.of_glue(task, split, self.glue, BERT_BASE)
+        return Rows.of_glue(task, split, str(self.data / "glue") if self.data else None, BERT_BASE)
+
+    def case(self, name: str) -> Case | None:
+        return load_case(name, self.data, self.updates)
+
+    def _race(self, case: Case, ours: Mapping[str, Mapping[str, Any]], lora_rank: int = 0) -> dict[str, Figures]:
+        """Times pipetune with each of the changes of options in `ours`, and then the peer, whose fastest come first."""
+        options = case.options(self.folder)
+        with contextlib.ExitStack() as closing:
+            peers = closing.enter_context(contextlib.closing(Peers(case, self.settings, self.folder, lora_rank)))
+            contestants = {}
+            for name, changes in ours.items():
+                run = closing.enter_context(contextlib.closing(EpochTurns({**options, **changes}, case.updates)))
+                contestants[f"{name} ({run.precision})"] = run.turn
+            peers.warm_up()
+            rivals, screened_out = peers.screen()
+            medians = in_turn({**contestants, **rivals}, self.repeats, rivals)
+        figures = {name: medians[name] for name in contestants}
+        for name in sorted(rivals, key=lambda name: -medians[name]["rate"]):
+            figures[name] = medians[name]
+        return {**figures, **{f"{name} (one update)": own for name, own in screened_out.items()}}
+
+    def _share_of_peak(self, name: str, gflops: float) -> str:
+        peak = self.peaks["bfloat16" if "bfloat16" in name else "float32"]
+        return f"{gflops:.0f} ({gflops / peak:.0%})"
 
     def training(self) -> None:
-        config = read_encoder_config(ModelSource(BERT_BASE).config(), BERT_BASE)
-        flops_per_token = 3 * sum(block.flops_per_token for block in classifier_blocks(config, 2))
-        for task in TASKS:
-            rows = self.rows(task)
-            shuffled, grouped = rows.shuffled_updates(self.updates), rows.grouped_updates(self.updates, self.folder)
-            # Fully padded updates all cost the same, so one of them is enough.
-            peers = {"full padding": shuffled[: 2 * BATCH], "dynamic padding": shuffled, "length grouping": grouped}
-            peers["length grouping, compiled"] = grouped
-            wanted = [name for name, word in zip(peers, PEERS) if word in self.peers]
-            options = {**TIMED, "data.train_file": rows.write(self.folder / "ours.jsonl", unshuffled(shuffled))}
-            contestants = {"pipetune": partial(train_pipetune, options)}
-            for name in wanted:
-                path = rows.write(self.folder / name, peers[name])
-                settings = {"padding": "max_length" if "full" in name else False, "compiled": "compiled" in name}
-                contestants[name] = partial(run_job, "peer", "train", model=BERT_BASE, rows=path, **settings)
-            medians = in_turn({**contestants, "products": partial(run_job, "peer", "matrix_rate")}, self.repeats)
-            best, table = medians.pop("products")["highest rate"], []
-            for name, own in medians.items():
-                tokens = rows.lengths[peers.get(name, shuffled)[BATCH:]].mean()
-                useful = own["rate"] * tokens * flops_per_token / 1e9
-                table.append(
-                    [
-                        *(name, with_range(own, "rate", 2), f"{medians['pipetune']['rate'] / own['rate']:.2f}x"),
-                        *(f"{tokens:.1f}", f"{useful:.0f} ({useful / best:.0%})"),
-                        *(f"{own['memory']:.2f}", f"{own['wall']:.0f}"),
-                    ]
-                )
-            title = (
-                f"Training BERT-base on {task}, whose mean is {rows.lengths.mean():.1f} tokens. Best matrix product: "
-                f"{best:.0f} GFLOP/s. --dry-run estimates {ours.estimated_memory(options):.2f} GB."
-            )
-            columns = ["", "examples/s", "pipetune's lead", "tokens/example", "useful GFLOP/s", "peak GB", "wall s"]
+        ours = {"pipetune, no option": {}, "pipetune": {"precision": "float32"}}
+        for case in filter(None, map(self.case, self.cases)):
+            figures = self._race(case, ours)
+            names = list(figures)
+            columns = ["", "examples/s", "the first's lead", "peak GB"]
+            table = self._lead_table(figures)
+            if case.task != "text_to_text":
+                flops = _training_flops(case)
+                columns.append("useful GFLOP/s (of the type's peak)")
+                for row, name in zip(table, names):
+                    row.append(self._share_of_peak(name, figures[name]["rate"] * flops / 1e9))
+            title = f"Training {case.title}, whose mean is {case.rows.lengths.mean():.1f} tokens."
+            if self.settings:
+                fastest = names[len(ours)]
+                lead = figures[names[0]]["rate"] / figures[fastest]["rate"]
+                title += f" pipetune's lead over the fastest peer ({fastest}): {lead:.2f}x."
             print_table(title, columns, table)
 
-    def _duel(self, title: str, unit: str, contestants: dict[str, Any]) -> None:
-        medians = in_turn(contestants, self.repeats)
-        first = next(iter(medians.values()))
-        rows = [
+    def compile(self) -> None:
+        """Fills the cache of `torch.compile`, which needs no quiet machine and shortens the other parts."""
+        for case in filter(None, map(self.case, self.cases)):
+            for setting in self.settings:
+                if setting.compiled and setting.is_grouped:
+                    with contextlib.closing(Peers(case, [setting], self.folder)) as peers:
+                        peers.warm_up()
+
+    @staticmethod
+    def _lead_table(figures: Mapping[str, Figures]) -> list[list[str]]:
+        first = next(iter(figures.values()))
+        return [
             [name, with_range(own, "rate", 2), f"{first['rate'] / own['rate']:.2f}x", f"{own['memory']:.2f}"]
-            for name, own in medians.items()
+            for name, own in figures.items()
         ]
-        print_table(title, ["", unit, "the first's lead", "peak GB"], rows)
 
-    def _same_updates(self, model: str) -> tuple[dict[str, Any], Any]:
-        """On SST-2: our options, and the peer with dynamic padding."""
-        rows = Rows.of_glue("sst2", "train", self.glue, model)
-        chosen = rows.shuffled_updates(self.updates)
-        options = {
-            **TIMED,
-            "model": model,
-            "data.train_file": rows.write(self.folder / "ours.jsonl", unshuffled(chosen)),
-        }
-        return options, partial(run_job, "peer", "train", model=model, rows=rows.write(self.folder / "peer", chosen))
-
-    def modernbert(self) -> None:
-        options, peer = self._same_updates(MODERNBERT)
-        contestants = {"pipetune": partial(train_pipetune, options), "dynamic padding": peer}
-        self._duel("Training ModernBERT-base on SST-2", "examples/s", contestants)
+    def _print_leads(self, title: str, unit: str, figures: Mapping[str, Figures]) -> None:
+        print_table(title, ["", unit, "the first's lead", "peak GB"], self._lead_table(figures))
 
     def partial_training(self) -> None:
-        options, peer = self._same_updates(BERT_BASE)
-        contestants = {
-            "LoRA of rank 8": partial(train_pipetune, {**options, "lora.rank": 8}),
-            "six blocks frozen": partial(train_pipetune, {**options, "freeze_layers": 6}),
-            "all weights": partial(train_pipetune, options),
-            "PEFT, dynamic padding": partial(peer, lora_rank=8),
-            "Trainer, dynamic padding": peer,
+        case = self.case("sst2")
+        assert case
+        ours: dict[str, dict[str, Any]] = {
+            f"LoRA of rank {LORA_RANK}": {"lora.rank": LORA_RANK},
+            "six blocks frozen": {"freeze_layers": 6},
+            "all weights": {},
         }
-        self._duel("Training a part of BERT-base on SST-2", "examples/s", contestants)
-
-    def _windowed(self, title: str, rows: Rows, job: str, peer_updates: int) -> None:
-        """Each row is one window, so that both trainers make the same updates."""
-        chosen = rows.shuffled_updates(self.updates)
-        own = rows.write(self.folder / "ours.jsonl", unshuffled(chosen))
-        theirs = rows.write(self.folder / "peer", chosen[: (1 + peer_updates) * BATCH])
-        contestants = {
-            "pipetune": partial(train_pipetune, {**TIMED, "max_seq_length": WINDOW, "data.train_file": own}),
-            "Trainer": partial(run_job, "peer_spans", job, model=BERT_BASE, rows=theirs),
-        }
-        self._duel(f"{title}; the mean is {rows.lengths[chosen[BATCH:]].mean():.1f} tokens", "examples/s", contestants)
-
-    def spans(self) -> None:
-        if self.data is None:
-            print("spans is left out: it needs WNUT 17 and XQuAD under --data.")
-            return
-        sentences, questions = Rows.of_wnut(self.data, BERT_BASE), Rows.of_xquad(self.data, BERT_BASE).up_to(WINDOW)
-        self._windowed("BERT-base on WNUT 17, against dynamic padding", sentences, "train_tagger", self.updates)
-        # Fully padded updates all cost the same, so one of them is enough.
-        self._windowed("BERT-base on XQuAD, against padding to 384", questions, "train_reader", 1)
+        self._print_leads(f"Training a part of {case.title}", "examples/s", self._race(case, ours, LORA_RANK))
 
     def prediction(self) -> None:
-        for task, batches in zip(TASKS, (7, 4)):
+        for task, batches in {"sst2": 7, "mrpc": 4}.items():
             rows = self.rows(task, "validation")
             chosen = rows.sorted_batches(batches)
-            path, warm_up = (
-                rows.write(self.folder / "a.jsonl", chosen),
-                rows.write(self.folder / "b.jsonl", chosen[:64]),
-            )
+            path = rows.write(self.folder / "timed.jsonl", chosen)
+            warm_up = rows.write(self.folder / "warm-up.jsonl", chosen[:64])
             options = {"model": BERT_BASE, "backend": "cpu", "data.validation_file": path, "data.test_file": warm_up}
             contestants = {
                 "pipetune": partial(run_job, "ours", "predict", options={**options, "max_seq_length": 128}),
                 "PyTorch, sorted": partial(run_job, "peer", "predict", model=BERT_BASE, rows=path),
             }
-            self._duel(f"Prediction with BERT-base on {task}", "rows/s", contestants)
+            self._print_leads(f"Prediction with BERT-base on {task}", "rows/s", in_turn(contestants, self.repeats))
 
     def command(self) -> None:
-        train, validation = (self.rows("sst2", s).write(self.folder / f"{s}.jsonl") for s in ("train", "validation"))
+        rows = self.rows("sst2")
+        train = rows.write(self.folder / "train.jsonl")
+        validation = self.rows("sst2", "validation").write(self.folder / "validation.jsonl")
         options = {**RECIPE, "model": BERT_TINY, "data.train_file": train, "data.validation_file": validation}
-        contestants = {
-            "pipetune": partial(train_pipetune, options),
-            "dynamic padding": partial(run_job, "peer", "train", model=BERT_TINY, rows=train, validation=validation),
-        }
-        medians = in_turn(contestants, self.repeats)
-        rows = [
-            [name, with_range(own, "wall"), f"{own['wall'] / medians['pipetune']['wall']:.2f}x", f"{own['rate']:.0f}"]
+
+        def peer(setting: Setting) -> Figures:
+            figures = run_job("peer", "whole_job", model=BERT_TINY, rows=train, validation=validation, **vars(setting))
+            return {**figures, "rate": len(rows.records) / figures["wall"]}
+
+        rivals = {f"Trainer, {setting}": partial(peer, setting) for setting in self.settings}
+        medians = in_turn({"pipetune": partial(train_pipetune, options), **rivals}, self.repeats, rivals)
+        table = [
+            [name, with_range(own, "wall"), f"{own['wall'] / medians['pipetune']['wall']:.2f}x"]
             for name, own in medians.items()
         ]
         title = "The whole command: BERT-Tiny, one epoch of SST-2, validation and export"
-        print_table(title, ["", "wall s", "pipetune's lead", "examples/s"], rows)
+        print_table(title, ["", "wall s", "pipetune's lead"], table)
 
     def pipeline(self) -> None:
-        rows = self.rows("mrpc")
-        options = {
-            **TIMED,
-            "data.train_file": rows.write(self.folder / "ours.jsonl", unshuffled(rows.shuffled_updates(self.updates))),
-            "layout": "exact",
-            "global_batch.grad_acc_steps_per_replica": 16,
-        }
-        contestants = {
-            schedule: partial(train_pipetune, {**options, "pipeline": {"stages": 2, "schedule": schedule}})
-            for schedule in ("1f1b", "sequential")
-        }
-        self._duel("Two stages of one thread each: BERT-base, MRPC, 16 micro-batches", "examples/s", contestants)
+        case = self.case("mrpc")
+        assert case
+        options = {**case.options(self.folder), "layout": "exact", "global_batch.grad_acc_steps_per_replica": 16}
+        with contextlib.ExitStack() as closing:
+            contestants = {}
+            for schedule in ("1f1b", "sequential"):
+                run = EpochTurns({**options, "pipeline": {"stages": 2, "schedule": schedule}}, case.updates)
+                contestants[schedule] = closing.enter_context(contextlib.closing(run)).turn
+            medians = in_turn(contestants, self.repeats)
+        self._print_leads(f"Two stages of one thread each: {case.title}, 16 micro-batches", "examples/s", medians)
 
     def recomputation(self) -> None:
         def contestant(length: int, recomputes: bool) -> Any:
@@ -212,61 +193,48 @@ class Bench:
         rows = [[name, f"{own['memory']:.2f}", f"{own['memory'] - without:.2f}"] for name, own in medians.items()]
         print_table("BERT-base on four rows of 512 tokens", ["activations", "peak GB", "over rows of 4 tokens"], rows)
 
-    def text_to_text(self) -> None:
+    def generation(self) -> None:
         if self.data is None:
-            print("text_to_text is left out: it needs Multi30k under --data.")
+            print("generation is left out: it needs Multi30k under --data.")
             return
-
-        def sentences(split: str) -> Rows:
-            folder = Path(str(self.data), "translation", "multi30k")
-            sides = [(folder / f"{split}.{side}").read_text("utf-8").split("\n")[:-1] for side in ("en", "de")]
-            records = [{"source": source, "target": target} for source, target in zip(*sides)]
-            return Rows(records, np.array([len(record["source"] + record["target"]) for record in records]))
-
-        train, validation, prefix = sentences("train"), sentences("val"), "translate English to German: "
-        common = {**TIMED, "task": "text_to_text", "model": T5_SMALL, "prefix": prefix}
-        peer, chosen = partial(run_job, "peer", model=T5_SMALL, prefix=prefix), train.shuffled_updates(self.updates)
-        path = train.write(self.folder / "ours.jsonl", unshuffled(chosen))
-        contestants = {
-            "pipetune": partial(train_pipetune, {**common, "data.train_file": path}),
-            "Seq2SeqTrainer": partial(peer, "train_text_to_text", rows=train.write(self.folder / "peer", chosen)),
+        sentences = Rows.of_multi30k(self.data, "val")
+        path = sentences.write(self.folder / "timed.jsonl", range(256))
+        options = {
+            **RECIPE,
+            "task": "text_to_text",
+            "model": T5_SMALL,
+            "prefix": T5_PREFIX,
+            "data.validation_file": path,
+            "data.test_file": sentences.write(self.folder / "warm-up.jsonl", range(4)),
         }
-        self._duel("Training t5-small on Multi30k", "examples/s", contestants)
-
-        path = validation.write(self.folder / "a.jsonl", range(256))
-        files = {"data.validation_file": path, "data.test_file": validation.write(self.folder / "b.jsonl", range(4))}
         contestants = {
-            "pipetune": partial(run_job, "ours", "predict", options={**common, **files, "do_validation": True}),
-            "generate": partial(peer, "generate", rows=path),
+            "pipetune": partial(run_job, "ours", "predict", options=options),
+            "generate": partial(run_job, "peer", "generate", model=T5_SMALL, rows=path, prefix=T5_PREFIX),
         }
-        self._duel("Greedy generation with t5-small, 256 sentences of Multi30k", "sentences/s", contestants)
+        title = "Greedy generation with t5-small, 256 sentences of Multi30k"
+        self._print_leads(title, "sentences/s", in_turn(contestants, self.repeats))
 
 
-PARTS: dict[str, Callable[[Bench], None]] = {
-    part.__name__: part
-    for part in (
-        *(Bench.training, Bench.modernbert, Bench.partial_training, Bench.prediction, Bench.command),
-        *(Bench.spans, Bench.pipeline, Bench.recomputation, Bench.text_to_text),
-    )
-}
+PARTS = ("compile", "training", "partial_training", "prediction", "command", "pipeline", "recomputation", "generation")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=lambda path: Path(path).resolve(), help="See docs/benchmarks.md.")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="Of the training part.")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--updates", type=int, default=4, help="Timed updates per run, after one to warm up.")
+    parser.add_argument("--data", type=absolute, help="See docs/benchmarks.md.")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="Of the parts compile and training.")
+    parser.add_argument(
+        "--skip", nargs="+", choices=SETTING_WORDS, default=(), help="Leaves out these settings of the peer."
+    )
+    parser.add_argument("--no-peer", action="store_true", help="Trains with pipetune alone.")
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--updates", type=positive, help="Timed updates in a turn. Unset: by the case.")
     arguments = parser.parse_args()
-    # A machine compiles the kernels once, so that is kept out of the runs and shown by itself.
-    kernels = "-c", "import pipetune.backends.cpu.fused"
+    settings = [] if arguments.no_peer else settings_without(arguments.skip)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["NUMBA_CACHE_DIR"] = str(Path(folder, "kernels"))
-        first, second = (run_python(*kernels)[1]["wall"] for _ in range(2))
-        print(f"Compiling the CPU kernels took {first - second:.0f} s, which no figure below includes.")
+        bench = Bench(arguments.data, arguments.cases, settings, arguments.repeats, arguments.updates, Path(folder))
         for part in arguments.parts:
-            PARTS[part](Bench(arguments.data, arguments.repeats, arguments.updates, arguments.peers, Path(folder)))
+            getattr(bench, part)()
 
 
 if __name__ == "__main__":
