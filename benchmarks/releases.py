@@ -114,14 +114,17 @@ class Comparison:
         return figures
 
     def start(self) -> None:
-        latest_caches: dict[str, Path] = {}
+        filled_caches: dict[str, Path] = {}
 
         def cold(name: str) -> Figures:
-            latest_caches[name] = Path(tempfile.mkdtemp(dir=self.folder))
-            return self._start(self.checkouts[name], latest_caches[name], to_the_end=False)
+            """The first run goes on to its end, and so leaves every kernel that the warm runs need."""
+            caches = Path(tempfile.mkdtemp(dir=self.folder))
+            figures = self._start(self.checkouts[name], caches, to_the_end=name not in filled_caches)
+            filled_caches.setdefault(name, caches)
+            return {"first update": figures["first update"]}
 
         def warm(name: str) -> Figures:
-            return self._start(self.checkouts[name], latest_caches[name], to_the_end=True)
+            return self._start(self.checkouts[name], filled_caches[name], to_the_end=True)
 
         medians = in_turn({name: partial(cold, name) for name in self.checkouts}, self.repeats)
         self._report("BERT-Tiny on MRPC, no kernels cached", medians, {"first update": "s to the first update"})
