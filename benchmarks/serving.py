@@ -84,7 +84,7 @@ class Case:
     def _rows(self, split: str) -> Rows:
         """The labels are the names that the model predicts."""
         rows = Rows.of_glue(self.model.task, split, self.glue, self.model.name)
-        names = TASKS[self.model.task].labels.names
+        names = list(TASKS[self.model.task].labels.names)
         if self.model.has_head:
             own_names = ModelSource(self.model.name).config()["id2label"].values()
             names = [next(own for own in own_names if own.lower() == name) for name in names]
