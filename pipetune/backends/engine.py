@@ -113,7 +113,7 @@ class InferenceEngine(Protocol):
 class Engine(InferenceEngine, Protocol):
     """A model on its devices, which it trains and applies. Its weights mean nothing until they are assigned."""
 
-    model: Any  # the Keras model, for users' callbacks
+    model: Any = None  # the Keras model that it trains, if any. Otherwise users' callbacks get a `KerasView`
     timeline: Sequence[Span] = ()  # of a recent update; empty where the back end cannot measure it
 
     def assign(self, group: str, tensors: Tensors) -> None:

@@ -65,7 +65,7 @@ class GraphcoreCheckpoint:
     """The `TensorStore` of a checkpoint's prefix, or of a folder, which stands for its latest checkpoint."""
 
     def __init__(self, path: Path) -> None:
-        tf = import_tensorflow()
+        tf = import_tensorflow(f"{path} is a TensorFlow checkpoint. Reading it")
         prefix = str(path)
         if path.is_dir():
             newest = max(path.glob("*.index"), key=_recency)

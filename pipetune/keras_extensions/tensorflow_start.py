@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import logging
 import os
 import sys
@@ -33,7 +34,21 @@ def prepare_environment() -> None:
         os.environ["KERAS_BACKEND"] = "tensorflow"
 
 
-def import_tensorflow() -> Any:
+def _not_installed(subject: str) -> UserError:
+    return UserError(
+        f"{subject} needs TensorFlow and Keras. Install them with `pip install 'pipetune[keras]'`, or with "
+        "`pip install '.[keras]'` in pipetune's source folder."
+    )
+
+
+def check_installed(subject: str) -> None:
+    """Raises a `UserError` if TensorFlow or Keras is missing, without importing them. `subject` begins its message."""
+    if not all(map(importlib.util.find_spec, ("tensorflow", "keras"))):
+        raise _not_installed(subject)
+
+
+def import_tensorflow(subject: str = "This") -> Any:
+    """Returns TensorFlow, with Keras on top of it. `subject` names what needs them, in case they are missing."""
     prepare_environment()
     try:
         with native_noise_hidden(), collector_paused():
@@ -43,10 +58,7 @@ def import_tensorflow() -> Any:
     except ModuleNotFoundError as error:
         if error.name not in ("tensorflow", "keras"):
             raise
-        raise UserError(
-            f"{error.name} is not installed. For a CPU, pip install tensorflow under Python 3.10 or later, or do "
-            "without it: --xla. For an IPU, install the Poplar SDK's wheels first (docs/ipu.md)."
-        ) from None
+        raise _not_installed(subject) from None
     if keras.backend.backend() != "tensorflow":
         raise UserError("Keras was imported with another back end. Set KERAS_BACKEND=tensorflow before importing it.")
     if not log.isEnabledFor(logging.DEBUG):

@@ -12,6 +12,7 @@ from typing import Any, Iterator, Sequence
 
 from pipetune.backends.engine import WEIGHTS, Engine, Lookahead
 from pipetune.keras_extensions.callbacks.stock import restores_weights
+from pipetune.keras_extensions.keras_view import KerasView
 from pipetune.model.weights import checksum_of
 from pipetune.optimization.outfeed import UpdateReport
 from pipetune.run.callbacks.base import CallbackList, MetricsFile
@@ -84,6 +85,14 @@ class Trainer:
         self.restored_update: int | None = None  # whose weights a user's callback has put back at the end, if any has
         self._epoch_ends: dict[int, int] = {}  # the weights' checksum -> the update
 
+    def _keras_view(self) -> KerasView:
+        """Returns a model for users' callbacks, which reads and sets the engine's weights."""
+        plan = self._setup.plan
+        filler = self._setup.task.collator.collate([], {}, plan.batching.shape)
+        read = partial(self._engine.tensors, WEIGHTS)
+        write = partial(self._engine.assign, WEIGHTS)
+        return KerasView(plan.blocks, list(filler.inputs), read, write)
+
     @contextlib.contextmanager
     def callbacks(self, users_callbacks: Sequence[Any]) -> Iterator[CallbackList]:
         """Opens the run's own callbacks, puts the user's after them, and closes them however the run ends."""
@@ -100,17 +109,23 @@ class Trainer:
                 from pipetune.run.callbacks.tensorboard_logger import TensorBoardLogger
 
                 built_in.append(TensorBoardLogger(folder.path / "tensorboard"))
-        self._engine.model.stop_training = False
         self._users_callbacks = users_callbacks
-        if users_callbacks and "optimizer" not in vars(self._engine.model):  # the IPU's model trains with its own
-            self._engine.model.optimizer = None  # TensorBoard and others look for a rate there
+        view = self._keras_view()
+        is_viewed = self._engine.model is None
+        self._model = view if is_viewed else self._engine.model
+        self._model.stop_training = False
+        if users_callbacks and "optimizer" not in vars(self._model):  # the IPU's model trains with its own
+            self._model.optimizer = None  # TensorBoard and others look for a rate there
+        self._callbacks = CallbackList(built_in, users_callbacks, view.synchronised)
         epochs = sum(ceil_div(phase.examples, phase.sampler.epoch_size) for phase in phases)
-        for callback in users_callbacks:
-            callback.set_model(self._engine.model)
-            callback.set_params({"verbose": 0, "epochs": epochs, "steps": phases[0].updates_per_epoch if phases else 0})
-        self._callbacks, succeeded = CallbackList([*built_in, *users_callbacks]), False
+        steps = phases[0].updates_per_epoch if phases else 0
+        succeeded = False
         try:
+            self._callbacks.call("set_model", self._model)
+            self._callbacks.call("set_params", {"verbose": 0, "epochs": epochs, "steps": steps})
             yield self._callbacks
+            if users_callbacks and is_viewed:
+                view.detach()
             succeeded = True
         finally:
             self._callbacks.call("on_close", succeeded)
@@ -194,7 +209,7 @@ class Trainer:
         if any(_passes_multiple(range(done - 1, done), period) for period in periods):
             return False
         is_urgent = is_alone and (self._stop_requested.is_set() or self._is_overdue())
-        return not (is_urgent or self._order.position(done - 1).ends_epoch or self._engine.model.stop_training)
+        return not (is_urgent or self._order.position(done - 1).ends_epoch or self._model.stop_training)
 
     def _after_passed_updates(self, reports: Sequence[UpdateReport]) -> None:
         if _passes_multiple(self._count(reports), self._options.global_batches_per_log):
@@ -221,7 +236,7 @@ class Trainer:
                 self._epoch_ends[self._weights_checksum()] = state.update
             self._callbacks.call("on_epoch_end", self._epochs_done, self._epoch_logs)
             self._epochs_done, self._epoch_logs, self._epoch_sums = self._epochs_done + 1, {}, _Sums()
-        if self._engine.model.stop_training and not is_last:
+        if self._model.stop_training and not is_last:
             state.stopped_early = True
 
         flags = self._stop_requested.is_set(), state.stopped_early, self._is_overdue()

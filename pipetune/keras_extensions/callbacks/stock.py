@@ -10,6 +10,7 @@ from typing import Any, Collection, NamedTuple, Sequence
 
 import numpy as np
 
+from pipetune.keras_extensions.tensorflow_start import check_installed, import_tensorflow
 from pipetune.utilities import nested
 from pipetune.utilities.errors import UserError, suggestion
 
@@ -109,6 +110,10 @@ def check_callbacks(callbacks: Sequence[Any], logged: Logged, falling: Collectio
         refusal, names = _refusal(callback), _stock_names(callback)
         if refusal:
             raise UserError(f"Keras's {refusal[0]} cannot be used as a callback here. {refusal[1]}")
+        if names & {"ModelCheckpoint", "TensorBoard"}:  # these use the whole Keras model
+            import_tensorflow(f"The Keras callback {type(callback).__name__}")
+        elif "Callback" in names:
+            check_installed(f"The Keras callback {type(callback).__name__}")
         if "ModelCheckpoint" in names:
             own = ["epoch"] if callback.save_freq == "epoch" else ["epoch", "batch"]
             for _, field, _, _ in Formatter().parse(str(callback.filepath)):

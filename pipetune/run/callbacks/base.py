@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 from pipetune.keras_extensions.callbacks.stock import arguments_for
 from pipetune.utilities.analysis import ErrorAnalysis
@@ -36,13 +36,19 @@ class RunCallback:
 class CallbackList:
     """Calls each callback in turn, on the calling thread. Keras 3's own list may defer that to another thread."""
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._callbacks = callbacks
+    def __init__(
+        self, built_in: Sequence[Any], users: Sequence[Any], model_at_hand: Callable[[], ContextManager[None]]
+    ) -> None:
+        """The user's callbacks come last, and run inside `model_at_hand`, which lets them see and set the weights."""
+        self._groups = [(built_in, contextlib.nullcontext), (users, model_at_hand)]
 
     def call(self, event: str, *arguments: Any) -> None:
-        for callback in self._callbacks:
-            if hasattr(callback, event):
-                getattr(callback, event)(*arguments_for(callback, arguments))
+        """Calls the method of this name on each callback that has it."""
+        for callbacks, context in self._groups:
+            listening = [callback for callback in callbacks if hasattr(callback, event)]
+            with context() if listening else contextlib.nullcontext():
+                for callback in listening:
+                    getattr(callback, event)(*arguments_for(callback, arguments))
 
 
 class MetricsFile(RunCallback):

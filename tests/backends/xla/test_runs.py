@@ -36,7 +36,6 @@ def test_a_whole_run_and_its_predictions_need_no_tensorflow(options, tmp_path):
     expected = [row["prob_red"] for row in pipetune.predict(run, rows)]
     assert [float(row["prob_red"]) for row in kit.read_rows(output)] == pytest.approx(expected, abs=1e-5)
     kit.finished(kit.start_script("predict", *flags, script=script))
-    assert "--xla" in kit.finished(kit.start_script("train", *options.flags(), script=script), status=2)[1]
 
 
 @pytest.mark.slow
