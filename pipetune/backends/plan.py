@@ -89,6 +89,10 @@ class Plan:
     def with_note(self: _Plan, note: str) -> _Plan:
         return replace(self, notes=(*self.notes, note))
 
+    def resuming(self, stored: Plan, *, keeps_layout: bool, keeps_precision: bool) -> Plan:
+        """Returns the plan on which a run goes on that began on `stored`, and would now begin on this one."""
+        return stored if keeps_layout else self
+
     def record(self) -> dict[str, Any]:
         """The plan as a checkpoint stores it."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "notes"}

@@ -5,12 +5,15 @@ A segment's tokens are adjacent, so the offset between two of them is that of th
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipetune.model.ops import Array, Ops
 from pipetune.utilities.arithmetic import ceil_div
+
+# Those of ops.py, which imports this module, since `Ops` inherits its functions.
+Array = Any
+Ops = Any
 
 _MASKED_SCORE = -1e9  # scores are float32 in every precision
 _CHUNK = 512  # queries
@@ -23,13 +26,14 @@ class Attending(NamedTuple):
     scale: float  # of the products in a score
     dropout: float
     window: int | None = None  # the largest offset, either way
+    is_causal: bool = False  # whether a token sees none after it
 
 
 class Relative(NamedTuple):
     """What the offset of a key from its query adds to their score: a `bias`, or else two more products."""
 
     buckets: np.ndarray  # int32 [2 x reach + 1], for each offset from -reach. Those beyond share the outermost
-    bias: Array = None  # [buckets, heads]
+    bias: Array = None  # [buckets, heads], or what `Ops.shared_bias` made of that
     keys: Array = None  # [buckets, width], which meet the query
     queries: Array = None  # [buckets, width], which meet the key
 
@@ -97,6 +101,8 @@ def _with_buckets(ops: Ops, tokens: Array, by_bucket: Array, buckets: Array) -> 
 
 def _relative_scores(ops: Ops, queries: Array, keys: Array, offsets: Array, scale: float, relative: Relative) -> Array:
     """`queries` are already scaled."""
+    if relative.bias is not None and len(ops.shape(relative.bias)) == 4:
+        return relative.bias
     reach = len(relative.buckets) // 2
     buckets = ops.take(ops.asarray(relative.buckets, "int32"), ops.clip(offsets, -reach, reach) + reach)
     if relative.bias is not None:
@@ -116,29 +122,44 @@ def attend(
     keys: Array,
     values: Array,
     segments: Array,
+    key_segments: Array,
     how: Attending,
     relative: Relative | None,
-    dropout: Callable[[Array, Array], Array],
+    seed: Array | None,
 ) -> Array:
-    """[tokens, width] from three of that shape. `dropout(x, n)` draws another mask for each n.
+    """Is `Ops.attend` in plain operations.
 
     A long row of known length goes in chunks of queries, whose scores are not kept for the backward pass.
     """
-    queries, keys, values = (split_heads(ops, x, segments, how.heads) for x in (queries * how.scale, keys, values))
+    queries = split_heads(ops, queries if how.scale == 1 else queries * how.scale, segments, how.heads)
+    keys, values = (split_heads(ops, x, key_segments, how.heads) for x in (keys, values))
     length = ops.shape(segments)[1]
-    row = _Tokens(ops.arange(length), segments, queries, keys, values)
+    has_offsets = how.window is not None or how.is_causal or relative is not None
+    in_chunks = not relative and isinstance(length, int) and queries_at_once(length) < length
+    row = _Tokens(ops.arange(length) if has_offsets or in_chunks else None, segments, queries, keys, values)
 
     def attended(asking: _Tokens, seen: _Tokens, number: Array) -> Array:
         scores = ops.astype(ops.matmul(asking.queries, seen.keys, transpose_b=True), "float32")
         scores = scores + mask_bias(ops, same_segment(ops, asking.segments, seen.segments))
-        offsets = seen.places[None] - asking.places[:, None]
+        offsets: Array = seen.places[None] - asking.places[:, None] if has_offsets else None
         if how.window is not None:
             scores = scores + ops.astype(ops.abs(offsets) > how.window, "float32") * _MASKED_SCORE
+        if how.is_causal:
+            scores = scores + ops.astype(offsets > 0, "float32") * _MASKED_SCORE
         if relative:
             scores = scores + _relative_scores(ops, asking.queries, seen.keys, offsets, how.scale, relative)
-        return ops.matmul(dropout(ops.astype(ops.softmax(scores), values.dtype), number), seen.values)
+        probabilities = ops.astype(ops.softmax(scores), values.dtype)
+        if seed is not None:
+            probabilities = ops.dropout(probabilities, how.dropout, seed + ops.asarray([number, 0], "int32"))
+        return ops.matmul(probabilities, seen.values)
 
-    if relative or not isinstance(length, int) or queries_at_once(length) == length:
+    if key_segments is not segments:
+        seen = row._replace(segments=key_segments)
+        if has_offsets:
+            key_length = ops.shape(key_segments)[1]
+            seen = seen._replace(places=ops.arange(key_length) - (key_length - length))
+        return join_heads(ops, attended(row, seen, 0))
+    if not in_chunks:
         return join_heads(ops, attended(row, row, 0))
 
     def chunk(number: Array) -> Array:
@@ -160,8 +181,11 @@ def first_tokens(ops: Ops, segments: Array, slots: Array) -> Array:
     return ops.one_hot(slots, ops.shape(segments)[1])
 
 
+def segments_at_slots(ops: Ops, segments: Array, slots: Array) -> Array:
+    return ops.sum(ops.one_hot(slots, ops.shape(segments)[1], dtype="int32") * segments[:, None, :], 2)
+
+
 def mean_shares(ops: Ops, segments: Array, slots: Array) -> Array:
     """float32 [rows, slots, length]: each token's share in the mean of the slot's segment."""
-    own_segments = ops.sum(ops.one_hot(slots, ops.shape(segments)[1], dtype="int32") * segments[:, None, :], 2)
-    members = ops.astype(same_segment(ops, own_segments, segments), "float32")
+    members = ops.astype(same_segment(ops, segments_at_slots(ops, segments, slots), segments), "float32")
     return members / ops.sum(members, 2, keepdims=True)

@@ -67,6 +67,11 @@ class Block:
     attends_in_chunks: bool = False  # a long row then keeps only some of its attention weights
 
     @property
+    def is_layer(self) -> bool:
+        """Whether it is one of the transformer's layers, which have nearly all of a model's arithmetic."""
+        return self.kind in ("hid", "enc", "dec")
+
+    @property
     def reads(self) -> list[str]:
         """The dropout seed, int32 [1, 2], passes through every block, which hands on the next block's."""
         return [*self.inputs, "seed"]

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from pipetune.model import dropout
+from pipetune.model.composite_ops import CompositeOps
 from pipetune.model.ops import Array, Function
 
 _NUMPYS_OWN = (
@@ -16,7 +18,7 @@ _NUMPYS_OWN = (
 )
 
 
-class NumpyOps:
+class NumpyOps(CompositeOps):
     """An `Ops` that computes in the one type `floats`, whichever float type is asked for."""
 
     def __init__(self, floats: str = "float32") -> None:
@@ -49,7 +51,13 @@ class NumpyOps:
         return powers / powers.sum(-1, keepdims=True)
 
     def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
-        indices = np.argsort(-x, -1, kind="stable")[..., :k]
+        """Of equal values, the first comes first. For the few that are asked for, this beats sorting."""
+        left = x.copy() if k > 1 else x
+        found = [left.argmax(-1)[..., None]]
+        while len(found) < k:
+            np.put_along_axis(left, found[-1], -np.inf, -1)
+            found.append(left.argmax(-1)[..., None])
+        indices = np.concatenate(found, -1)
         return np.take_along_axis(x, indices, -1), indices
 
     def matmul(self, a: Array, b: Array, transpose_b: bool = False) -> Array:
@@ -83,7 +91,9 @@ class NumpyOps:
         return x * gain + bias
 
     def dropout(self, x: Array, rate: float, seed: Array) -> Array:
-        return x * (np.random.RandomState(seed.astype(np.uint32)).rand(*x.shape) >= rate) / (1 - rate)
+        first, second = seed.astype(np.uint32)[:, None]
+        bits = dropout.random_bits(np.arange(x.size, dtype=np.uint32), dropout.keys_of(first, second))
+        return np.where(bits.reshape(x.shape) >= dropout.threshold_of(rate), x * (1 / (1 - rate)), 0)
 
     def cross_entropy(self, logits: Array, labels: Array) -> Array:
         return -self.log_softmax(logits)[np.arange(len(labels)), labels]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Callable, Protocol
 
+from pipetune.model.composite_ops import CompositeOps
+
 # A back end's array. It has `dtype`, basic indexing, and the operators of arithmetic, order and logic, but not `==`.
 Array = Any
 Function = Callable[..., Array]
 
 
-class Ops(Protocol):
+class Ops(CompositeOps, Protocol):
     """Operations have the names and positional arguments of NumPy's, or else of `jax.nn`'s. A dtype may be a name."""
 
     # Making and arranging arrays. `take` picks along the first axis, and `pad` adds zeros.

@@ -9,9 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Generic, Mapping, TypeVar
 
-import numpy as np
-
-from pipetune.model.attention import Attending, Relative, attend, first_tokens, join_heads, rotate
+from pipetune.model.attention import Attending, Relative
 from pipetune.model.ops import Array, Ops
 
 _Config = TypeVar("_Config")
@@ -47,24 +45,20 @@ class Scope(Generic[_Config]):
         return product + self.ops.linear(low_rank, self.weight(f"{role}_up", x.dtype))
 
     def layer_norm(self, role: str, x: Array, epsilon: float) -> Array:
-        gain = self.weights[f"{role}_weight"]
-        bias = self.weights[f"{role}_bias"] if f"{role}_bias" in self.weights else gain * 0
-        return self.ops.layer_norm(x, gain, bias, epsilon)
+        weight = self.weights[f"{role}_weight"]
+        if f"{role}_bias" in self.weights:
+            return self.ops.layer_norm(x, weight, self.weights[f"{role}_bias"], epsilon)
+        return self.ops.layer_norm_without_bias(x, weight, epsilon)
 
-    def dropout(self, x: Array, rate: float) -> Array:
-        """Each call takes the next seed, even at a rate of 0. Stored runs resume with the masks of this order."""
+    def _next_seed(self, rate: float) -> Array | None:
+        """Each call takes the next seed, even at a rate of 0. It returns None where nothing is to be dropped."""
         offset = self.dropout_calls
         self.dropout_calls += 1
-        if self.seed is None or rate == 0:
-            return x
-        return self.ops.dropout(x, rate, self.seed + self.ops.asarray([0, offset], "int32"))
+        return None if self.seed is None or rate == 0 else self.seed + self.ops.asarray([0, offset], "int32")
 
-    def attention(self, queries: Array, keys: Array, values: Array, bias: Array, dropout: float) -> Array:
-        """[tokens, width], from three of [rows, heads, length, head width] and a float32 bias on the scores."""
-        ops = self.ops
-        scores = ops.astype(ops.matmul(queries, keys, transpose_b=True), "float32")
-        probabilities = self.dropout(ops.astype(ops.softmax(scores + bias), queries.dtype), dropout)
-        return join_heads(ops, ops.matmul(probabilities, values))
+    def dropout(self, x: Array, rate: float) -> Array:
+        seed = self._next_seed(rate)
+        return x if seed is None else self.ops.dropout(x, rate, seed)
 
     def attend(
         self,
@@ -74,31 +68,12 @@ class Scope(Generic[_Config]):
         segments: Array,
         how: Attending,
         relative: Relative | None = None,
+        key_segments: Array | None = None,
     ) -> Array:
-        """The whole of attention as one step, on [tokens, width]. A back end may have a kernel for it."""
-        offset = self.dropout_calls
-        self.dropout_calls += 1
-
-        def dropout(x: Array, part: Array) -> Array:
-            if self.seed is None or how.dropout == 0:
-                return x
-            return self.ops.dropout(x, how.dropout, self.seed + self.ops.asarray([part, offset], "int32"))
-
-        return attend(self.ops, queries, keys, values, segments, how, relative, dropout)
-
-    def rotate(self, x: Array, positions: Array, heads: int, base: float) -> Array:
-        """Rotary positions, also as one step."""
-        return rotate(self.ops, x, positions, heads, base)
-
-    def at_slots(self, x: Array, segments: Array, slots: Array) -> Array:
-        """[tokens, width] -> [all slots, width]"""
-        ops = self.ops
-        picks = ops.astype(first_tokens(ops, segments, slots), x.dtype)
-        return flatten(ops, ops.matmul(picks, unflatten(ops, x, segments)))
-
-    def reached_rows(self, table: Array, buckets: np.ndarray, segments: Array) -> tuple[Array, np.ndarray]:
-        """A table of relative positions and its buckets. Where shapes are free, rows that no offset reaches can go."""
-        return table, buckets
+        """Calls `Ops.attend` with the next seed. Without `key_segments`, the rows attend to themselves."""
+        key_segments = segments if key_segments is None else key_segments
+        seed = self._next_seed(how.dropout)
+        return self.ops.attend(queries, keys, values, segments, key_segments, how, relative, seed)
 
 
 def activate(ops: Ops, name: str, x: Array) -> Array:

@@ -25,9 +25,20 @@ def _bias_correction(ops: Ops, beta: float, count: Array) -> Array:
     return -ops.expm1(count * math.log(beta)) if beta else 1.0
 
 
-def _direction_and_moments(
-    ops: Ops, options: OptimizerOptions, state: Sequence[Array], gradient: Any, count: Array, decays: bool
+def bias_corrections(ops: Ops, options: OptimizerOptions, count: Array) -> tuple[Array, Array]:
+    """Returns Adam's factors for the first moment and for the root of the second, in update number `count`."""
+    return 1 / _bias_correction(ops, options.beta1, count), ops.rsqrt(_bias_correction(ops, options.beta2, count))
+
+
+def direction_and_moments(
+    ops: Ops,
+    options: OptimizerOptions,
+    state: Sequence[Array],
+    gradient: Any,
+    corrections: Sequence[Array],
+    decays: bool,
 ) -> list[Array]:
+    """Returns what the weight loses for each unit of the learning rate, and then the next moments."""
     weight, *moments = state
 
     def plus_gradient(total: Array, term: Callable[[Array], Array] = lambda values: values) -> Array:
@@ -43,8 +54,7 @@ def _direction_and_moments(
         first = plus_gradient(beta1 * moments[0], lambda values: (1 - beta1) * values)
         second = plus_gradient(beta2 * moments[1], lambda values: (1 - beta2) * ops.square(values))
         moments = [first, second]
-        denominator = ops.sqrt(second) * ops.rsqrt(_bias_correction(ops, beta2, count)) + options.resolved_epsilon
-        direction = first * (1 / _bias_correction(ops, beta1, count)) / denominator
+        direction = first * corrections[0] / (ops.sqrt(second) * corrections[1] + options.resolved_epsilon)
     if decays and options.weight_decay_rate:
         direction = direction + options.weight_decay_rate * weight
     return [direction, *moments]
@@ -52,6 +62,11 @@ def _direction_and_moments(
 
 def _joint_norm(ops: Ops, pieces: Sequence[Array]) -> Array:
     return ops.norm(pieces[0]) if len(pieces) == 1 else ops.sqrt(sum(ops.square(ops.norm(piece)) for piece in pieces))
+
+
+def trust_ratio(ops: Ops, weight_norm: Array, direction_norm: Array) -> Array:
+    """Returns LAMB's factor on a weight's learning rate."""
+    return ops.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1.0)
 
 
 def apply_update_to_pieces(
@@ -64,11 +79,12 @@ def apply_update_to_pieces(
     decays: bool,
 ) -> list[list[Array]]:
     """`apply_update` for a weight that is kept in pieces. LAMB's trust ratio is that of the whole."""
-    steps = [_direction_and_moments(ops, options, *piece, count, decays) for piece in zip(states, gradients)]
+    corrections = () if options.name == "SGD" else bias_corrections(ops, options, count)
+    steps = [direction_and_moments(ops, options, *piece, corrections, decays) for piece in zip(states, gradients)]
     weights = [state[0] for state in states]
     if options.name == "LAMB" and decays:
         weight_norm, direction_norm = _joint_norm(ops, weights), _joint_norm(ops, [step[0] for step in steps])
-        rate = rate * ops.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1.0)
+        rate = rate * trust_ratio(ops, weight_norm, direction_norm)
     # The tensor comes before the rate, since an IPU runs a product where its first operand is.
     return [[weight - direction * rate, *moments] for weight, (direction, *moments) in zip(weights, steps)]
 

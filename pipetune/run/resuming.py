@@ -113,7 +113,10 @@ def on_stored_layout(setup: Setup, checkpoint: Checkpoint, stored: Options) -> S
         return setup
     asked_for_another = set(_changed(stored, setup.options)) & set(layout_options(setup.backend.name))
     plan = setup.backend.restore_plan(record, setup.workload.blocks)
-    if plan is None or asked_for_another or setup.cluster.size > 1:
+    keeps_layout = plan is not None and not asked_for_another and setup.cluster.size == 1
+    if not keeps_layout:
         log.info("Resuming on another layout: the recipe is the same, but dropout masks and rounding will differ")
+    if plan is None:
         return setup
-    return replace(setup, plan=plan)
+    keeps_precision = setup.options.precision == "auto"
+    return replace(setup, plan=setup.plan.resuming(plan, keeps_layout=keeps_layout, keeps_precision=keeps_precision))

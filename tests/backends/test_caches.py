@@ -7,36 +7,20 @@ import stat
 import pytest
 
 from pipetune.backends import jax_start
-from pipetune.backends.cpu.fused import compiling as numba_compiling
-from pipetune.backends.cpu.fused.compiling import VectorOut, kernel
-from pipetune.backends.cpu.serving import compiling
-
-
-class Machine:
-    triple = "made-up"
+from pipetune.backends.cpu.kernels import compiling
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     """The usual cache folder, under a umask that lets everyone write."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(numba_compiling.numba.config, "CACHE_DIR", "")
-    monkeypatch.setattr(compiling, "machine_code", lambda target, machine: b"compiled")
     umask = os.umask(0)
     yield tmp_path / "cache/pipetune"
     os.umask(umask)
 
 
 def machine_code():
-    return compiling._cached_machine_code("target", Machine())
-
-
-def doubling():
-    @kernel
-    def double(values: VectorOut) -> None:
-        values[0] *= 2
-
-    return double
+    return compiling.cached("kernel", lambda: b"compiled")
 
 
 def open_to_all(folder, monkeypatch):
@@ -55,7 +39,7 @@ EXPOSURES = pytest.mark.parametrize("expose", [open_to_all, open_the_parent, bec
 
 
 @EXPOSURES
-def test_the_kernels_of_prediction(cache, monkeypatch, expose):
+def test_the_kernels(cache, monkeypatch, expose):
     assert machine_code() == b"compiled"
     (path,) = (cache / "kernels").iterdir()
     assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
@@ -65,20 +49,11 @@ def test_the_kernels_of_prediction(cache, monkeypatch, expose):
     assert machine_code() == b"compiled"
 
 
-@EXPOSURES
-def test_the_kernels_of_training(cache, monkeypatch, expose):
-    assert doubling().stats.cache_path.startswith(str(cache / "numba"))
-    assert stat.S_IMODE((cache / "numba").stat().st_mode) == 0o700
-    assert doubling().stats.cache_hits
-    expose(cache / "numba", monkeypatch)
-    assert not doubling().stats.cache_hits
-
-
 def test_a_folder_of_ones_own_that_was_open_to_all_caches_again(cache, monkeypatch):
-    doubling()
-    open_to_all(cache / "numba", monkeypatch)
-    doubling()
-    assert doubling().stats.cache_hits
+    machine_code()
+    open_to_all(cache / "kernels", monkeypatch)
+    machine_code()
+    assert compiling.cached("kernel", lambda: b"compiled again") == b"compiled"
 
 
 def test_xla_passes_over_a_named_folder_that_others_can_write_and_leaves_it_alone(cache, tmp_path):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from pipetune.backends.cpu.autodiff.array_ops import ArrayOps
 from pipetune.data_utils.batching.packing import PackedSegment, Shape, pack_fixed
-from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 from tests import kit
 from tests.kit import assert_close, assert_identical, exact, raw_gradients
 from tests.numpy_ops import NumpyOps
@@ -103,10 +103,9 @@ def test_accumulation_and_stages_leave_clipped_adamw_updates_unchanged(options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
-def test_recomputation_reuses_the_dropout_masks(options, naive, monkeypatch, fused):
+def test_recomputation_reuses_the_dropout_masks(options, naive, fused):
     layout = {**exact(2, micro_batch_size=4), "dropout": 0.5, "fused_kernels": fused}
     kept = raw_gradients(options(**layout, enable_recomputation=False))
-    monkeypatch.setattr("pipetune.keras_extensions.graphs._cache", {})  # so that every block is traced anew
     assert_identical(raw_gradients(options(**layout, enable_recomputation=True)), kept)
     with pytest.raises(AssertionError):
         assert_close(kept, naive[0], relative=0.1)
@@ -114,18 +113,18 @@ def test_recomputation_reuses_the_dropout_masks(options, naive, monkeypatch, fus
 
 @pytest.mark.slow
 def test_masks_differ_across_updates_micro_batches_and_blocks(options, monkeypatch):
-    with kit.started(options(**exact(micro_batch_size=4), dropout=0.5)) as (setup, engine):
+    with kit.started(options(**exact(micro_batch_size=4), dropout=0.5, fused_kernels=False)) as (setup, engine):
         masks = []
 
-        def recording(self, x, rate, seed, original=TensorFlowOps.dropout):
-            masks.append(original(self, np.ones(64, np.float32), rate, seed).numpy().tobytes())
+        def recording(self, x, rate, seed, original=ArrayOps.dropout):
+            masks.append(original(self, np.ones(64, np.float32), rate, seed).tobytes())
             return x
 
-        monkeypatch.setattr(TensorFlowOps, "dropout", recording)
+        monkeypatch.setattr(ArrayOps, "dropout", recording)
         for update in (0, 1):
-            for batch in kit.micro_batches(setup, update)[0]:
-                engine.model(batch.inputs, training=True)
-    assert len(set(masks)) == len(masks) == 2 * 2 * (1 + 3 * 3 + 1)
+            engine.gradients(kit.micro_batches(setup, update))
+    # The backward pass draws each mask again.
+    assert len(set(masks)) == len(masks) / 2 == 2 * 2 * (1 + 3 * 3 + 1)
 
 
 def test_an_example_has_the_same_logits_packed_and_alone(options):
@@ -178,3 +177,12 @@ def test_windows_of_a_long_text_give_the_mean_of_their_logits_on_any_layout(opti
     for leader in set(groups):
         np.testing.assert_allclose(pooled[leader, 0], each[groups == leader, 0].mean(0), atol=1e-6)
     assert_close(raw_gradients(options(**exact(3, replicas=2), **windows)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["bert", "modernbert", "mpnet", "t5"])
+def test_the_kernels_and_numpy_drop_the_same_values(options, tmp_path, model):
+    changes = kit.text_to_text(tmp_path) if model == "t5" else {}
+    changes.setdefault("model", kit.write_small_bert(tmp_path / "model", **kit.NEWER_FAMILIES.get(model, {})))
+    changes.update(exact(micro_batch_size=2), dropout=0.2)
+    assert_close(raw_gradients(options(**changes)), raw_gradients(options(**changes, fused_kernels=False)))

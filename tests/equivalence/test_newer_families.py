@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import pipetune
-from pipetune.backends.cpu.fused.composed import attending
 from pipetune.backends.xla import memory
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.model import attention
@@ -63,19 +62,18 @@ def test_a_ranker_trains_and_its_export_scores_the_same(options, tmp_path, famil
 
 
 @pytest.mark.slow
-def test_tiles_and_chunks_of_a_long_row_change_nothing(options, tmp_path, monkeypatch):
+def test_chunks_of_a_long_row_change_nothing(options, tmp_path, monkeypatch):
     model = small(tmp_path, "modernbert", max_position_embeddings=24)
     whole = kit.raw_gradients(options(model=model))
-    monkeypatch.setattr(attending, "_TILE", 4)
     monkeypatch.setattr(attention, "_CHUNK", 5)
-    kit.assert_close(kit.raw_gradients(options(model=model)), whole)
+    kit.assert_close(kit.raw_gradients(options(model=model, fused_kernels=False)), whole)
     kit.assert_close(kit.raw_gradients(options(model=model, xla=True)), whole, relative=2e-4)
 
 
 @pytest.mark.parametrize("window", [None, 2, 30])
 def test_chunks_in_numpy_change_nothing(monkeypatch, window):
     arrays, segments = np.random.RandomState(0).randn(3, 2 * 23, 8), np.array([[1] * 9 + [2] * 12 + [0] * 2, [1] * 23])
-    arguments = NumpyOps(), *arrays, segments, attention.Attending(2, 0.5, 0, window), None, lambda x, number: x
+    arguments = NumpyOps(), *arrays, segments, segments, attention.Attending(2, 0.5, 0, window), None, None
     whole = attention.attend(*arguments)
     monkeypatch.setattr(attention, "_CHUNK", 5)
     np.testing.assert_allclose(attention.attend(*arguments), whole, atol=1e-6)
@@ -86,7 +84,7 @@ def test_xla_holds_one_chunk_of_scores_at_a_time():
 
     def total(queries, keys, values, segments):
         how = attention.Attending(heads=1, scale=0.5, dropout=0)
-        return attention.attend(JaxOps(), queries, keys, values, segments, how, None, lambda x, number: x).sum()
+        return JaxOps().attend(queries, keys, values, segments, segments, how).sum()
 
     x, segments = jax.ShapeDtypeStruct((8192, 8), "float32"), jax.ShapeDtypeStruct((1, 8192), "int32")
     compiled = jax.jit(jax.grad(total, (0, 1, 2))).lower(x, x, x, segments).compile()
@@ -110,7 +108,7 @@ def test_8192_tokens_need_no_square_of_scores(options, tmp_path):
     with kit.started(options(**long_rows(tmp_path))) as (setup, engine):
         batches = kit.micro_batches(setup)
         assert batches[0][0].real_tokens == 8192
-        tracemalloc.start()  # it sees NumPy's arrays and Numba's
+        tracemalloc.start()  # it sees NumPy's arrays, which are also the kernels' memory
         norm = engine.gradients(batches).norm
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -137,12 +135,6 @@ def test_pooling_follows_what_each_family_can_export(options, tmp_path):
     assert chosen == {"mpnet": "first", "deberta-v3": "mean", "modernbert": "mean"}
     with pytest.raises(pipetune.UserError, match="Leave --pooling out"):
         set_up(options(model=models["mpnet"], pooling="mean"))
-
-
-def test_a_run_says_when_it_has_no_kernels(options, tmp_path):
-    assert set_up(options()).plan.notes == ()
-    (note,) = set_up(options(model=kit.write_small_bert(tmp_path / "relu", hidden_act="relu"))).plan.notes
-    assert "no fused kernels" in note
 
 
 def test_classifier_pooling_is_a_setting_of_modernbert_alone(options, tmp_path):

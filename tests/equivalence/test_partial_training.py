@@ -11,7 +11,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import pipetune
-from pipetune.backends.cpu.fused.encoder import FusedEncoder
+from pipetune.backends.cpu.stage import Stage
 from pipetune.run.setup import set_up
 from tests import kit
 from tests.equivalence.test_transformers import COLUMNS, TARGETS, load, pairs, small_classifier  # noqa: F401
@@ -34,12 +34,12 @@ def test_frozen_layers_leave_the_other_gradients_as_they_are(options, layout):
 
 @pytest.mark.slow
 def test_the_backward_pass_stops_at_the_lowest_trained_block(options, monkeypatch):
-    blocks, backward = set(), FusedEncoder.backward
+    blocks, taped = set(), Stage._taped
     monkeypatch.setattr(
-        FusedEncoder, "backward", lambda own, *rest: blocks.add(own._block.name) or backward(own, *rest)
+        Stage, "_taped", lambda stage, block, arrays: blocks.add(block.name) or taped(stage, block, arrays)
     )
     kit.raw_gradients(options(freeze_layers=1))
-    assert blocks == {"hid_1", "hid_2"}
+    assert blocks == {"hid_1", "hid_2", "pool", "head"}
 
 
 @pytest.mark.slow

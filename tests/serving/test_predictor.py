@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import pipetune
-from pipetune.backends.cpu.serving.engine import KernelEngine
+from pipetune.backends.cpu.inference import CpuInference
 from pipetune.data_utils.readers.limits import MAX_CELL_CHARACTERS
 from pipetune.utilities import terminal
 from tests import kit
@@ -141,14 +141,14 @@ def test_ten_thousand_calls_from_eight_threads(classifier, export, kind):
 @pytest.mark.slow
 def test_close_waits_for_a_call_and_lets_go_of_the_weights(classifier, monkeypatch):
     loaded, entered, go_on = pipetune.load(classifier), threading.Event(), threading.Event()
-    engine, usual = weakref.ref(loaded._engine), KernelEngine.predict
+    engine, usual = weakref.ref(loaded._engine), CpuInference.predict
 
     def held_up(*arguments):
         entered.set()
         go_on.wait()
         return usual(*arguments)
 
-    monkeypatch.setattr(KernelEngine, "predict", held_up)
+    monkeypatch.setattr(CpuInference, "predict", held_up)
     with ThreadPoolExecutor(2) as threads:
         call = threads.submit(loaded.predict, TEXTS)
         entered.wait()
@@ -227,10 +227,10 @@ def test_close_returns_in_a_signal_handler_and_after_a_fork_during_a_call():
     source = """
         import faulthandler, multiprocessing, signal, sys, threading
         import pipetune
-        from pipetune.backends.cpu.serving.engine import KernelEngine
+        from pipetune.backends.cpu.inference import CpuInference
 
         faulthandler.dump_traceback_later(60, exit=True)
-        predictor, usual = pipetune.load(sys.argv[1], threads=2), KernelEngine.predict
+        predictor, usual = pipetune.load(sys.argv[1], threads=2), CpuInference.predict
         rows = predictor.predict(["red", "blue"])
         signal.signal(signal.SIGTERM, lambda *_: predictor.close())
 
@@ -248,7 +248,7 @@ def test_close_returns_in_a_signal_handler_and_after_a_fork_during_a_call():
             signal.raise_signal(signal.SIGTERM)
             return usual(*arguments)
 
-        KernelEngine.predict = interrupted
+        CpuInference.predict = interrupted
         print(predictor.predict(["red", "blue"]) == rows, predictor._engine)
     """
     assert python(source, CLASSIFIER).split() == ["0", "True", "None"]

@@ -6,16 +6,18 @@ import math
 from typing import Sequence
 
 from pipetune.backends import schedules
+from pipetune.backends.cpu.arrays import FLOAT_BYTES
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.plan import Workload
 from pipetune.model.blocks import Block, parameter_count, parameters_of, with_backward_pass
-from pipetune.model.families.bert import encoder_layer
 from pipetune.options.training import Options
 
-RUNTIME_BYTES = 900 * 2**20  # TensorFlow, the other libraries and the traced programs
-_ATTENTION_COPIES = 3  # the weights, their dropout mask and their product
+RUNTIME_BYTES = 200 * 2**20  # Python, the libraries and the kernels
 _TYPICAL_FREE_ROW = 192
-_KEPT_WHEN_FUSED = 8 / 11  # of a block's saved values
+# Of a block's `saved_per_token`. NumPy's tape keeps every array, and with attention's scores so many of their size.
+_KEPT_BY_KERNELS = {"float32": 0.85, "mixed_bfloat16": 0.68}
+_KEPT_BY_NUMPY = 1.2
+_SCORE_COPIES = 4
 
 
 def _update_tokens(options: Options, workload: Workload) -> float:
@@ -31,38 +33,42 @@ def micro_batches(plan: CpuPlan, options: Options, workload: Workload) -> int:
 
 def stage_bytes(plan: CpuPlan, options: Options, workload: Workload, stage: int, blocks: Sequence[Block]) -> float:
     """Replicas share the weights, and are counted together."""
-    batching, count = plan.batching, micro_batches(plan, options, workload)
-    copies = batching.replicas
+    batching = plan.batching
+    count = micro_batches(plan, options, workload)
     tokens = _update_tokens(options, workload) / (batching.replicas * count)
     example = min(workload.tokens_per_example or workload.max_length, workload.max_length)
-    row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing and not plan.fused else example
+    row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing else example
     if workload.sides and workload.tokens_per_example:  # T5's longest source is never divided over micro-batches
         tokens = max(tokens, workload.sides.longest_source)
         row = max(row, workload.sides.longest_source)
 
-    weights = parameter_count(blocks) * (2 if plan.precision == "float16" else 4)
-    kept, attention_copies = (_KEPT_WHEN_FUSED, 1) if plan.fused else (1, _ATTENTION_COPIES)
-    # Layers that are composed of kernels keep no attention weights.
-    heads = [0 if plan.fused and block.function is not encoder_layer else block.attention_heads for block in blocks]
-    saved = [kept * block.saved_per_token + attention_copies * own * row for block, own in zip(blocks, heads)]
-    value_bytes = tokens * (4 if plan.precision == "float32" else 2.5)  # norms and softmax stay float32
+    def saved_bytes(block: Block) -> float:
+        """The kernels keep no scores."""
+        if plan.fused:
+            return FLOAT_BYTES * tokens * _KEPT_BY_KERNELS[plan.precision] * block.saved_per_token
+        scores = _SCORE_COPIES * block.attention_heads * row
+        return FLOAT_BYTES * tokens * (_KEPT_BY_NUMPY * block.saved_per_token + scores)
+
+    weights = FLOAT_BYTES * parameter_count(blocks)
+    at_work = max(map(saved_bytes, blocks))
     if not options.do_training:
-        return weights + copies * value_bytes * max(saved)
+        return weights + batching.replicas * at_work
     trained = [p for p in parameters_of(blocks) if p.trainable]
-    moments = 4 * len(options.optimizer_opts.moment_names) * sum(p.size for p in trained)
-    tables = sum(p.size for p in trained if p.kind == "table")  # their gradients are sparse
-    others = sum(p.size for p in trained) - tables
-    gradients = 4 * (tables + copies * others)
-    if plan.fused:  # one total, and a sum on each replica only if the products cannot wait for the update
-        gradients = 4 * others * (1 + copies if count > 1 or plan.recomputation else 1)
+    moments = FLOAT_BYTES * len(options.optimizer_opts.moment_names) * sum(p.size for p in trained)
+    # A table's gradient is sparse, unless it is also the output layer.
+    dense = {
+        p for b in blocks for p in b.parameters.values() if p.trainable and (p.kind != "table" or b.kind == "head")
+    }
+    gradients = FLOAT_BYTES * sum(p.size for p in dense)
     differentiated = {block.name for block in with_backward_pass(plan.blocks)}
     held = sum(
-        block.width if plan.recomputation else own for block, own in zip(blocks, saved) if block.name in differentiated
+        FLOAT_BYTES * tokens * block.width if plan.recomputation else saved_bytes(block)
+        for block in blocks
+        if block.name in differentiated
     )
     in_flight = schedules.in_flight(plan.schedule, stage, len(plan.stages), count)
-    activations = copies * value_bytes * (in_flight * held + (2 if plan.recomputation else 1) * max(saved))
-    # With one micro-batch, a block's gradient takes the place of its activations as the backward pass goes.
-    return weights + moments + (gradients + activations if count > 1 or plan.fused else max(gradients, activations))
+    activations = in_flight * held + (2 if plan.recomputation else 1) * at_work
+    return weights + moments + batching.replicas * (gradients + activations)
 
 
 def bytes_per_stage(plan: CpuPlan, options: Options, workload: Workload) -> list[float]:

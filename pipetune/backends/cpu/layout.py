@@ -1,16 +1,15 @@
-"""Chooses the layout. Shapes never depend on the data, so `--compile-only` compiles the real graphs."""
+"""Chooses the layout. Shapes never depend on the data, so `--compile-only` compiles the real kernels."""
 
 from __future__ import annotations
 
-import importlib.util
-import os
 from typing import Iterator
 
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.cpu import estimates
-from pipetune.backends.cpu.plan import CpuPlan, has_fused_kernels
+from pipetune.backends.cpu.operations import can_compile_kernels, has_fast_bfloat16
+from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.machine import Machine
-from pipetune.backends.plan import Workload, check_precision, noting_departures, written_layout, written_replicas
+from pipetune.backends.plan import Workload, noting_departures, written_layout, written_replicas
 from pipetune.backends.schedules import MICRO_BATCHES_PER_STAGE
 from pipetune.data_utils.batching.batches import Batching
 from pipetune.model import stages as staging
@@ -18,31 +17,31 @@ from pipetune.model.blocks import model_width
 from pipetune.options.training import Options
 from pipetune.utilities.arithmetic import ceil_div
 
-_MOST_CPU_REPLICAS = 4  # each costs a copy of the gradients, and makes every micro-batch smaller
-_TOKENS = 1024, 512, 256  # per micro-batch: the most that memory allows
+_MOST_PLAIN_REPLICAS = 4  # each costs a copy of the gradients, and makes every micro-batch smaller
+_TOKENS = 2048, 1024, 512, 256  # per micro-batch: the most that memory allows
 _USABLE_MEMORY = 0.85
-
-
-def _remedy_for_kernels() -> str | None:
-    """What keeps them from being compiled, as far as that shows without loading Numba."""
-    if importlib.util.find_spec("numba") is None:
-        return "pip install numba"
-    return "unset NUMBA_DISABLE_JIT" if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0") else None
+_NARROWEST_FOR_BFLOAT16 = 256  # a narrower model spends too little of its time in matmuls
 
 
 class Planner:
     """Finds the fastest layout that fits a machine's cores and memory."""
 
     def __init__(self, options: Options, workload: Workload, machine: Machine, cluster: Cluster) -> None:
-        self.options, self.workload, self.machine, self.hosts = options, workload, machine, cluster.size
+        self.options = options
+        self.workload = workload
+        self.machine = machine
+        self.hosts = cluster.size
         self.written_replicas = written_replicas(options, cluster)
         self.written = written_layout(options, workload.blocks)
         self.exact = options.layout == "exact"
         self.size = options.global_batch.examples_per_update
-        self.precision = "float32" if options.precision == "auto" else check_precision(options.precision, workload)
-        suits_kernels = self.precision == "float32" and any(map(has_fused_kernels, workload.blocks))
-        self.wants_fusing = options.fused_kernels and suits_kernels
-        self.fused = self.wants_fusing and not _remedy_for_kernels()
+        self.fused = options.fused_kernels and can_compile_kernels()
+        self.precision = self._fastest_precision() if options.precision == "auto" else options.precision
+
+    def _fastest_precision(self) -> str:
+        may_gain = self.fused and self.options.do_training
+        is_wide = model_width(self.workload.blocks) >= _NARROWEST_FOR_BFLOAT16
+        return "mixed_bfloat16" if may_gain and is_wide and has_fast_bfloat16() else "float32"
 
     def plan(self) -> CpuPlan:
         """The first of the layouts worth trying that fits in memory, or else the smallest."""
@@ -70,8 +69,10 @@ class Planner:
         """(device mapping, replicas on this host)"""
         if self.exact:
             return [(self.written.device_mapping or [0], self.written_replicas)]
-        # Replicas on threads share the weights and never wait for each other, which beats stages on a CPU.
-        most = max(1, min(self.machine.cores, _MOST_CPU_REPLICAS, self.size // self.hosts))
+        if self.fused:  # all cores share each kernel, and so one copy of the gradients
+            return [([0], 1)]
+        # Most of NumPy uses one core. Replicas on threads never wait for each other, which beats stages.
+        most = max(1, min(self.machine.cores, _MOST_PLAIN_REPLICAS, self.size // self.hosts))
         return [([0], replicas) for replicas in range(most, 0, -1)]
 
     def _batching(self, stages: int, replicas: int, tokens: int) -> Batching:
@@ -99,9 +100,8 @@ class Planner:
         )
 
     def _with_notes(self, plan: CpuPlan) -> CpuPlan:
-        if self.wants_fusing and not self.fused:
-            plan = plan.with_note(f"A CPU is faster with fused kernels: {_remedy_for_kernels()}")
-        elif self.options.fused_kernels and not self.fused:
-            lacking = self.precision if self.precision != "float32" else "this model's layers"
-            plan = plan.with_note(f"There are no fused kernels for {lacking}, so it runs as traced graphs, more slowly")
+        if self.options.fused_kernels and not self.fused:
+            plan = plan.with_note(
+                "A CPU is faster with fused kernels, which need Python 3.10 and: pip install llvmlite"
+            )
         return noting_departures(plan, self.options, f"{self.machine.cores} CPU cores")

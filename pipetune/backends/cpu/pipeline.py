@@ -5,18 +5,17 @@ from __future__ import annotations
 import queue
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
-import tensorflow as tf
+import numpy as np
 
 from pipetune.backends import schedules
-from pipetune.backends.cpu.gradients import GradientSum
-from pipetune.backends.cpu.stage import StageGraph, StagePass, Values
-from pipetune.backends.engine import Outputs, Span
-from pipetune.backends.plan import Plan
+from pipetune.backends.cpu.autodiff.tape import TapeOps
+from pipetune.backends.cpu.stage import Stage, Values
+from pipetune.backends.engine import Span
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch
 
-LossGradient = Callable[[MicroBatch, Values], Values]  # the outputs' gradients, from the outputs
+LossGradient = Callable[[TapeOps, MicroBatch, Values], Values]  # the outputs' gradients, from the outputs
 
 
 class _Abandoned(Exception):
@@ -53,75 +52,60 @@ class _Queues:
 
 
 class Pipeline:
-    """Passes micro-batches through all stages of this process's replicas. `devices` is [replica][stage]."""
+    """Passes micro-batches through all stages of this process's replicas. `stages` is [replica][stage]."""
 
-    def __init__(self, plan: Plan, graphs: Sequence[StageGraph], devices: Sequence[Sequence[str]]) -> None:
-        self._plan, self._graphs, self._devices = plan, graphs, devices
-        # Exactly one thread per stage: with fewer, a stage would wait for one that cannot start.
-        self.threads = ThreadPoolExecutor(len(devices) * len(graphs), thread_name_prefix="pipetune-stage")
+    def __init__(self, stages: Sequence[Sequence[Stage]], schedule: str, loss_gradient: LossGradient) -> None:
+        self.stages = stages
         self.spans: list[Span] = []  # of the last update, in `time.perf_counter` seconds
+        self._schedule = schedule
+        self._loss_gradient = loss_gradient
+        self._places = [(replica, number) for replica, line in enumerate(stages) for number in range(len(line))]
+        # Exactly one thread per stage: with fewer, a stage would wait for one that cannot start.
+        self._threads = ThreadPoolExecutor(len(self._places), thread_name_prefix="pipetune-stage")
 
-    def _run(self, work: Callable[[int, int, StagePass, _Queues], Any], weights: Values) -> list[Any]:
-        """The result of `work` on each stage of each replica, or the error of the stage that failed."""
-        queues = _Queues(len(self._devices), len(self._graphs))
+    def _work(self, replica: int, number: int, batches: Sequence[MicroBatch], queues: _Queues) -> None:
+        stage = self.stages[replica][number]
+        count = len(self.stages[replica])
+        stage.begin_update()
+        from_loss: dict[int, Values] = {}
+        for kind, index in schedules.steps(self._schedule, number, count, len(batches)):
+            starts_from_loss = kind == schedules.BACKWARD and number == count - 1
+            received = from_loss.pop(index) if starts_from_loss else queues.receive(replica, number, kind)
+            start = time.perf_counter()
+            if kind == schedules.BACKWARD:
+                queues.send(replica, number - 1, kind, stage.backward(index, received))
+            else:
+                values = stage.forward(index, received, batches[index].inputs)
+                queues.send(replica, number + 1, kind, values)
+                if number == count - 1:
+                    from_loss[index] = self._loss_gradient(stage.ops, batches[index], values)
+            self.spans.append(Span(replica, number, kind, start, time.perf_counter()))
 
-        def guarded(replica: int, stage: int) -> Any:
-            device = self._devices[replica][stage]
+    def run(self, micro_batches: ByReplica) -> None:
+        """Runs one update's `micro_batches[replica]` forward and backward, or raises the error of a failed stage."""
+        self.spans = []
+        queues = _Queues(len(self.stages), len(self.stages[0]))
+
+        def guarded(replica: int, number: int) -> None:
             try:
-                with tf.device(device):
-                    stage_pass = StagePass(self._graphs[stage], device, weights, recompute=self._plan.recomputation)
-                    return work(replica, stage, stage_pass, queues)
+                with np.errstate(all="ignore"):  # an update that is not finite is skipped, and the run says so
+                    self._work(replica, number, micro_batches[replica], queues)
             except _Abandoned:
-                return None
+                return
             except BaseException:
                 queues.abandon()
                 raise
 
-        places = [(replica, stage) for replica in range(len(self._devices)) for stage in range(len(self._graphs))]
-        futures = [self.threads.submit(guarded, *place) for place in places]
+        futures = [self._threads.submit(guarded, *place) for place in self._places[1:]]
         try:
+            guarded(*self._places[0])
             wait(futures)
         except BaseException:
             queues.abandon()
+            wait(futures)
             raise
-        return [future.result() for future in futures]
+        for future in futures:
+            future.result()
 
-    def gradients(self, micro_batches: ByReplica, weights: Values, loss_gradient: LossGradient) -> list[GradientSum]:
-        """Runs one update's `micro_batches[replica]` forward and backward."""
-        stages = len(self._graphs)
-        self.spans = []
-
-        def work(replica: int, stage: int, stage_pass: StagePass, queues: _Queues) -> GradientSum:
-            batches = micro_batches[replica]
-            stage_pass.gradients.may_defer = len(batches) == 1 and not self._plan.recomputation
-            from_loss: dict[int, Values] = {}
-            for kind, index in schedules.steps(self._plan.schedule, stage, stages, len(batches)):
-                starts_from_loss = kind == schedules.BACKWARD and stage == stages - 1
-                received = from_loss.pop(index) if starts_from_loss else queues.receive(replica, stage, kind)
-                start = time.perf_counter()
-                if kind == schedules.BACKWARD:
-                    queues.send(replica, stage - 1, kind, stage_pass.backward(index, received))
-                else:
-                    values = stage_pass.forward(index, received, batches[index].inputs)
-                    queues.send(replica, stage + 1, kind, values)
-                    if stage == stages - 1:
-                        from_loss[index] = loss_gradient(batches[index], values)
-                self.spans.append(Span(replica, stage, kind, start, time.perf_counter()))
-            return stage_pass.gradients
-
-        return self._run(work, weights)
-
-    def outputs(self, batches: Sequence[MicroBatch], weights: Values) -> list[Outputs]:
-        """The model's outputs for each of `batches`, without dropout."""
-        results: dict[int, Values] = {}
-
-        def work(replica: int, stage: int, stage_pass: StagePass, queues: _Queues) -> None:
-            for index in range(replica, len(batches), len(self._devices)):
-                received = queues.receive(replica, stage, schedules.FORWARD)
-                values = stage_pass.forward(None, received, batches[index].inputs)
-                queues.send(replica, stage + 1, schedules.FORWARD, values)
-                if stage == len(self._graphs) - 1:
-                    results[index] = values
-
-        self._run(work, weights)
-        return [{name: output.numpy() for name, output in results[index].items()} for index in range(len(batches))]
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)

@@ -1,23 +1,25 @@
-"""This back end's plan, and which blocks have fused kernels."""
+"""This back end's plan."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipetune.backends.plan import Plan
-from pipetune.model.blocks import Block
 
 
 @dataclass(frozen=True)
 class CpuPlan(Plan):
     """A layout on threads, with micro-batches of free shape."""
 
-    fused: bool = False  # whether the blocks that have fused kernels use them
+    fused: bool = False  # whether it runs as kernels, or as plain NumPy
 
     @property
     def features(self) -> list[str]:
         return ["fused kernels"] if self.fused else []
 
-
-def has_fused_kernels(block: Block) -> bool:
-    return block.kind == "hid" and block.config.activation == "gelu"
+    def resuming(self, stored: Plan, *, keeps_layout: bool, keeps_precision: bool) -> Plan:
+        """What `precision: auto` chose on one CPU holds on any other."""
+        if keeps_layout:
+            assert isinstance(stored, CpuPlan)
+            return replace(stored, fused=self.fused)
+        return replace(self, precision=stored.precision) if keeps_precision else self

@@ -1,122 +1,104 @@
-"""Cuts a functional model at the stage borders, and runs one stage's blocks over a micro-batch."""
+"""Cuts a model at the stage borders, and runs one stage's blocks over a micro-batch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, Mapping, Protocol, Sequence
+from typing import Any, Dict, Mapping, NamedTuple, Sequence
 
-import tensorflow as tf
+import numpy as np
 
-from pipetune.backends.cpu.devices import on_device
-from pipetune.backends.cpu.gradients import GradientSum
+from pipetune.backends.cpu.autodiff.tape import Entry, TapeOps, Tensor, plain
+from pipetune.backends.cpu.gradients import totals_for
 from pipetune.backends.plan import Plan
-from pipetune.keras_extensions.functional import BlockLayer
-from pipetune.model.blocks import Block, with_backward_pass
+from pipetune.model.blocks import Block, parameters_of, with_backward_pass
 
-Values = Dict[str, tf.Tensor]  # what blocks read and write, or its gradients, by name
-
-
-class BlockPasses(Protocol):
-    """One block, traced or fused. Its `arguments` are all its weights and then all that it reads, in its own order."""
-
-    sparse_roles: frozenset[str]  # the tables whose gradients are (rows, indices); known once training is prepared
-
-    def prepare(self, *, training: bool) -> None:
-        """Called before the passes, and by one thread alone."""
-
-    def infer(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """What the block writes, without dropout."""
-
-    def forward(self, arguments: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
-        """What the block writes, and what `backward` needs."""
-
-    def backward(self, saved: Any, upstream: Sequence[tf.Tensor]) -> tuple[list[Any], list[tf.Tensor]]:
-        """The gradients of the trainable weights and of the float inputs, from those of the float outputs."""
-
-
-@dataclass(frozen=True)
-class Node:
-    """A block of a stage, with what runs it and the names of the arrays that have gradients."""
-
-    block: Block
-    passes: BlockPasses
-    trainable: list[str]
-    float_inputs: list[str]
-    float_outputs: list[str]
-    has_backward: bool  # False below the lowest trained weight
+Values = Dict[str, np.ndarray]  # what blocks read and write, or its gradients, by name
 
 
 @dataclass(frozen=True)
 class StageGraph:
     """A stage's blocks, and what crosses its borders."""
 
-    nodes: list[Node]
-    fed: set[str]  # what it reads straight from the micro-batch
+    blocks: Sequence[Block]
     handed_on: set[str]  # what later stages read, or in the last stage the model's outputs
+    # For each block at or above the lowest trained weight, those of its inputs that need gradients.
+    differentiated: Mapping[str, set[str]]
 
 
-def cut_model(model: Any, plan: Plan, passes_of: Callable[[BlockLayer], BlockPasses]) -> list[StageGraph]:
-    def floats(names: Sequence[str], tensors: Sequence[Any]) -> list[str]:
-        return [name for name, tensor in zip(names, tensors) if tf.as_dtype(tensor.dtype).is_floating]
-
-    def node_of(block: Block) -> Node:
-        layer = model.get_layer(block.name)
-        trainable = [parameter.name for parameter in block.parameters.values() if parameter.trainable]
-        inputs, outputs = floats(block.reads, layer.arguments), floats(block.writes, layer.output)
-        return Node(block, passes_of(layer), trainable, inputs, outputs, block.name in differentiated)
-
-    differentiated = {block.name for block in with_backward_pass(plan.blocks)}
+def cut_model(plan: Plan) -> list[StageGraph]:
+    differentiated = {}
+    depending: set[str] = set()
+    for block in with_backward_pass(plan.blocks):
+        differentiated[block.name] = depending & set(block.inputs)
+        depending.update(block.outputs)
     graphs: list[StageGraph] = []
     needed = set(plan.blocks[-1].outputs)
     for index, stage in reversed(list(enumerate(plan.stages))):
-        handed_on = needed
+        graphs.insert(0, StageGraph(stage, needed, differentiated))
         for block in reversed(stage):
             assert needed >= set(block.outputs), f"Nothing reads some of the outputs of the block {block.name}"
             needed = (needed - set(block.writes)) | set(block.reads)
-        written_earlier = {name for earlier in plan.stages[:index] for block in earlier for name in block.writes}
-        graphs.insert(0, StageGraph([node_of(block) for block in stage], needed - written_earlier, handed_on))
-        needed &= written_earlier
+        needed &= {name for earlier in plan.stages[:index] for block in earlier for name in block.writes}
     return graphs
 
 
-class StagePass:
-    """One stage of one replica, for the length of one update or prediction. Runs under its device's scope."""
+class _Taped(NamedTuple):
+    inputs: list[Any]
+    outputs: list[Any]
+    tape: list[Entry]
 
-    def __init__(self, graph: StageGraph, device: str, weights: Mapping[str, tf.Tensor], *, recompute: bool) -> None:
-        self._graph, self._device, self._recompute = graph, device, recompute
-        self._weights = [[on_device(weights[p.name], device) for p in n.block.parameters.values()] for n in graph.nodes]
+
+class Stage:
+    """One stage of one replica. It adds its weights' gradients to `totals`."""
+
+    def __init__(self, graph: StageGraph, ops: TapeOps, weights: Mapping[str, np.ndarray], *, recompute: bool) -> None:
+        self.graph = graph
+        self.ops = ops
+        self.totals = totals_for(parameters_of(graph.blocks))
+        self._recompute = recompute
+        trained = {name: Tensor(weights[name], ops, total) for name, total in self.totals.items()}
+        self._weights = {block.name: block.weights_from(weights) for block in graph.blocks}
+        self._trained = {block.name: block.weights_from({**weights, **trained}) for block in graph.blocks}
         self._saved: dict[int, list[Any]] = {}
-        self.gradients = GradientSum()
 
-    def _local(self, tensors: Values) -> Values:
-        return {name: on_device(tensor, self._device) for name, tensor in tensors.items()}
+    def begin_update(self) -> None:
+        self._saved.clear()
+        for total in self.totals.values():
+            total.clear()
 
-    def forward(self, micro_batch: int | None, received: Values, inputs: Mapping[str, Any]) -> Values:
-        """What the stage hands on. Without a number for the micro-batch it only predicts, and saves nothing."""
-        values = self._local({**received, **{name: tf.constant(inputs[name]) for name in self._graph.fed}})
-        for node, weights in zip(self._graph.nodes, self._weights):
-            arguments = [*weights, *(values[name] for name in node.block.reads)]
-            if micro_batch is None:
-                outputs = node.passes.infer(arguments)
+    def _taped(self, block: Block, arrays: Sequence[np.ndarray]) -> _Taped:
+        names = self.graph.differentiated[block.name]
+        inputs = [Tensor(x, self.ops) if name in names else x for name, x in zip(block.reads, arrays)]
+        tape = self.ops.new_tape()
+        return _Taped(inputs, self.ops.run_block(block, self._trained[block.name], inputs, True), tape)
+
+    def forward(self, micro_batch: int, received: Values, inputs: Mapping[str, Any]) -> Values:
+        """Returns what the stage hands on."""
+        self.ops.begin_micro_batch()
+        values = {**inputs, **received}
+        saved = self._saved[micro_batch] = []
+        for block in self.graph.blocks:
+            arrays = [values[name] for name in block.reads]
+            has_backward = block.name in self.graph.differentiated
+            if has_backward and not self._recompute:
+                saved.append(self._taped(block, arrays))
+                outputs = saved[-1].outputs
             else:
-                outputs, saved = node.passes.forward(arguments)
-                # The seed is among the arguments, so a second pass draws the same dropout masks.
-                if node.has_backward:
-                    self._saved.setdefault(micro_batch, []).append(arguments if self._recompute else saved)
-                del saved
-            values.update(zip(node.block.writes, outputs))
-        return {name: values[name] for name in self._graph.handed_on}
+                # The seed is among the arrays, so a second pass draws the same dropout masks.
+                saved += [arrays] if has_backward else []
+                outputs = self.ops.run_block(block, self._weights[block.name], arrays, True)
+            values.update(zip(block.writes, map(plain, outputs)))
+        return {name: values[name] for name in self.graph.handed_on}
 
     def backward(self, micro_batch: int, received: Values) -> Values:
-        """Adds to `gradients`, and returns the gradients of what earlier stages handed on."""
-        upstream = self._local(received)
-        stack = self._saved.pop(micro_batch, [])
-        for node in reversed([node for node in self._graph.nodes if node.has_backward]):
-            saved = node.passes.forward(stack.pop())[1] if self._recompute else stack.pop()
-            grad_outputs = [upstream.pop(name) for name in node.float_outputs]
-            grad_weights, grad_inputs = node.passes.backward(saved, grad_outputs)
-            self.gradients.add(node.trainable, grad_weights)
-            del saved, grad_outputs, grad_weights  # or they would outlast the next block's pass
-            for name, gradient in zip(node.float_inputs, grad_inputs):
-                upstream[name] = upstream[name] + gradient if name in upstream else gradient
+        """Returns the gradients of what earlier stages handed on."""
+        upstream = dict(received)
+        saved = self._saved.pop(micro_batch)
+        for block in reversed([block for block in self.graph.blocks if block.name in self.graph.differentiated]):
+            inputs, outputs, tape = self._taped(block, saved.pop()) if self._recompute else saved.pop()
+            self.ops.inner.is_in_layer = block.is_layer
+            gradients = self.ops.backward(tape, zip(outputs, [upstream.pop(name, None) for name in block.outputs]))
+            for name, x in zip(block.inputs, inputs):
+                if type(x) is Tensor and x in gradients:
+                    upstream[name] = upstream[name] + gradients[x] if name in upstream else gradients[x]
         return upstream

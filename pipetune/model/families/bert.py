@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Sequence
 
-from pipetune.model.attention import mask_bias, same_segment, split_heads
+from pipetune.model.attention import Attending
 from pipetune.model.blocks import Block, Parameter, dense_parameters, norm_parameters
 from pipetune.model.families.base import HIDDEN, EncoderConfig, Family
 from pipetune.model.families.embeddings import embedding_block
@@ -101,18 +101,14 @@ def encoder_layer(scope: Scope[EncoderConfig], hidden: Array, segments: Array, s
     """Given `slots`, it computes only those positions, and returns [rows, slots, width]."""
     ops, config = scope.ops, scope.config
     context = flatten(ops, hidden)
-    x, query_segments = context, segments
-    if slots is not None:
-        picks = ops.one_hot(slots, ops.shape(segments)[1], dtype="int32")  # [rows, slots, length]
-        x = flatten(ops, ops.matmul(ops.astype(picks, hidden.dtype), hidden))
-        query_segments = ops.sum(picks * segments[:, None, :], 2)
+    x = context if slots is None else ops.at_slots(context, segments, slots)
+    query_segments = segments if slots is None else ops.segments_at_slots(segments, slots)
 
-    scale = (config.width // config.heads) ** -0.5
-    queries = split_heads(ops, scope.dense("query", x) * scale, query_segments, config.heads)
-    keys = split_heads(ops, scope.dense("key", context), segments, config.heads)
-    values = split_heads(ops, scope.dense("value", context), segments, config.heads)
-    mask = mask_bias(ops, same_segment(ops, query_segments, segments))
-    attended = scope.attention(queries, keys, values, mask, config.attention_dropout)
+    queries = scope.dense("query", x)
+    keys = scope.dense("key", context)
+    values = scope.dense("value", context)
+    how = Attending(config.heads, (config.width // config.heads) ** -0.5, config.attention_dropout)
+    attended = scope.attend(queries, keys, values, query_segments, how, key_segments=segments)
     return ops.checkpoint(unflatten(ops, after_attention(scope, x, attended), query_segments))
 
 

@@ -171,7 +171,7 @@ def _layer(
     queries, keys, values = ops.split(scope.dense("qkv", normed), 3, 1)
     base = config.local_base if is_local else config.global_base
     window = config.window if is_local else None
-    queries, keys = (scope.rotate(each, positions, config.heads, base) for each in (queries, keys))
+    queries, keys = (ops.rotate(each, positions, config.heads, base) for each in (queries, keys))
     how = Attending(config.heads, (config.width // config.heads) ** -0.5, config.attention_dropout, window)
     attended = scope.attend(queries, keys, values, segments, how)
     x = x + scope.dropout(scope.dense("projection", attended), config.attention_dropout)

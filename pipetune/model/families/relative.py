@@ -59,10 +59,11 @@ def relative_layer(
     config = scope.config
     x = flatten(ops, hidden)
     buckets = config.buckets(np.arange(1 - config.max_length, config.max_length))
-    table, buckets = scope.reached_rows(flatten(ops, table), buckets, segments)
+    table, buckets = ops.reached_rows(flatten(ops, table), buckets, segments)
     how, relative = config.attention_terms(scope, table, buckets)
     queries, keys, values = (scope.dense(role, x) for role in ("query", "key", "value"))
     attended = scope.attend(queries, keys, values, segments, how, relative)
     if slots is not None:
-        x, attended = scope.at_slots(x, segments, slots), scope.at_slots(attended, segments, slots)
+        x = ops.at_slots(x, segments, slots)
+        attended = ops.at_slots(attended, segments, slots)
     return ops.checkpoint(unflatten(ops, after_attention(scope, x, attended), segments if slots is None else slots))

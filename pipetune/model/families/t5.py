@@ -7,11 +7,11 @@ its own. Segment n of the target side belongs to segment n of the source side, a
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Tuple
+from typing import Any, ClassVar, NamedTuple, Tuple
 
 import numpy as np
 
-from pipetune.model.attention import mask_bias, same_segment, split_heads
+from pipetune.model.attention import Attending, Relative
 from pipetune.model.blocks import Block, Parameter
 from pipetune.model.families.config_checks import ACTIVATIONS, Json, check_numbers
 from pipetune.model.ops import Array
@@ -19,7 +19,7 @@ from pipetune.model.position_buckets import position_buckets
 from pipetune.model.scope import Scope, activate, flatten, unflatten
 from pipetune.utilities.errors import UserError
 
-KeysAndValues = Tuple[Array, Array]  # each [rows, heads, length, head width]
+KeysAndValues = Tuple[Array, Array]  # each [rows, length, heads x head width]
 
 SHARED = "shared.weight"
 LM_HEAD = "lm_head.weight"
@@ -94,13 +94,24 @@ class MT5Config(T5Config):
     may_scale_output = False
 
 
-def position_bias(scope: Scope[T5Config], stack: str, queries: Array, keys: Array) -> Array:
-    """float32 [1, heads, queries, keys] for those positions. Only offsets matter, so it suits every packed segment."""
-    ops, config, reach = scope.ops, scope.config, scope.config.max_distance
-    buckets = position_buckets(np.arange(-reach, reach + 1), config.buckets, reach, bidirectional=stack == "encoder")
-    by_offset = ops.matmul(ops.one_hot(buckets, config.buckets), scope.weight(f"{stack}_bias", "float32"))
-    offsets = ops.clip(keys[None] - queries[:, None], -reach, reach) + reach
-    return ops.transpose(ops.take(by_offset, offsets), [2, 0, 1])[None]
+class Seeing(NamedTuple):
+    """Which tokens of a row attend to which."""
+
+    segments: Array
+    key_segments: Array
+    relative: Relative | None = None
+    is_causal: bool = False
+
+
+def buckets_of(config: T5Config, stack: str) -> np.ndarray:
+    reach = config.max_distance
+    return position_buckets(np.arange(-reach, reach + 1), config.buckets, reach, bidirectional=stack == "encoder")
+
+
+def position_bias(scope: Scope[T5Config], stack: str, queries: Any, keys: Any) -> Array:
+    """Returns the `Relative.bias` of all of a stack's layers, for rows of so many queries and keys."""
+    table = scope.weight(f"{stack}_bias", "float32")
+    return scope.ops.shared_bias(table, buckets_of(scope.config, stack), queries, keys)
 
 
 def embed(scope: Scope[T5Config], ids: Array) -> Array:
@@ -108,39 +119,40 @@ def embed(scope: Scope[T5Config], ids: Array) -> Array:
 
 
 def _rms_norm(scope: Scope[T5Config], role: str, x: Array) -> Array:
-    ops = scope.ops
-    wide = ops.astype(x, "float32")
-    normalised = wide * ops.rsqrt(ops.mean(ops.square(wide), -1, keepdims=True) + scope.config.epsilon)
-    return ops.astype(normalised, x.dtype) * scope.weight(role)
-
-
-def _project(scope: Scope[T5Config], role: str, x: Array) -> Array:
-    return split_heads(scope.ops, scope.dense(role, flatten(scope.ops, x)), x, scope.config.heads)
+    return scope.ops.rms_norm(x, scope.weights[role], scope.config.epsilon)
 
 
 def keys_and_values(scope: Scope[T5Config], layer: str, x: Array) -> KeysAndValues:
-    return _project(scope, f"{layer}_k", x), _project(scope, f"{layer}_v", x)
+    ops = scope.ops
+    keys, values = (unflatten(ops, scope.dense(f"{layer}_{role}", flatten(ops, x)), x) for role in "kv")
+    return keys, values
 
 
-def _attend(scope: Scope[T5Config], layer: str, x: Array, context: KeysAndValues, bias: Array) -> Array:
+def _attend(scope: Scope[T5Config], layer: str, x: Array, context: KeysAndValues, seeing: Seeing) -> Array:
     """T5 does not scale its scores."""
-    attended = scope.attention(_project(scope, f"{layer}_q", x), *context, bias, scope.config.dropout)
-    return scope.dropout(unflatten(scope.ops, scope.dense(f"{layer}_o", attended), x), scope.config.dropout)
+    ops = scope.ops
+    config = scope.config
+    queries = scope.dense(f"{layer}_q", flatten(ops, x))
+    keys, values = (flatten(ops, array) for array in context)
+    how = Attending(config.heads, 1, config.dropout, is_causal=seeing.is_causal)
+    attended = scope.attend(queries, keys, values, seeing.segments, how, seeing.relative, seeing.key_segments)
+    return scope.dropout(unflatten(ops, scope.dense(f"{layer}_o", attended), x), config.dropout)
 
 
 def self_attention(
-    scope: Scope[T5Config], x: Array, bias: Array, past: KeysAndValues | None = None
+    scope: Scope[T5Config], x: Array, seeing: Seeing, past: KeysAndValues | None = None
 ) -> tuple[Array, KeysAndValues]:
-    """The new state, and the keys and values of the `past` positions and these."""
+    """Returns the new state, and the keys and values of the `past` positions and these."""
     normed = _rms_norm(scope, "self_norm", x)
     keys, values = keys_and_values(scope, "self", normed)
     if past is not None:
-        keys, values = scope.ops.concatenate([past[0], keys], 2), scope.ops.concatenate([past[1], values], 2)
-    return x + _attend(scope, "self", normed, (keys, values), bias), (keys, values)
+        keys = scope.ops.concatenate([past[0], keys], 1)
+        values = scope.ops.concatenate([past[1], values], 1)
+    return x + _attend(scope, "self", normed, (keys, values), seeing), (keys, values)
 
 
-def cross_attention(scope: Scope[T5Config], x: Array, memory: KeysAndValues, mask: Array) -> Array:
-    return x + _attend(scope, "cross", _rms_norm(scope, "cross_norm", x), memory, mask)
+def cross_attention(scope: Scope[T5Config], x: Array, memory: KeysAndValues, seeing: Seeing) -> Array:
+    return x + _attend(scope, "cross", _rms_norm(scope, "cross_norm", x), memory, seeing)
 
 
 def feed_forward(scope: Scope[T5Config], x: Array) -> Array:
@@ -170,27 +182,23 @@ def _embeddings(scope: Scope[T5Config], source_ids: Array, target_ids: Array) ->
     """For each side, its embeddings and its stack's position bias."""
     outputs = []
     for ids, stack in ((source_ids, "encoder"), (target_ids, "decoder")):
-        positions = scope.ops.arange(scope.ops.shape(ids)[1])
-        outputs += [embed(scope, ids), position_bias(scope, stack, positions, positions)]
+        length = scope.ops.shape(ids)[1]
+        outputs += [embed(scope, ids), position_bias(scope, stack, length, length)]
     return outputs
 
 
-def _encoder_layer(scope: Scope[T5Config], x: Array, bias: Array, segments: Array) -> Array:
-    ops = scope.ops
-    x, _ = self_attention(scope, x, bias + mask_bias(ops, same_segment(ops, segments, segments)))
-    return ops.checkpoint(feed_forward(scope, x))
+def encoder_layer(scope: Scope[T5Config], x: Array, bias: Array, segments: Array) -> Array:
+    x, _ = self_attention(scope, x, Seeing(segments, segments, Relative(buckets_of(scope.config, "encoder"), bias)))
+    return scope.ops.checkpoint(feed_forward(scope, x))
 
 
 def _decoder_layer(
     scope: Scope[T5Config], x: Array, bias: Array, segments: Array, memory: Array, source_segments: Array
 ) -> Array:
-    ops = scope.ops
-    positions = ops.arange(ops.shape(segments)[1])
-    visible = same_segment(ops, segments, segments) & (positions[None] <= positions[:, None])
-    x, _ = self_attention(scope, x, bias + mask_bias(ops, visible))
-    source_mask = mask_bias(ops, same_segment(ops, segments, source_segments))
-    x = cross_attention(scope, x, keys_and_values(scope, "cross", memory), source_mask)
-    return ops.checkpoint(feed_forward(scope, x))
+    relative = Relative(buckets_of(scope.config, "decoder"), bias)
+    x, _ = self_attention(scope, x, Seeing(segments, segments, relative, is_causal=True))
+    x = cross_attention(scope, x, keys_and_values(scope, "cross", memory), Seeing(segments, source_segments))
+    return scope.ops.checkpoint(feed_forward(scope, x))
 
 
 def _layer_block(config: T5Config, stack: str, index: int) -> Block:
@@ -200,7 +208,7 @@ def _layer_block(config: T5Config, stack: str, index: int) -> Block:
     sublayers = [("self", "SelfAttention", attention), ("feed", "DenseReluDense", {**expansions, "wo": (width, inner)})]
     if stack == "encoder":
         inputs = ["source", "source_bias", "source_segments"]
-        block = Block(f"enc_{index}", "enc", _encoder_layer, config, inputs, ["source"], width=width, side="source")
+        block = Block(f"enc_{index}", "enc", encoder_layer, config, inputs, ["source"], width=width, side="source")
     else:
         inputs = ["target", "target_bias", "target_segments", "memory", "source_segments"]
         block = Block(f"dec_{index}", "dec", _decoder_layer, config, inputs, ["target"], width=width, side="target")

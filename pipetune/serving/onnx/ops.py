@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 from onnx import helper
 
+from pipetune.model.composite_ops import CompositeOps
 from pipetune.serving.onnx.graph import Graph, Symbol
 
 _OF_ONE_ARRAY = ("Abs", "Cos", "Exp", "Log", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh")
@@ -30,7 +31,7 @@ def _integers(values: Any) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-class OnnxOps:
+class OnnxOps(CompositeOps):
     """Its arrays are `Symbol`s, and constants stay NumPy's until a node reads them."""
 
     def __init__(self, graph: Graph) -> None:

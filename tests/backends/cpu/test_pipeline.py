@@ -1,18 +1,18 @@
-"""Stages as threads on devices."""
+"""Stages as threads."""
 
 import threading
 import time
 
 import pytest
 
-from pipetune.backends.cpu.stage import StagePass
+from pipetune.backends.cpu.stage import Stage
 from tests import kit
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
-def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkeypatch, fused):
-    both_at_work, forward = threading.Barrier(2, timeout=60), StagePass.forward
+def test_stages_work_at_the_same_time(options, monkeypatch, fused):
+    both_at_work, forward = threading.Barrier(2, timeout=60), Stage.forward
     met = []
 
     def meeting(self, micro_batch, received, inputs):
@@ -20,14 +20,10 @@ def test_stages_hold_their_own_weights_and_work_at_the_same_time(options, monkey
             met.append(both_at_work.wait())
         return forward(self, micro_batch, received, inputs)
 
-    monkeypatch.setattr(StagePass, "forward", meeting)
+    monkeypatch.setattr(Stage, "forward", meeting)
     with kit.started(options(**kit.exact(2, grad_acc_steps_per_replica=4), fused_kernels=fused)) as (setup, engine):
         kit.fit(setup, engine, 0, 1)
         assert sorted(met) == [0, 1]
-        # The fused update keeps its moments in NumPy, on no device.
-        for variables in [engine._weights] if fused else [engine._weights, engine._updater._moments["first_moment"]]:
-            places = {name: variable.device[-5:] for name, variable in variables.items()}
-            assert (places["bert.embeddings.LayerNorm.bias"], places["classifier.bias"]) == ("CPU:0", "CPU:1")
 
 
 def passes_in_order(options, monkeypatch, schedule):
@@ -35,7 +31,7 @@ def passes_in_order(options, monkeypatch, schedule):
     events = []
 
     def recorded(kind):
-        original = getattr(StagePass, kind)
+        original = getattr(Stage, kind)
 
         def run(self, micro_batch, *arguments):
             events.append(("start", micro_batch, kind))
@@ -49,7 +45,7 @@ def passes_in_order(options, monkeypatch, schedule):
     layout = options(**kit.exact(3), **{"pipeline.schedule": schedule})
     with kit.started(layout) as (setup, engine), monkeypatch.context() as patch:
         for kind in ("forward", "backward"):
-            patch.setattr(StagePass, kind, recorded(kind))
+            patch.setattr(Stage, kind, recorded(kind))
         kit.fit(setup, engine, 0, 1)
     return events
 
@@ -68,16 +64,16 @@ def test_under_the_sequential_schedule_no_two_passes_overlap(options, monkeypatc
 
 
 def test_a_failing_stage_ends_the_update_with_its_error(options, monkeypatch):
-    originals = vars(StagePass).copy()
+    originals = vars(Stage).copy()
     with kit.started(options(**kit.exact(3, replicas=2))) as (setup, engine):
         for kind in ("forward", "backward"):
-            for graph in engine._pipeline._graphs:
+            for graph in (stage.graph for stage in engine._pipeline.stages[0]):
 
                 def failing(self, micro_batch, *arguments, graph=graph, kind=kind):
-                    if self._graph is graph and micro_batch == 1:
+                    if self.graph is graph and micro_batch == 1:
                         raise ZeroDivisionError("this stage")
                     return originals[kind](self, micro_batch, *arguments)
 
                 with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="this stage"):
-                    patch.setattr(StagePass, kind, failing)
+                    patch.setattr(Stage, kind, failing)
                     kit.fit(setup, engine, 0, 1)

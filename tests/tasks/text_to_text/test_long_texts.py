@@ -113,6 +113,6 @@ def test_transformers_writes_a_runs_texts_from_the_saved_folder_alone(options, t
 
 def test_the_memory_estimate_counts_the_attention_of_one_long_source(options, tmp_path):
     rows = [{"source": "the " * 2000, "target": "a"}, *[{"source": "green", "target": "green"}] * 40]
-    setup = set_up(options(**without_limits(tmp_path, rows)))
+    setup = set_up(options(**without_limits(tmp_path, rows), fused_kernels=False))
     attention_bytes = 2 * 2 * 2000**2 * 4  # of the encoder's two blocks, with two heads each
     assert sum(estimates.bytes_per_stage(setup.plan, setup.options, setup.workload)) > attention_bytes

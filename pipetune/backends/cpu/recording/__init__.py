@@ -1,0 +1,1 @@
+"""Records what a function does, once, as steps of kernels. Running it again then takes one call into machine code."""

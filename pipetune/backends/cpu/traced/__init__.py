@@ -1,1 +1,0 @@
-"""Blocks and update rules as TensorFlow graphs."""
