@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from pipetune.backends.cpu.arrays import FLOAT_BYTES
+from pipetune.backends.cpu.arrays import CACHE_LINE, FLOAT_BYTES
 from pipetune.backends.cpu.kernels.compiling import Arguments, Integers, Real
 from pipetune.backends.cpu.kernels.epilogue import finish
 from pipetune.backends.cpu.kernels.functions import DropoutMask, exp_of_negative
@@ -20,6 +20,7 @@ from pipetune.backends.cpu.kernels.tiles import FLOAT32, Format
 from pipetune.utilities.arithmetic import round_up
 
 _SPARE = 16  # rows of the scratch matrices, for what whole squares and tiles write past their end
+_MOST_PREFETCHED = 128  # rows
 _MASKED = -1e30
 _MATRICES = 6  # in scratch memory: so many with a row for each key, so many of scores, and so many for the queries
 
@@ -80,7 +81,16 @@ class _Head:
             self._reach = arguments.read(Value)
             self.bucket_count = arguments.read(Value)
         self._terms = self.read_terms(arguments)
+        self.prefetch(self.queries, span.queries)
+        self.prefetch(self.keys, span.keys)
+        self.prefetch(self.values, span.keys)
         self._packed_keys = self.packed(self.keys, variant.head_width, span.keys, from_rows=True, to_rows=True)
+
+    def prefetch(self, matrix: Matrix, rows: Value) -> None:
+        """Fetches this head's part of a matrix. Its short, distant rows defeat the CPU's own prefetching."""
+        with self.code.loop(0, self.code.minimum(rows, _MOST_PREFETCHED)) as row:
+            for column in range(0, self.variant.head_width, CACHE_LINE // FLOAT_BYTES):
+                matrix.at(row, column).prefetch()
 
     def read_terms(self, arguments: Arguments) -> list[Matrix]:
         """Reads matrices [tokens, heads x buckets], and returns this task's part of each."""
@@ -221,6 +231,7 @@ def attend_backward(code: Code, task: Task, arguments: Arguments, *, variant: Va
     head = _Head(code, task, arguments, variant)
     span = head.span
     upstream = arguments.read(Matrix).corner(span.first_query, head.column)
+    head.prefetch(upstream, span.queries)
     term_gradients = head.read_terms(arguments)
     query_epilogue, *key_epilogues = (arguments.read(Integers) for _ in range(3))
     keys = head.packed(head.keys, span.keys, variant.head_width, from_rows=False, to_rows=False)

@@ -11,6 +11,7 @@ from pipetune.utilities.arithmetic import ceil_div
 
 ELEMENTS = {"float32": FLOAT, "bfloat16": INT16}
 COUNT_PER_TASK = 64
+_ROWS_AHEAD = 16
 _HIGH_HALF = -(2**16)
 
 
@@ -47,6 +48,8 @@ def pack(
 
     def read(row: Value, column: Value, is_inside: bool) -> Value:
         left = None if is_inside else code.where(row < source_rows, source_columns - column, 0)
+        if together == 1 and not from_rows:
+            source.at(row + _ROWS_AHEAD, column).prefetch()
         return load_floats(source.at(row), column, left)
 
     def vector_of_words(row: Value, column: Value, is_inside: bool) -> Value:

@@ -9,6 +9,7 @@ from pipetune.backends.cpu.kernels.compiling import Integers, Real
 from pipetune.backends.cpu.kernels.epilogue import finish
 from pipetune.backends.cpu.kernels.functions import ROUNDER
 from pipetune.backends.cpu.kernels.language import BYTE, INT32, Code, Matrix, Pointer, Value, Variable
+from pipetune.backends.cpu.kernels.packing import ELEMENTS, load_floats
 from pipetune.backends.cpu.kernels.steps import Task
 from pipetune.utilities.arithmetic import ceil_div
 
@@ -37,12 +38,13 @@ def elementwise(code: Code, task: Task, rows: Value, width: Value, epilogue: Int
         finish(code, epilogue, Matrix(task.scratch, 0), row, 1, 0, width)
 
 
-def _standardise(code: Code, x: Pointer, width: Value, epsilon: Value, out: Pointer, centred: bool) -> Value:
+def _standardise(code: Code, x: Matrix, row: Value, width: Value, epsilon: Value, out: Pointer, centred: bool) -> Value:
     """Writes a row with a mean square of 1, and returns the factor that made it so."""
-    mean = _mean(code, width, x.vector) if centred else 0
+    mean = _mean(code, width, x.at(row).vector) if centred else 0
 
     def square(column: Value, lanes: Value | None) -> Value:
-        out[column] = deviation = x.vector(column, lanes) - mean
+        x.at(row + 1, column).prefetch()
+        out[column] = deviation = x.at(row).vector(column, lanes) - mean
         return deviation * deviation
 
     factor = 1 / code.function("sqrt", _mean(code, width, square) + epsilon)
@@ -56,7 +58,7 @@ def normalize(
 ) -> None:
     """Is a layer norm if `centred`, and otherwise an RMS norm. The epilogue applies the weight and the bias."""
     with _rows_of(code, task, rows) as row:
-        _standardise(code, x.at(row), width, epsilon, task.scratch, centred)
+        _standardise(code, x, row, width, epsilon, task.scratch, centred)
         finish(code, epilogue, Matrix(task.scratch, 0), row, 1, 0, width)
 
 
@@ -80,7 +82,7 @@ def normalize_backward(
         weight_sums[column] = code.filled(0)
     rows_per_part = ceil_div(rows, NORM_PARTS)
     with code.loop(task.number * rows_per_part, code.minimum(rows, (task.number + 1) * rows_per_part)) as row:
-        factor = _standardise(code, x.at(row), width, epsilon, standard, centred)
+        factor = _standardise(code, x, row, width, epsilon, standard, centred)
 
         def scaled(column: Value, lanes: Value | None) -> Value:
             return gradient.at(row).vector(column, lanes) * weight.start.vector(column, lanes)
@@ -142,17 +144,18 @@ def scatter_rows(
             total.store(column, total.vector(column, lanes) + x.at(row, first).vector(column, lanes), lanes)
 
 
-def sum_rows(code: Code, task: Task, rows: Value, width: Value, x: Matrix, epilogue: Integers) -> None:
+def sum_rows(code: Code, task: Task, rows: Value, width: Value, x: Matrix, epilogue: Integers, *, dtype: str) -> None:
     """Gives one row. A task is a strip of columns."""
     first = task.number * COLUMNS_PER_TASK
     columns = code.minimum(width - first, COLUMNS_PER_TASK)
     total = task.scratch
+    x = x.of(ELEMENTS[dtype])
     with code.loop(0, columns, code.target.lanes) as column:
         total[column] = code.filled(0)
     with code.loop(0, rows) as row:
         for column, lanes in code.vectors(columns):
             x.at(row + ROWS_PER_TASK, first + column).prefetch()
-            total[column] = total.vector(column) + x.at(row, first).vector(column, lanes)
+            total[column] = total.vector(column) + load_floats(x.at(row, first), column, lanes)
     finish(code, epilogue, Matrix(total, 0), 0, 1, first, columns)
 
 

@@ -1,8 +1,8 @@
 """How threads share a computation: it is a table of steps, each a kernel with its arguments and a number of tasks.
 
-Every thread takes tasks until there are none, and waits only for tasks that others have begun. So one thread alone
-finishes the table, and a helper may join late. Nothing holds the interpreter's lock meanwhile. No kernel's result
-depends on which thread did a task, or on how many threads there are.
+A step says how much of the table must be finished before it begins. Every thread takes tasks until there are none, and
+waits only for tasks that others have begun. So one thread alone finishes the table, and a helper may join late. Nothing
+holds the interpreter's lock meanwhile. No result depends on which thread did a task, or on how many threads there are.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from pipetune.backends.cpu.kernels.language import FLOAT, INT32, INT64, VOID, Co
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.utilities.arithmetic import round_up
 
-_KERNEL, _TASKS, _LENGTH, _CLAIMED, _FINISHED = range(5)  # the first words of a step
+_KERNEL, _TASKS, _LENGTH, _AFTER, _CLAIMED, _FINISHED = range(6)  # the first words of a step
 ARGUMENTS = 8  # where its arguments begin
 # The words of a team's mailbox. `_POSTED` numbers the table that helpers may join, and is 0 between tables.
 _POSTED, _JOINED, _INSIDE, _GONE, _TABLE, _WORDS, _THREADS, _SCRATCH, _SCRATCH_BYTES = range(9)
@@ -50,10 +50,10 @@ def real(number: float) -> int:
     return int(np.float32(number).view(np.int32))
 
 
-def step_words(kernel: Kernel, target: Target, tasks: int, arguments: list[int]) -> list[int]:
-    """Returns one step of a table. It fills whole cache lines, and the counters have one to themselves."""
+def step_words(kernel: Kernel, target: Target, tasks: int, arguments: list[int], after: int = 0) -> list[int]:
+    """Returns one step of a table, which waits for those in the table's first `after` words. It fills cache lines."""
     length = ARGUMENTS + round_up(len(arguments), ARGUMENTS)
-    words = [address_of(kernel, target), tasks, length, *[0] * (length - _CLAIMED)]
+    words = [address_of(kernel, target), tasks, length, after, *[0] * (length - _CLAIMED)]
     words[ARGUMENTS : ARGUMENTS + len(arguments)] = arguments
     return words
 
@@ -85,18 +85,23 @@ def _wait_while(code: Code, condition: Callable[[], Value]) -> None:
 
 def _work(code: Code, mailbox: Pointer, thread: Value) -> None:
     scratch = mailbox[_SCRATCH] + thread * mailbox[_SCRATCH_BYTES]
+    table = mailbox[_TABLE].as_address(INT64)
     place = Variable(code.integer(0))
+    finished = Variable(code.integer(0))
     with code.as_long_as(lambda: place.value < mailbox[_WORDS]):
-        step = mailbox[_TABLE].as_address(INT64) + place.value
+        step = table + place.value
         tasks = step[_TASKS]
         place.value += step[_LENGTH]
+        with code.as_long_as(lambda: finished.value < step[_AFTER]):
+            earlier = table + finished.value
+            _wait_while(code, lambda: _read(earlier + _FINISHED) < earlier[_TASKS])
+            finished.value += earlier[_LENGTH]
         with code.when(tasks > 0):
             task = Variable(_add(step + _CLAIMED))
             with code.as_long_as(lambda: task.value < tasks):
                 call_kernel(code, step[_KERNEL], step + ARGUMENTS, task.value, scratch)
                 _add(step + _FINISHED)
                 task.value = _add(step + _CLAIMED)
-            _wait_while(code, lambda: _read(step + _FINISHED) < tasks)
 
 
 class _Posting(NamedTuple):
@@ -105,7 +110,7 @@ class _Posting(NamedTuple):
 
 
 def _lead(code: Code, posting: _Posting) -> None:
-    """Offers a table to the helpers, works through it, and waits until none of them can touch it any more."""
+    """Offers a table to the helpers, works through it, and waits until they have all left it."""
     mailbox = posting.mailbox.as_address(INT64)
     mailbox[_JOINED] = code.integer(1)
     code.builder.store_atomic(posting.number.raw, (mailbox + _POSTED).raw, "seq_cst", 8)

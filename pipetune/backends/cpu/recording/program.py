@@ -18,7 +18,7 @@ from pipetune.backends.cpu.recording.packed import PackedMatrix
 from pipetune.backends.cpu.recording.recorded_ops import RecordedOps
 from pipetune.backends.cpu.recording.recorder import RESERVED_SLOTS, Recorder
 from pipetune.backends.cpu.recording.symbols import HostArray, Seed, Symbol
-from pipetune.backends.cpu.recording.tables import SAVED, TABLE, TEMPORARY, Layout, Table, lifetimes
+from pipetune.backends.cpu.recording.tables import SAVED, TABLE, TEMPORARY, Layout, Pass, Table
 
 _MOST_PLANS = 512  # that a program keeps, one for each set of sizes
 
@@ -126,12 +126,9 @@ class Program:
                 self.gradient_slots[number] = self._stored(gradients[x], "accumulate", flag)[0], flag
 
         steps = graph.finished()
-        self._passes = steps[: graph.backward_start], steps[graph.backward_start :]
-        forward, backward = map(lifetimes, self._passes)
-        self._saved = [storage for storage in forward if storage in backward]
-        self._temporaries = [
-            {s: span for s, span in each.items() if s not in self._saved} for each in (forward, backward)
-        ]
+        start = graph.backward_start
+        forward, backward = self._passes = Pass(steps[:start], 0), Pass(steps[start:], start)
+        self._saved = [storage for storage in forward.lifetimes if storage in backward.lifetimes]
         self._plan = functools.lru_cache(_MOST_PLANS)(self._make_plan)
 
     def _symbol(self, argument: Argument, slot: Slot) -> Any:
@@ -159,7 +156,7 @@ class Program:
     def _make_plan(self, threads: int, *sizes: int) -> _Plan:
         known = {self._recorder.threads: threads, **dict(zip(self._recorder.sizes.values(), sizes))}
         layout = Layout(known, self._saved, self._target)
-        forward, backward = map(layout.table, self._passes, self._temporaries)
+        forward, backward = map(layout.table, self._passes)
         shapes = [tuple(map(layout.value, shape)) for _, shape in self._outputs]
         return _Plan(forward, backward, layout.saved_bytes, shapes)
 

@@ -172,7 +172,9 @@ class Recorder:
             return x
         total, epilogue = self.graph.result(1, x.columns)
         tasks = formula(ceil_div, x.columns, rowwise.COLUMNS_PER_TASK)
-        self.graph.add_rowwise(Kernel(rowwise.sum_rows), x.rows, x.columns, x.view, epilogue, tasks=tasks)
+        source = self._converted.get(x.view, x.view)
+        kernel = Kernel.of(rowwise.sum_rows, dtype=source.storage.dtype)
+        self.graph.add_rowwise(kernel, x.rows, x.columns, source, epilogue, tasks=tasks)
         return Symbol(self, total, tuple(shape))
 
     def _packed_left(self, source: View, form: Format, *, from_rows: bool) -> View:

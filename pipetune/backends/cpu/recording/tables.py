@@ -21,8 +21,6 @@ _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
 _WHOLE_SQUARES = 16  # rows
 _WORK_PER_THREAD = 2**21  # less is done before another thread has joined
 
-Steps = Sequence[tuple[Step, list[Step]]]  # each with its epilogues
-
 
 class Table(NamedTuple):
     """One pass for one set of sizes."""
@@ -34,13 +32,20 @@ class Table(NamedTuple):
     temporary_bytes: int
 
 
-def lifetimes(steps: Steps) -> dict[Storage, tuple[int, int]]:
-    """Returns the first and last step that touches each of the program's own matrices, in the order of the first."""
-    found: dict[Storage, tuple[int, int]] = {}
-    for number, (step, epilogues) in enumerate(steps):
-        for storage in (view.storage for part in (step, *epilogues) for view in part.views if not view.storage.slot):
-            found[storage] = found.get(storage, (number,))[0], number
-    return found
+class Pass:
+    """The steps of a forward or backward pass, each with its epilogues, and what they wait for."""
+
+    def __init__(self, steps: Sequence[tuple[Step, list[Step]]], first: int) -> None:
+        """`first` is the number of the first step in its graph."""
+        self.steps = steps
+        self.lifetimes: dict[Storage, tuple[int, int]] = {}  # the first and last step that touches one of its own
+        self.awaited: list[int] = []  # for each step, how many steps must be finished before it
+        for number, (step, epilogues) in enumerate(steps):
+            touched = [view.storage for part in (step, *epilogues) for view in part.views]
+            for storage in (storage for storage in touched if not storage.slot):
+                self.lifetimes[storage] = self.lifetimes.get(storage, (number,))[0], number
+            writers = [storage.ready - first for storage in touched if storage.ready - first < number]
+            self.awaited.append(max([0, *self.awaited[-1:], *(writer + 1 for writer in writers)]))
 
 
 class Layout:
@@ -68,14 +73,16 @@ class Layout:
         stride = round_up(self.value(storage.columns) * _ELEMENT_BYTES[storage.dtype], CACHE_LINE) | CACHE_LINE
         return stride, stride * round_up(self.value(storage.rows), _WHOLE_SQUARES)
 
-    def _place_temporaries(self, spans: dict[Storage, tuple[int, int]]) -> int:
+    def _place_temporaries(self, steps: Pass) -> int:
         """Each takes over the memory of the latest finished one of its size. Returns the bytes that they all take."""
         total = 0
         by_size: dict[int, list[tuple[int, int]]] = {}  # (the last step that uses it, its offset)
-        for storage, (first, last) in spans.items():
+        for storage, (first, last) in steps.lifetimes.items():
+            if storage in self._places:
+                continue
             stride, size = self._room(storage)
             taken = by_size.setdefault(size, [])
-            free = max((entry for entry in taken if entry[0] < first), default=None)
+            free = max((entry for entry in taken if entry[0] < steps.awaited[first]), default=None)
             if free:
                 taken.remove(free)
             offset = free[1] if free else total
@@ -92,7 +99,7 @@ class Layout:
         start, stride = self._places[storage]
         return start + self.value(view.first) * element, stride // (stride_unit or element)
 
-    def _words(self, step: Step, epilogues: list[int]) -> list[int]:
+    def _words(self, step: Step, epilogues: list[int], after: int) -> list[int]:
         words: list[Any] = []
         for argument in step.arguments:
             kind = type(argument)
@@ -106,19 +113,21 @@ class Layout:
                 words.append(argument.number << _SLOT_SHIFT)
             else:
                 words.append(epilogues.pop(0) if kind is Epilogue else self.value(argument))
-        return step_words(step.kernel, self._target, self.value(step.tasks), words)
+        return step_words(step.kernel, self._target, self.value(step.tasks), words, after)
 
-    def table(self, steps: Steps, temporaries: dict[Storage, tuple[int, int]]) -> Table:
-        temporary_bytes = self._place_temporaries(temporaries)
+    def table(self, steps: Pass) -> Table:
+        temporary_bytes = self._place_temporaries(steps)
         words: list[int] = []
-        for step, epilogues in steps:
+        ends = [0]
+        for (step, epilogues), awaited in zip(steps.steps, steps.awaited):
             addresses = []
             for epilogue in epilogues:
                 addresses.append((TABLE << _SLOT_SHIFT) + 8 * len(words))
-                words += self._words(epilogue, [])
-            words += self._words(step, addresses)
+                words += self._words(epilogue, [], 0)
+            words += self._words(step, addresses, ends[awaited])
+            ends.append(len(words))
         array = np.array(words, np.int64)
         slots = np.maximum(array >> _SLOT_SHIFT, 0)
-        threads = max(1, sum(self.value(step.work) for step, _ in steps) // _WORK_PER_THREAD)
-        scratch = max((self.value(step.scratch) for step, _ in steps), default=0)
+        threads = max(1, sum(self.value(step.work) for step, _ in steps.steps) // _WORK_PER_THREAD)
+        scratch = max((self.value(step.scratch) for step, _ in steps.steps), default=0)
         return Table(array - (slots << _SLOT_SHIFT), slots.astype(np.int16), threads, scratch, temporary_bytes)
