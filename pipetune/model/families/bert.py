@@ -84,7 +84,14 @@ class BertConfig(EncoderConfig):
         block = Block(f"hid_{index}", "hid", encoder_layer, self, ("hidden", "segments"), HIDDEN, parameters)
         flops = 8 * width**2 + 4 * width * inner
         saved = 10 * width + 3 * inner
-        return replace(block, flops_per_token=flops, saved_per_token=saved, attention_heads=self.heads, width=width)
+        return replace(
+            block,
+            flops_per_token=flops,
+            saved_per_token=saved,
+            attention_heads=self.heads,
+            attends_in_chunks=True,
+            width=width,
+        )
 
     def with_pooler(self, encoder: Sequence[Block]) -> list[Block]:
         parameters = dense_parameters("dense", self.family.pooler, self.width, self.width, in_head=True)

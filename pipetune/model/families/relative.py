@@ -37,7 +37,12 @@ class RelativeConfig(BertConfig):
         return [*super().embedding_blocks(), table]
 
     def layer_block(self, index: int) -> Block:
-        return replace(super().layer_block(index), function=relative_layer, inputs=("hidden", "segments", "relative"))
+        return replace(
+            super().layer_block(index),
+            function=relative_layer,
+            inputs=("hidden", "segments", "relative"),
+            attends_in_chunks=False,
+        )
 
     def for_first_tokens(self, layer: Block) -> Block:
         """Returns a classifier's last layer. Every token attends, and only the first go on from there."""

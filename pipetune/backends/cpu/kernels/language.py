@@ -132,9 +132,9 @@ class Pointer:
     def as_integer(self) -> Value:
         return Value(self.code, self.code.builder.ptrtoint(self.raw, INT64))
 
-    def prefetch(self) -> None:
-        """Asks for this address to be read into the second-level cache. Any address is safe."""
-        self.code.call("llvm.prefetch.p0", VOID, self.of(BYTE).raw, INT32(0), INT32(2), INT32(1))
+    def prefetch(self, level: int = 2) -> None:
+        """Asks for this address to be read into that level of the cache. Any address is safe."""
+        self.code.call("llvm.prefetch.p0", VOID, self.of(BYTE).raw, INT32(0), INT32(4 - level), INT32(1))
 
 
 def _suffix(kind: Any) -> str:

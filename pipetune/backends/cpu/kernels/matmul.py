@@ -7,6 +7,7 @@ multiplies, it fetches the panel that it will need next. Every row is summed in 
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from pipetune.backends.cpu.arrays import CACHE_LINE, FLOAT_BYTES
@@ -16,12 +17,14 @@ from pipetune.backends.cpu.kernels.language import BYTE, INT32, Code, Matrix, Po
 from pipetune.backends.cpu.kernels.packing import ELEMENTS, pack
 from pipetune.backends.cpu.kernels.steps import Task
 from pipetune.backends.cpu.kernels.target import Target
-from pipetune.backends.cpu.kernels.tiles import INT8, Format
+from pipetune.backends.cpu.kernels.tiles import INT8, FloatTile, Format
 from pipetune.utilities.arithmetic import ceil_div, round_up
 
-_MOST_WORDS = 768  # of the part of a panel that stays in the second-level cache while the rows pass
+_MOST_WORDS = 384  # of the part of a panel that stays in the second-level cache while the rows pass
 _WORDS_PER_FETCH = 32
 _MOST_LINES_PER_FETCH = 48
+_WORDS_AHEAD = 6
+_WORDS_PER_LINE = CACHE_LINE // FLOAT_BYTES
 _MOST_ROWS = 576  # of a task
 _FEWEST_ROWS = 48
 _TASKS_PER_THREAD = 4
@@ -63,6 +66,19 @@ class _Prefetcher:
             column = self._column.value + CACHE_LINE
             self._row.value += code.where(column < self._row_bytes, 0, self._stride)
             self._column.value = code.where(column < self._row_bytes, column, 0)
+
+
+def _multiply(tile: FloatTile, a: Matrix, height: Value, panel: Matrix, words: Value, prefetcher: _Prefetcher) -> None:
+    """Adds one part of the depth to a tile. Meanwhile it fetches the next tile's rows, and the next panel."""
+    code = tile.code
+    with code.loop(0, words, _WORDS_PER_FETCH) as first:
+        prefetcher.fetch()
+        for row, offset in itertools.product(tile.rows, range(0, _WORDS_PER_FETCH, _WORDS_PER_LINE)):
+            a.at(row + len(tile.rows), first + offset).prefetch()
+        with code.loop(first, code.minimum(words, first + _WORDS_PER_FETCH), tile.words_per_step) as word:
+            tile.add(a, height, panel, word)
+            for column in range(0, panel.stride, _WORDS_PER_LINE):
+                panel.at(word + _WORDS_AHEAD, column).prefetch(level=1)
 
 
 def _dequantise(code: Code, sums: Matrix, height: Value, ranges: Matrix, scales: Pointer, totals: Pointer) -> None:
@@ -139,10 +155,7 @@ def matmul(
                     tile = form.tile(code, upper, code.target.tile_vectors)
                     with code.when(start > 0):
                         tile.load(sums)
-                    with code.loop(0, part, _WORDS_PER_FETCH) as chunk:
-                        prefetcher.fetch()
-                        with code.loop(chunk, code.minimum(part, chunk + _WORDS_PER_FETCH), tile.words_per_step) as k:
-                            tile.add(a.corner(row, start), height, panel, k)
+                    _multiply(tile, a.corner(row, start), height, panel, part, prefetcher)
                     tile.store(sums)
             with code.when(is_last):
                 if form == INT8:  # a panel ends with its columns' scales and totals
