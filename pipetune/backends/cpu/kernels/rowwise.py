@@ -1,4 +1,4 @@
-"""The kernels that work through a matrix a row at a time: norms, rotary positions, picking, summing and quantising."""
+"""The kernels that work through a matrix a row at a time: norms, the loss, rotary positions, picking and so on."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Callable, ContextManager
 
 from pipetune.backends.cpu.kernels.compiling import Integers, Real
 from pipetune.backends.cpu.kernels.epilogue import finish
-from pipetune.backends.cpu.kernels.functions import ROUNDER
+from pipetune.backends.cpu.kernels.functions import ROUNDER, exp_of_negative
 from pipetune.backends.cpu.kernels.language import BYTE, INT32, Code, Matrix, Pointer, Value, Variable
 from pipetune.backends.cpu.kernels.packing import ELEMENTS, load_floats
 from pipetune.backends.cpu.kernels.steps import Task
@@ -23,13 +23,17 @@ def _rows_of(code: Code, task: Task, rows: Value) -> ContextManager[Value]:
     return code.loop(first, code.minimum(rows, first + ROWS_PER_TASK))
 
 
-def _mean(code: Code, width: Value, term: Callable[[Value, Value | None], Value]) -> Value:
-    """Returns the mean over a row of `term(column, lanes)`."""
+def _sum(code: Code, width: Value, term: Callable[[Value, Value | None], Value]) -> Value:
+    """Returns the sum over a row of `term(column, lanes)`."""
     total = Variable(code.filled(0))
     for column, lanes in code.vectors(width):
         values = term(column, lanes)
         total.value += values if lanes is None else code.where(code.first_lanes(lanes), values, 0)
-    return code.across(operator.add, total.value) / width.to_float()
+    return code.across(operator.add, total.value)
+
+
+def _mean(code: Code, width: Value, term: Callable[[Value, Value | None], Value]) -> Value:
+    return _sum(code, width, term) / width.to_float()
 
 
 def elementwise(code: Code, task: Task, rows: Value, width: Value, epilogue: Integers) -> None:
@@ -95,6 +99,43 @@ def normalize_backward(
             weight_sums[column] = code.multiply_add(upstream, values, weight_sums.vector(column))
             standard[column] = (scaled(column, lanes) - mean - values * projection) * factor
         finish(code, epilogue, Matrix(standard, 0), row, 1, 0, width)
+
+
+def cross_entropy(
+    code: Code, task: Task, rows: Value, width: Value, x: Matrix, labels: Integers, epilogue: Integers
+) -> None:
+    """Gives each row's loss, as a column."""
+    with _rows_of(code, task, rows) as row:
+        logits = x.at(row)
+        highs = Variable(code.filled(logits[0]))
+        for column, lanes in code.vectors(width):
+            larger = code.maximum(highs.value, logits.vector(column, lanes))
+            highs.value = larger if lanes is None else code.where(code.first_lanes(lanes), larger, highs.value)
+        highest = code.across(code.maximum, highs.value)
+        total = _sum(code, width, lambda column, lanes: exp_of_negative(code, logits.vector(column, lanes) - highest))
+        task.scratch[0] = highest - logits[labels[row]] + code.function("log", total)
+        finish(code, epilogue, Matrix(task.scratch, 0), row, 1, 0, 1)
+
+
+def cross_entropy_backward(
+    code: Code,
+    task: Task,
+    rows: Value,
+    width: Value,
+    x: Matrix,
+    labels: Integers,
+    losses: Matrix,
+    gradient: Matrix,
+    epilogue: Integers,
+) -> None:
+    with _rows_of(code, task, rows) as row:
+        label = labels[row]
+        factor = gradient.at(row)[0]
+        for column, lanes in code.vectors(width):
+            logarithms = x.at(row).vector(column, lanes) - x.at(row)[label] - losses.at(row)[0]
+            task.scratch[column] = exp_of_negative(code, logarithms) * factor
+        task.scratch[label] -= factor
+        finish(code, epilogue, Matrix(task.scratch, 0), row, 1, 0, width)
 
 
 def rotate(

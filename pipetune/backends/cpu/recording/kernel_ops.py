@@ -21,6 +21,7 @@ from pipetune.model.ops import Array
 from pipetune.model.scope import Scope
 
 _MOST_PROGRAMS = 256
+_MANY_CLASSES = 4096  # as in a vocabulary. Fewer may be a row's length, for each of which a program would be recorded
 _SEED = Argument("seed")
 _NO_SEED = Argument("none")
 
@@ -44,14 +45,10 @@ def _block(ops: Any, settings: tuple[Any, ...], *arguments: Any) -> list[Array]:
 
 
 def _operation(ops: Any, settings: tuple[Any, ...], *arguments: Any) -> list[Array]:
-    """The arguments are the weights, the one input, and the seed."""
-    name, *constants = settings
-    *weights, x, seed = arguments
-    return [getattr(ops, name)(x, *weights, *constants, *([seed] if seed else []))]
-
-
-def _rotation(ops: Any, settings: tuple[Any, ...], x: Array, positions: Array, seed: None) -> list[Array]:
-    return [ops.rotate(x, positions, *settings)]
+    """The arguments are the weights, the inputs and the seed. The operation takes the inputs first."""
+    name, weight_count, *constants = settings
+    *inputs, seed = arguments[weight_count:]
+    return [getattr(ops, name)(*inputs, *arguments[:weight_count], *constants, *([seed] if seed else []))]
 
 
 def _attention(ops: Any, how: Attending, *arguments: Any) -> list[Array]:
@@ -146,26 +143,43 @@ class KernelOps(TapeOps):
         arguments = [*weights, *inputs, seed]
         return self._run(program, arguments, [*map(_for_kernels, arguments)])[0]
 
+    def _single(
+        self, name: str, inputs: Sequence[Any], weights: Sequence[Any], *constants: Any, seed: Any = None
+    ) -> Array:
+        return self._alone(_operation, (name, len(weights), *constants), weights, inputs, seed)
+
     def linear(self, x: Array, matrix: Array, bias: Array | None = None) -> Array:
-        return self._alone(_operation, ("linear",), [matrix, bias], [x])
+        return self._single("linear", [x], [matrix, bias])
 
     def layer_norm(self, x: Array, weight: Array, bias: Array, epsilon: float) -> Array:
-        return self._alone(_operation, ("layer_norm", epsilon), [weight, bias], [x])
+        return self._single("layer_norm", [x], [weight, bias], epsilon)
 
     def layer_norm_without_bias(self, x: Array, weight: Array, epsilon: float) -> Array:
-        return self._alone(_operation, ("layer_norm_without_bias", epsilon), [weight], [x])
+        return self._single("layer_norm_without_bias", [x], [weight], epsilon)
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float) -> Array:
-        return self._alone(_operation, ("rms_norm", epsilon), [weight], [x])
+        return self._single("rms_norm", [x], [weight], epsilon)
 
     def gelu(self, x: Array, approximate: bool = False) -> Array:
-        return self._alone(_operation, ("gelu", approximate), [], [x])
+        return self._single("gelu", [x], [], approximate)
 
     def dropout(self, x: Array, rate: float, seed: Array) -> Array:
-        return self._alone(_operation, ("dropout", rate), [], [x], seed)
+        return self._single("dropout", [x], [], rate, seed=seed)
 
     def rotate(self, x: Array, positions: Array, heads: int, base: float) -> Array:
-        return self._alone(_rotation, (heads, base), [], [x, positions])
+        return self._single("rotate", [x, positions], [], heads, base)
+
+    def cross_entropy(self, logits: Array, labels: Array) -> Array:
+        if logits.shape[1] < _MANY_CLASSES:
+            return self.apply("cross_entropy", logits, labels)
+        assert 0 <= labels.min() <= labels.max() < logits.shape[1]  # the kernel does not check
+        return self._single("cross_entropy", [logits, labels], [])[:, 0]
+
+    def log_softmax(self, x: Array) -> Array:
+        if type(x) is Tensor or x.ndim != 2:
+            return self.apply("log_softmax", x)
+        likeliest = x.argmax(1)
+        return x - (x[np.arange(len(x)), likeliest] + self.cross_entropy(x, likeliest))[:, None]
 
     def shared_bias(self, table: Array, buckets: np.ndarray, queries: Any, keys: Any) -> Array:
         """The attention kernel looks the buckets up by itself."""

@@ -26,6 +26,7 @@ def _attention(ops: Recorder, g: Symbol, y: Symbol, pattern: Pattern, *inputs: S
 _KERNEL_RULES: dict[str, Rule] = {
     "normalize": lambda ops, g, y, x, weight, eps, centred: _each(ops.normalize_backward(g, x, weight, eps, centred)),
     "attention": _attention,
+    "column_of_losses": lambda ops, g, y, logits, labels: _each([ops.losses_backward(g, y, logits, labels)]),
     "turn": lambda ops, g, y, x, turns, head_width, direction: _each([ops.turn(g, turns, head_width, -direction)]),
     "take_rows": lambda ops, g, y, x, indices: _each([ops.scatter_rows(g, indices, x.rows)]),
 }
@@ -52,6 +53,10 @@ class RecordedOps(TapeOps):
     def rotate(self, x: Array, positions: HostArray, heads: int, base: float) -> Array:
         head_width = x.shape[-1] // heads
         return self.apply("turn", x, self.inner.derive(derived.turns, 0, positions, head_width, base), head_width, 1)
+
+    def cross_entropy(self, logits: Array, labels: HostArray) -> Array:
+        """Returns a column, since a recorded array has rows."""
+        return self.apply("column_of_losses", logits, self.inner.derive(derived.wide, 0, labels))
 
     def at_slots(self, x: Array, segments: HostArray, slots: HostArray) -> Array:
         return self.apply("take_rows", x, self.inner.derive(derived.slot_tokens, 1, segments, slots))

@@ -170,12 +170,10 @@ class Recorder:
         """Only a single row is ever broadcast."""
         if x.rows == 1 or any(size != 1 for size in shape[:-1]):
             return x
-        total, epilogue = self.graph.result(1, x.columns)
+        source = self._matrix(self._converted.get(x.view, x.view))
+        kernel = Kernel.of(rowwise.sum_rows, dtype=source.view.storage.dtype)
         tasks = formula(ceil_div, x.columns, rowwise.COLUMNS_PER_TASK)
-        source = self._converted.get(x.view, x.view)
-        kernel = Kernel.of(rowwise.sum_rows, dtype=source.storage.dtype)
-        self.graph.add_rowwise(kernel, x.rows, x.columns, source, epilogue, tasks=tasks)
-        return Symbol(self, total, tuple(shape))
+        return self._rowwise(kernel, source, shape=(1, x.columns), tasks=tasks)
 
     def _packed_left(self, source: View, form: Format, *, from_rows: bool) -> View:
         rows = source.storage.rows
@@ -231,26 +229,34 @@ class Recorder:
         right = self._converted.get(b.view, b.view)
         return self._matmul(left, 0, right, (a.columns, b.columns, a.rows), self._form, "columns")
 
+    def _rowwise(
+        self, kernel: Kernel, x: Symbol, *arguments: Any, shape: Sequence[Size] = (), tasks: Size | None = None
+    ) -> Symbol:
+        """Adds a kernel whose result goes through an epilogue, and has the `shape` of x unless another is given."""
+        result, epilogue = self.graph.result(*shape or (x.rows, x.columns))
+        self.graph.add_rowwise(kernel, x.rows, x.columns, x.view, *arguments, epilogue, tasks=tasks)
+        return self._matrix(result) if shape else self._like(x, result)
+
     def normalize(self, x: Symbol, weight: Symbol, epsilon: float, centred: bool) -> Symbol:
-        result, epilogue = self.graph.result(x.rows, x.columns)
-        kernel = Kernel.of(rowwise.normalize, centred=centred)
-        self.graph.add_rowwise(kernel, x.rows, x.columns, x.view, real(epsilon), epilogue)
-        return self._like(x, result) * weight
+        return self._rowwise(Kernel.of(rowwise.normalize, centred=centred), x, real(epsilon)) * weight
 
     def normalize_backward(self, g: Symbol, x: Symbol, weight: Symbol, epsilon: float, centred: bool) -> list[Symbol]:
         """Returns the gradient of x, and rows that add up to the weight's."""
-        result, epilogue = self.graph.result(x.rows, x.columns)
         parts = self.graph.written(rowwise.NORM_PARTS, x.columns)
         kernel = Kernel.of(rowwise.normalize_backward, centred=centred)
-        arguments = x.view, g.view, weight.view, real(epsilon), parts, epilogue
-        self.graph.add_rowwise(kernel, x.rows, x.columns, *arguments, tasks=rowwise.NORM_PARTS)
-        return [self._like(x, result), self._matrix(parts)]
+        gradient = self._rowwise(kernel, x, g.view, weight.view, real(epsilon), parts, tasks=rowwise.NORM_PARTS)
+        return [gradient, self._matrix(parts)]
+
+    def column_of_losses(self, logits: Symbol, labels: HostArray) -> Symbol:
+        return self._rowwise(Kernel(rowwise.cross_entropy), logits, labels.slot, shape=(logits.rows, 1))
+
+    def losses_backward(self, g: Symbol, losses: Symbol, logits: Symbol, labels: HostArray) -> Symbol:
+        return self._rowwise(Kernel(rowwise.cross_entropy_backward), logits, labels.slot, losses.view, g.view)
 
     def turn(self, x: Symbol, turns: HostArray, head_width: int, direction: int) -> Symbol:
-        result, epilogue = self.graph.result(x.rows, x.columns)
-        arguments = x.view, turns.slot, head_width, real(direction), epilogue
-        self.graph.add_rowwise(Kernel.of(rowwise.rotate, head_width=head_width), x.rows, x.columns, *arguments)
-        return self._like(x, result)
+        return self._rowwise(
+            Kernel.of(rowwise.rotate, head_width=head_width), x, turns.slot, head_width, real(direction)
+        )
 
     def take_rows(self, x: Symbol, indices: HostArray) -> Symbol:
         result, epilogue = self.graph.result(indices.shape[0], x.columns)

@@ -41,6 +41,14 @@ def test_gelu_and_its_slope_are_exact_to_float32(approximate):
     np.testing.assert_array_equal(extremes, np.array([[0, 1e30, np.nan]], np.float32))
 
 
+def test_the_loss_over_a_vocabulary():
+    (logits,) = kit.normal((ROWS, 5003))
+    logits = 9 * logits - 100
+    labels = np.arange(ROWS, dtype=np.int32) * 138 + 34
+    kit.assert_like_numpy(kit.kernel_ops(), lambda ops, x: ops.cross_entropy(x, labels), [logits])
+    np.testing.assert_allclose(kit.kernel_ops().log_softmax(logits), kit.numpy_ops().log_softmax(logits), atol=3e-5)
+
+
 def factors(ops, rate, seed):
     return ops.dropout(np.ones((1000, 200), np.float32), rate, np.array(seed, np.int32)).ravel()
 
