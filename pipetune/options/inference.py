@@ -52,7 +52,7 @@ class LoadOptions(_Model):
         None, "Tokens kept of a document, over all its chunks. Unset: as in training."
     )
     backend: Literal["auto", BackendName] = Layout("auto", "Where to run.")
-    precision: Literal["auto", Precision] = Layout("auto", "As for train.")
+    precision: Literal["auto", Precision] = Layout("auto", "As for train, but on a CPU auto is float32.")
     xla: Optional[bool] = Layout(None, "As for train.")
     fused_kernels: bool = Layout(True, "As for train.", backends=["cpu"])
     threads: Optional[PositiveInt] = Layout(

@@ -434,7 +434,8 @@ class Options(Section):
     pipeline: PipelineOptions = Layout(PipelineOptions, "")
     packing: bool = Layout(True, "Let several examples share a row.")
     precision: Literal["auto", Precision] = Layout(
-        "auto", "auto: float32 on a CPU, mixed on a GPU or TPU, float16 on the IPU. A CPU runs float16 through XLA."
+        "auto",
+        "auto: mixed on a GPU, a TPU or a CPU with bfloat16; float16 on the IPU. A CPU runs float16 through XLA.",
     )
     enable_recomputation: Optional[bool] = Layout(
         None, "Recompute activations in the backward pass. Unset: on the IPU, and elsewhere if memory is short."
@@ -458,7 +459,7 @@ class Options(Section):
         None, "The absent TPU that --compile-only and --dry-run are for.", backends=["tpu"]
     )
     fused_kernels: bool = Layout(
-        True, "On a CPU in float32, run encoder blocks and AdamW as compiled kernels.", backends=["cpu"]
+        True, "On a CPU, run compiled kernels; false runs plain NumPy, which is slower.", backends=["cpu"]
     )
     compile_only: bool = Layout(False, "Compile every graph of the run and stop; for CI.")
     dry_run: bool = Layout(False, "Check the options, print the plan and stop; loads no model.")

@@ -73,7 +73,8 @@ class KernelOps(TapeOps):
         self.workspace = Workspace(target)
         self._target = target
         self._form = form
-        self._blocks: dict[Hashable, tuple[Program | None, list[Any], list[tuple[Any, int]]]] = {}
+        # Each with its weights, which are kept so that their id stays theirs, and with their addresses.
+        self._blocks: dict[Hashable, tuple[Program | None, Any, list[tuple[Any, int]]]] = {}
 
     def begin_micro_batch(self) -> None:
         self.workspace.derived.clear()
@@ -123,11 +124,11 @@ class KernelOps(TapeOps):
             settings = block.function, block.config, tuple(weights)
             has_arrays = all(isinstance(weight, (np.ndarray, Tensor, PackedMatrix)) for weight in weights.values())
             program = self._recorded(_block, settings, weights.values(), inputs, seed) if has_arrays else None
-            self._blocks[key] = program, [*weights.values()], [*map(_for_kernels, weights.values())] if program else []
-        program, given_weights, prepared = self._blocks[key]
+            self._blocks[key] = program, weights, [*map(_for_kernels, weights.values())] if program else []
+        program, _, prepared = self._blocks[key]
         if program is None:
             return super().run_block(block, weights, arrays, training)
-        outputs = self._run(program, [*given_weights, *inputs], [*prepared, *map(_for_kernels, [*inputs, seed])])
+        outputs = self._run(program, [*weights.values(), *inputs], [*prepared, *map(_for_kernels, [*inputs, seed])])
         return [*outputs, seeds + np.array([0, block.seeds], np.int32)]
 
     def _alone(
