@@ -76,7 +76,7 @@ class NumpyOps(CompositeOps):
 
     def conv2d(self, x: Array, filters: Array) -> Array:
         windows = np.lib.stride_tricks.sliding_window_view(x, filters.shape[:2], (1, 2))
-        return np.tensordot(windows, filters, ((3, 4, 5), (2, 0, 1)))
+        return np.tensordot(windows.transpose(0, 1, 2, 4, 5, 3), filters, 3)  # which copies the longest runs
 
     def gelu(self, x: Array, approximate: bool = False) -> Array:
         if approximate:

@@ -180,7 +180,7 @@ def _check_workers_agree(setup: Setup, engine: Engine, state: TrainerState) -> N
     parts = {
         "options": shared_by_workers(setup.options),
         "data": setup.task.fingerprint(),
-        "layouts (on unlike machines, use --layout exact and --precision)": setup.plan.record(),  # which can follow from those two
+        "layouts (unlike machines need --layout exact and --precision)": setup.plan.record(),  # after its causes
         "checkpoints (--resume needs a folder that all can read)": state.update,
         "models (in config.json)": [(block.name, block.config) for block in setup.workload.blocks],
         "models (in their weights). Unlike CPUs need --head-start priors": checksum_of(engine.tensors(WEIGHTS)),

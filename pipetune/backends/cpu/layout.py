@@ -17,7 +17,7 @@ from pipetune.model.blocks import model_width
 from pipetune.options.training import Options
 from pipetune.utilities.arithmetic import ceil_div
 
-_MOST_PLAIN_REPLICAS = 4  # each costs a copy of the gradients, and makes every micro-batch smaller
+_MOST_REPLICAS = 4  # each costs a copy of the gradients, and makes every micro-batch smaller
 _TOKENS = 2048, 1024, 512, 256  # per micro-batch: the most that memory allows
 _USABLE_MEMORY = 0.85
 _NARROWEST_FOR_BFLOAT16 = 256  # a narrower model spends too little of its time in matmuls
@@ -69,10 +69,12 @@ class Planner:
         """(device mapping, replicas on this host)"""
         if self.exact:
             return [(self.written.device_mapping or [0], self.written_replicas)]
-        if self.fused:  # all cores share each kernel, and so one copy of the gradients
+        # A block that has work but no weights, as a ranker's similarities have, leaves that work to NumPy.
+        needs_numpy = any(block.flops_per_token and not block.parameters for block in self.workload.blocks)
+        if self.fused and not needs_numpy:  # all cores share each kernel, and so one copy of the gradients
             return [([0], 1)]
         # Most of NumPy uses one core. Replicas on threads never wait for each other, which beats stages.
-        most = max(1, min(self.machine.cores, _MOST_PLAIN_REPLICAS, self.size // self.hosts))
+        most = max(1, min(self.machine.cores, _MOST_REPLICAS, self.size // self.hosts))
         return [([0], replicas) for replicas in range(most, 0, -1)]
 
     def _batching(self, stages: int, replicas: int, tokens: int) -> Batching:

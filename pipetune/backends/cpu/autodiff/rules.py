@@ -50,8 +50,10 @@ def _mean(ops: Any, g: Array, y: Array, x: Array, axis: int | None = None, keepd
 
 def _max(ops: Any, g: Array, y: Array, x: Array, axis: int | None = None, keepdims: bool = False) -> ByArgument:
     """Equal largest values share the gradient."""
-    is_largest = ops.astype(x == _spread(y, x, axis, keepdims), "float32")
-    return [lambda: _spread(g, x, axis, keepdims) * is_largest / is_largest.sum(axis, keepdims=True)]
+    is_largest = x == _spread(y, x, axis, keepdims)
+    has_ties = np.count_nonzero(is_largest) > y.size
+    share = g / is_largest.sum(axis, g.dtype, keepdims=keepdims) if has_ties else g
+    return [lambda: _spread(share, x, axis, keepdims) * is_largest]
 
 
 def _scattered(x: Array, key: Any, g: Array) -> Array:
@@ -102,12 +104,15 @@ def _linear(ops: Any, g: Array, y: Array, x: Array, matrix: Array, bias: Array =
 
 
 def _conv2d(ops: Any, g: Array, y: Array, x: Array, filters: Array) -> ByArgument:
-    margins = [(size - 1, size - 1) for size in filters.shape[:2]]
-    windows = np.lib.stride_tricks.sliding_window_view(x, filters.shape[:2], (1, 2))
-    return [
-        lambda: ops.conv2d(np.pad(g, [(0, 0), *margins, (0, 0)]), filters[::-1, ::-1].swapaxes(2, 3)),
-        lambda: np.tensordot(windows, g, ((0, 1, 2), (0, 1, 2))).transpose(1, 2, 0, 3),
-    ]
+    height, width = g.shape[1:3]
+    rows = g.reshape(-1, g.shape[3])
+    for_x = np.zeros_like(x)
+    for_filters = np.empty_like(filters)
+    for down, across in np.ndindex(filters.shape[:2]):
+        window = np.s_[:, down : down + height, across : across + width]
+        for_x[window] += (rows @ filters[down, across].T).reshape(x[window].shape)
+        for_filters[down, across] = x[window].reshape(len(rows), -1).T @ rows
+    return [lambda: for_x, lambda: for_filters]
 
 
 def _layer_norm(ops: Any, g: Array, y: Array, x: Array, weight: Array, bias: Array, epsilon: float) -> ByArgument:

@@ -87,6 +87,13 @@ def test_a_rule_gives_the_slope(name):
         np.testing.assert_allclose(gradients[tensor], slopes, atol=1e-7, rtol=1e-6)
 
 
+def test_equal_largest_values_share_the_gradient():
+    ops = TapeOps(ArrayOps())
+    x = Tensor(np.array([[1, 3, 3], [2, 0, 1]], np.float32), ops)
+    largest = ops.max(x, 1)
+    assert ops.backward(ops.tape, [(largest, np.ones(2, np.float32))])[x].tolist() == [[0, 0.5, 0.5], [1, 0, 0]]
+
+
 def test_every_operation_has_a_rule_or_needs_none():
     names = {name for name in [*Ops.__annotations__, *vars(Ops)] if not name.startswith("_")}
     assert len(names) > 40
