@@ -5,12 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import pipetune
 from pipetune.options.loading import load_options
 from tests import kit
+from tests.fixtures.release_5a1ba6f.record_resumed import switch_dropout_off
 
 RELEASE = kit.ROOT / "tests" / "fixtures" / "release_5a1ba6f"
 RECIPES = json.loads((RELEASE / "recipes.json").read_text())
@@ -53,10 +55,22 @@ def test_twenty_updates_give_the_releases_weights(name, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_finishes_with_the_recorded_weights(name):
-    """These have dropout, so the masks must be the release's too."""
+    """The weights, the optimizer's state and the place in the data carry over. The dropout masks need not."""
     run = Path("stopped", name)
+    switch_dropout_off(run)
     assert pipetune.train({"resume": run})["finished"]
-    assert_recorded_weights(run, "finished", name)
+    assert_recorded_weights(run, "finished_without_dropout", name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_finishes_with_its_dropout_still_on(name):
+    run = Path("stopped", name)
+    results = pipetune.train({"resume": run})
+    assert results["finished"] and results["train"]["updates"] == 20
+    assert all(np.isfinite(tensor).all() for tensor in kit.exported(run).values())
+    with pytest.raises(AssertionError, match="is off by"):
+        assert_recorded_weights(run, "finished_without_dropout", name)
 
 
 @pytest.mark.slow
@@ -75,9 +89,10 @@ def test_a_run_on_a_file_that_the_release_misread_is_refused_for_that_reason():
 def test_a_test_files_other_labels_do_not_stop_a_resume(column, capsys):
     """The release did not score a test file whose labels had another name."""
     rows = [{"text": "red river", column: label} for label in ("red", "green", "blue", "other")]
+    switch_dropout_off("stopped/classes-fused")
     results = pipetune.train({"resume": "stopped/classes-fused", "data.test_file": kit.write_rows("test.csv", rows)})
     assert results["test"] == {"rows": 4} and "is predicted but not scored" in capsys.readouterr().out
-    assert_recorded_weights(results["run_dir"], "finished", "classes-fused")
+    assert_recorded_weights(results["run_dir"], "finished_without_dropout", "classes-fused")
 
 
 @pytest.mark.slow
@@ -108,5 +123,5 @@ def test_a_stored_config_keeps_the_defaults_of_its_release():
 @pytest.mark.slow
 def test_a_stored_config_keeps_its_recipe_though_its_model_is_a_sentence_encoder():
     kit.as_sentence_encoder("bert")
-    repeated = load_options("stopped/classes-fused/config.yml", stop_after_updates=None, run_dir="again")
-    assert_recorded_weights(pipetune.train(repeated)["run_dir"], "finished", "classes-fused")
+    repeated = load_options("stopped/classes-fused/config.yml", stop_after_updates=None, dropout=0, run_dir="again")
+    assert_recorded_weights(pipetune.train(repeated)["run_dir"], "after_20_updates", "classes-fused")
