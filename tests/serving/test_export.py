@@ -25,6 +25,12 @@ def probabilities(model, **options):
     return np.array([[value for name, value in row.items() if name.startswith("prob_")] for row in rows])
 
 
+def test_a_graph_has_no_node_whose_result_goes_unread(export):
+    graph = onnx.load(export(CLASSIFIER) / "model.onnx").graph
+    read = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
+    assert [node.name for node in graph.node if read.isdisjoint(node.output)] == []
+
+
 @pytest.mark.parametrize("options", [{}, {"long_texts": "windows", "max_seq_length": 8}], ids=["head", "windows"])
 def test_a_folder_predicts_as_its_source_by_the_kernels_and_by_onnx_runtime(export, capsys, options):
     folder = export(CLASSIFIER)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -100,12 +100,23 @@ class Graph:
         shape = [size.dim_value or size.dim_param or None for size in kind.shape.dim]
         return Symbol(self, name, helper.tensor_dtype_to_np_dtype(kind.elem_type), shape)
 
+    def _needed_for(self, outputs: Iterable[Symbol]) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:
+        """Returns the nodes and constants that the outputs depend on. `shape` makes nodes that often go unread."""
+        needed = {symbol.name for symbol in outputs}
+        nodes = []
+        for node in reversed(self._nodes):
+            if needed.intersection(node.output):
+                needed.update(node.input)
+                nodes.append(node)
+        return nodes[::-1], [constant for name, constant in self._constants.items() if name in needed]
+
     def save(self, path: Path, outputs: Mapping[str, Symbol]) -> None:
         """With its index. Weights that are too large for one file go into a second, as Optimum names it."""
         named = [helper.make_node("Identity", [symbol.name], [name], name) for name, symbol in outputs.items()]
         results = [Symbol(self, name, symbol.dtype, symbol.shape).described for name, symbol in outputs.items()]
         inputs = [symbol.described for symbol in self.inputs]
-        graph = helper.make_graph([*self._nodes, *named], "pipetune", inputs, results, list(self._constants.values()))
+        nodes, constants = self._needed_for(outputs.values())
+        graph = helper.make_graph([*nodes, *named], "pipetune", inputs, results, constants)
         model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
         model.producer_name = "pipetune"
         fits = sum(value.nbytes for value in self._weights.values()) <= LARGEST_FILE
