@@ -23,7 +23,7 @@ def kept():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{}, {"fused_kernels": False}, {"xla": True}], ids=["fused", "traced", "xla"])
+@pytest.mark.parametrize("layout", [{}, {"fused_kernels": False}, {"xla": True}], ids=["fused", "NumPy", "xla"])
 def test_training_and_predicting_again_keeps_no_more(options, layout):
     def train_and_predict():
         pipetune.predict(pipetune.train(options(**layout))["run_dir"], text=["red train"], **layout)

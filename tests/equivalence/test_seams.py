@@ -9,9 +9,9 @@ from tests import kit, numpy_ops, tagging_task
 
 LAYOUTS = {
     "fused": {},
-    "traced": {"fused_kernels": False},
+    "NumPy": {"fused_kernels": False},
     "fused, SGD, a stage for each block": {**kit.exact(5), **kit.PLAIN_SGD, "enable_recomputation": True},
-    "traced, 3 stages, unpacked": {**kit.exact(3, replicas=2), "fused_kernels": False, "packing": False},
+    "NumPy, 3 stages, unpacked": {**kit.exact(3, replicas=2), "fused_kernels": False, "packing": False},
     "static shapes": {**kit.exact(2, micro_batch_size=2), "xla": True},
 }
 

@@ -7,7 +7,7 @@ import pytest
 import threadpoolctl
 
 import pipetune
-from pipetune.model.numpy_ops import NumpyOps
+from pipetune.backends.cpu import inference
 from tests import kit
 from tests.serving.test_predict import CLASSIFIER, T5
 from tests.serving.test_predictor import TEXTS, python
@@ -24,13 +24,13 @@ def test_blas_is_bounded_during_a_call_and_restored_after_it(tmp_path, monkeypat
     settings = {**kit.NEWER_FAMILIES["deberta-v3"], "architectures": ["DebertaV2ForSequenceClassification"]}
     model = kit.write_small_bert(tmp_path / "model", outputs=2, **settings)
     seen = set()
-    matmul = NumpyOps.matmul
+    run_blocks = inference.run_blocks
 
     def watched(*arguments, **keywords):
         seen.add(blas_threads())
-        return matmul(*arguments, **keywords)
+        return run_blocks(*arguments, **keywords)
 
-    monkeypatch.setattr(NumpyOps, "matmul", watched)
+    monkeypatch.setattr(inference, "run_blocks", watched)
     with threadpoolctl.threadpool_limits(3, "blas"):
         pipetune.predict(model, text=TEXTS[:3], threads=1, fused_kernels=fused_kernels)
         assert (seen, blas_threads()) == ({1}, 3)
@@ -41,7 +41,7 @@ def test_blas_is_bounded_during_a_call_and_restored_after_it(tmp_path, monkeypat
     ("model", "options", "pool"),
     [
         (CLASSIFIER, {}, None),
-        pytest.param(T5, {}, "tf_Compute", marks=pytest.mark.slow),
+        pytest.param(T5, {}, None, marks=pytest.mark.slow),
         pytest.param(CLASSIFIER, {"xla": True}, "Eigen", marks=pytest.mark.slow),
     ],
 )
@@ -68,7 +68,7 @@ def test_no_pool_has_more_than_one_thread(model, options, pool):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "options", "expected"), [(T5, {}, "TensorFlow"), (CLASSIFIER, {"xla": True}, "JAX"), (CLASSIFIER, {}, "")]
+    ("model", "options", "expected"), [(T5, {}, ""), (CLASSIFIER, {"xla": True}, "JAX"), (CLASSIFIER, {}, "")]
 )
 def test_after_a_fork_it_works_or_raises(model, options, expected):
     source = """

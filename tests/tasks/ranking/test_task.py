@@ -15,7 +15,7 @@ CEDR = ("cedr_knrm", "cedr_pacrr", "cedr_drmm")
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranker", ["vanilla_bert", *CEDR])
-def test_gradients_agree_for_one_traced_stage_and_three_others(options, tmp_path, ranker):
+def test_gradients_agree_for_one_numpy_stage_and_three_others(options, tmp_path, ranker):
     changes = kit.ranking(tmp_path, ranker)
     expected = kit.raw_gradients(options(**changes, **kit.exact(1), packing=False, fused_kernels=False))
     staged = kit.raw_gradients(
