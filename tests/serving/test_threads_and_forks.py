@@ -80,7 +80,7 @@ def test_after_a_fork_it_works_or_raises(model, options, expected):
             return pipetune.load(sys.argv[1], **json.loads(sys.argv[2]))
 
         def in_child():
-            for use in (lambda: predictor, load)[: 1 + bool(sys.argv[3])]:
+            for use in (lambda: predictor, load):
                 try:
                     print(use().predict(texts) == rows, flush=True)
                 except pipetune.UserError as error:
@@ -96,9 +96,9 @@ def test_after_a_fork_it_works_or_raises(model, options, expected):
         child.kill()
         print(child.exitcode, predictor.predict(texts) == rows)
     """
-    *in_child, in_parent = python(source, model, json.dumps(options), expected).splitlines()
+    *in_child, in_parent = python(source, model, json.dumps(options)).splitlines()
     assert in_parent == "0 True"
     if expected:
         assert [f"runs on {expected}" in line and "--preload" in line for line in in_child] == [True, True]
     else:
-        assert in_child == ["True"]
+        assert in_child == ["True", "True"]

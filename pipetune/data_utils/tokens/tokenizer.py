@@ -18,6 +18,9 @@ from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import ModelSource
 
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+# The library has one pool for the whole process, with a thread for each core. In a forked process it hangs, even for
+# a tokenizer that was loaded after the fork.
+_PROCESS_WITH_POOL = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,7 @@ class Tokenizer:
         self._backend.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
         self.keeps_ends = self._settings["truncation_side"] == "left"  # of texts that are too long
         self.gives_types = "token_type_ids" in self._settings["model_input_names"]
-        # The library has one pool for the whole process, with a thread for each core. It does not survive a fork.
         self.uses_all_cores = True
-        self._process = os.getpid()
 
     @property
     def vocabulary_size(self) -> int:
@@ -76,7 +77,7 @@ class Tokenizer:
         return self._backend.token_to_id(self._settings.get("unk_token") or "")
 
     def _encodings(self, texts: Sequence[str], *, with_offsets: bool) -> list[Any]:
-        if not self.uses_all_cores or self._process != os.getpid():
+        if not self.uses_all_cores or os.getpid() != _PROCESS_WITH_POOL:
             return [self._backend.encode(text, add_special_tokens=False) for text in texts]
         encode_batch = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
         return encode_batch(list(texts), add_special_tokens=False)
