@@ -44,7 +44,7 @@ $(VENV)/installed: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo 'This needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)'; exit 2; }
 	$(PYTHON) -m venv $(VENV)
-	@echo 'Installing TensorFlow and the other libraries; this takes a minute or two.'
+	@echo 'Installing the libraries; this takes about a minute.'
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 

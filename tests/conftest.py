@@ -19,8 +19,6 @@ if sys.version_info < (3, 10):
     _IPU_TESTS = kit.ROOT / "tests/backends/ipu"
     collect_ignore = [str(path) for path in kit.ROOT.glob("tests/**/test_*.py") if path.parent != _IPU_TESTS]
 else:
-    # The same in this process and its children, whose weights are compared bit for bit.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ["JAX_PLATFORMS"] = "cpu"  # so that no test looks for a TPU, if libtpu is installed
     _CACHE = tempfile.TemporaryDirectory(prefix="pipetune-xla-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _CACHE.name

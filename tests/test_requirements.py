@@ -12,9 +12,8 @@ from packaging.utils import canonicalize_name
 from tests import kit
 
 PROJECT = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]
-REQUIREMENTS = [
-    Requirement(line) for line in (*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["tensorboard"])
-]
+EXTRAS = PROJECT["optional-dependencies"]
+REQUIREMENTS = [Requirement(line) for line in (*PROJECT["dependencies"], *EXTRAS["keras"], *EXTRAS["tensorboard"])]
 FROM_THE_POPLAR_SDK = {"popdist"}
 
 
@@ -36,9 +35,13 @@ def test_every_import_is_declared():
     } == set()
 
 
-def test_the_tested_versions_are_within_the_bounds_and_the_next_tensorflow_is_not():
+def test_the_tested_versions_are_within_the_bounds():
     here = {each.name: each.specifier for each in REQUIREMENTS if each.marker is None or each.marker.evaluate()}
     assert [name for name, bounds in here.items() if metadata.version(name) not in bounds] == []
-    major, minor, _ = metadata.version("tensorflow").split(".")
-    assert f"{major}.{int(minor) + 1}.0" not in here["tensorflow"]
     assert "0.19.9" not in here["wandb"]  # which has no reinit="create_new"
+
+
+def test_a_plain_installation_brings_no_tensorflow_keras_or_numba():
+    pinned = (kit.ROOT / "requirements.txt").read_text().split()
+    names = {Requirement(line).name for line in (*PROJECT["dependencies"], *pinned)}
+    assert not names & {"tensorflow", "keras", "numba"}
