@@ -168,7 +168,7 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.flush()
     except OSError:  # a log that cannot be written does not undo a run
         _discard_standard_output()
-    gc.freeze()  # or Python would spend seconds at exit on looking for cycles among TensorFlow's objects
+    gc.freeze()  # or Python would spend time at exit on looking for cycles among the libraries' objects
     sys.exit(status)
 
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
 _MEETING_SECONDS = 3600  # for all workers to start
+_NO_TIME_LIMIT = 20 * 24 * 3600  # in seconds, and within 32 bits as milliseconds
 _ATTEMPT_SECONDS = 5
 _PAUSE_SECONDS = 0.1
 
@@ -139,6 +140,27 @@ def _prepare_ports(jax: Any, platform: str) -> dict[str, str]:
     return {}
 
 
+def _initialize(jax: Any, arguments: dict[str, Any]) -> None:
+    """Waits for JAX on another thread, since JAX ignores Ctrl-C, and aborts the process when its own time is up."""
+    limits = {"initialization_timeout": _NO_TIME_LIMIT, "heartbeat_timeout_seconds": SILENCE_OF_THE_DEAD}
+    errors: list[Exception] = []
+
+    def initialize() -> None:
+        try:
+            jax.distributed.initialize(**arguments, **limits)
+        except Exception as error:
+            errors.append(error)
+
+    exit_waits_for_workers.set()
+    thread = threading.Thread(target=initialize, name="pipetune-meeting", daemon=True)
+    thread.start()
+    thread.join(_MEETING_SECONDS)
+    if thread.is_alive():
+        raise TimeoutError("some have not come")
+    if errors:
+        raise errors[0]
+
+
 def meet(platform: str) -> bool:
     """Waits for the other processes. Returns False if there are none, or if they have met already."""
     arguments = meeting(platform)
@@ -155,9 +177,7 @@ def meet(platform: str) -> bool:
         if arguments:
             arguments.update(_prepare_ports(jax, platform))
         with native_noise_hidden(show_on_failure=False):
-            jax.distributed.initialize(
-                **arguments, initialization_timeout=_MEETING_SECONDS, heartbeat_timeout_seconds=SILENCE_OF_THE_DEAD
-            )
+            _initialize(jax, arguments)
     except (OSError, jax.errors.JaxRuntimeError) as error:
         raise TrainingError(
             f"The workers could not meet ({str(error).splitlines()[0]}). Check that the first worker's address is "
@@ -165,7 +185,6 @@ def meet(platform: str) -> bool:
         ) from None
     except RuntimeError:
         raise UserError("With several workers, pipetune must be the first to use JAX. Start a new process.") from None
-    exit_waits_for_workers.set()
     return True
 
 

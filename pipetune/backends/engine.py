@@ -49,7 +49,6 @@ class Job:
     filler: MicroBatch  # has no example, and shows the arrays' ranks and types
     loss: LossFunction | None = None
     rates: LearningRates | None = None
-    shared_with_callbacks: bool = False  # users' callbacks may set the model's weights, or keep their values
     threads: int | None = None  # the most in any pool on a CPU. None: one for each core
 
 

@@ -1,4 +1,4 @@
-"""TensorFlow and JAX hang in a process that was forked after they had started, since their threads stay behind."""
+"""JAX hangs in a process that was forked after it had started, since its threads stay behind."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The layout that a run really uses, and the layout that its options spell out. Neither needs TensorFlow."""
+"""The layout that a run really uses, and the layout that its options spell out. Neither needs a framework."""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, Mapping, Sequence
 
 import keras
@@ -16,22 +15,17 @@ from pipetune.model.ops import Ops
 class BlockLayer(keras.layers.Layer):
     """Holds a block's weights, and calls its function. It takes a list of what the block reads."""
 
-    def __init__(self, block: Block, ops: Ops, precision: str, variables: dict[str, Any], zeros: Any) -> None:
+    def __init__(self, block: Block, ops: Ops, precision: str, variables: dict[str, Any]) -> None:
         """Adds its weights to `variables`, by Hugging Face's names, unless an earlier block shares them."""
         weight_dtype, self.arithmetic_dtype = DTYPES[precision]
         super().__init__(name=block.name, dtype=weight_dtype, autocast=False)
         self.block, self.ops = block, ops
         for role, parameter in block.parameters.items():
             if parameter.name not in variables:
-                settings = {"shape": parameter.shape, "initializer": zeros, "trainable": parameter.trainable}
+                settings = {"shape": parameter.shape, "initializer": "zeros", "trainable": parameter.trainable}
                 variables[parameter.name] = self.add_weight(name=f"{block.name}_{role}", **settings)
             setattr(self, f"_{role}", variables[parameter.name])  # which makes Keras track it
         self.built = True
-
-    @property
-    def arguments(self) -> list[Any]:
-        """The symbolic inputs. Keras's `input` is no list where the seed is all that a block reads."""
-        return list(self.input) if self.block.inputs else [self.input]
 
     def compute_output_spec(self, inputs: Sequence[Any], training: bool | None = None) -> list[Any]:
         """Keras 3 would trace every layer to learn the shapes of its outputs. Equal blocks share one trace."""
@@ -49,23 +43,13 @@ class BlockLayer(keras.layers.Layer):
 
 
 def build_model(
-    blocks: Sequence[Block],
-    ops: Ops,
-    precision: str,
-    shapes: Mapping[str, Any],
-    devices: Mapping[str, str],
-    zeros: Any = "zeros",
+    blocks: Sequence[Block], ops: Ops, precision: str, shapes: Mapping[str, Any]
 ) -> tuple[keras.Model, dict[str, Any]]:
-    """The model for inputs of `shapes`, and its variables by Hugging Face's names. `devices` places blocks by name.
-
-    `zeros` is the variables' initializer.
-    """
+    """Returns the model for inputs of `shapes`, and its variables by Hugging Face's names. They start as zeros."""
     variables: dict[str, Any] = {}
 
     def call_layer(block: Block, arrays: list[Any]) -> Sequence[Any]:
-        with tf.device(devices[block.name]) if devices else contextlib.nullcontext():
-            layer = BlockLayer(block, ops, precision, variables, zeros)
-        return layer(arrays)
+        return BlockLayer(block, ops, precision, variables)(arrays)
 
     shapes = {**shapes, "seed": (None, 2)}  # Keras 2 refuses inputs whose fixed first dimensions differ
     inputs = {name: keras.Input(batch_shape=shape, dtype="int32", name=name) for name, shape in shapes.items()}

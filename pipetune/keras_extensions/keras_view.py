@@ -91,7 +91,7 @@ class KerasView:
             from pipetune.keras_extensions.tensorflow_ops import TensorFlowOps
 
             shapes = dict.fromkeys(self._input_names, (None, None))
-            self._keras_model, self._keras_variables = build_model(self._blocks, TensorFlowOps(), "float32", shapes, {})
+            self._keras_model, self._keras_variables = build_model(self._blocks, TensorFlowOps(), "float32", shapes)
             self.refresh()
         return self._keras_model
 

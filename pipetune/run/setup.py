@@ -189,12 +189,12 @@ class Setup:
             parts.insert(0, f"{counted(len(self.order), 'update')} in {epochs} {unit}")
         return ", ".join([*parts, f"seed {options.seed}"])
 
-    def start_engine(self, *, shared_with_callbacks: bool = False) -> Engine:
+    def start_engine(self) -> Engine:
         job = Job(self.options, self.task.collator.collate([], {}, self.plan.batching.shape))
         if self.options.do_training:
             phase_updates = [phase.updates for phase in self.order.phases]
             rates = LearningRates.for_phases(self.options.optimizer_opts.learning_rate, phase_updates)
-            job = replace(job, loss=self.task.loss, rates=rates, shared_with_callbacks=shared_with_callbacks)
+            job = replace(job, loss=self.task.loss, rates=rates)
         return self.backend.start(self.plan, job, self.cluster)
 
 

@@ -124,7 +124,7 @@ def _run(setup: Setup, stored: Options | None, callbacks: Sequence[Any], evaluat
         if is_chief:
             _write_beginning(setup, folder, is_resumed=stored is not None)
         fold_results = cross_validation.run_folds(setup, folder, train_fold)
-        with contextlib.closing(setup.start_engine(shared_with_callbacks=bool(callbacks))) as engine:
+        with contextlib.closing(setup.start_engine()) as engine:
             state = _load(setup, engine, start)
             _check_workers_agree(setup, engine, state)
             cross_fitter = _cross_fitter(setup, start)

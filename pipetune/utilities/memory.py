@@ -35,9 +35,9 @@ def _limit_arenas() -> None:
 
 @contextlib.contextmanager
 def released_afterwards() -> Iterator[None]:
-    """A model is left in reference cycles, which Python seldom looks for among TensorFlow's million objects.
+    """A model is left in reference cycles, which Python seldom looks for among the libraries' many objects.
 
-    Looking takes a third of a second, so it waits until the process has grown.
+    Looking takes up to a third of a second, so it waits until the process has grown.
     """
     global _least_since_release
     process = psutil.Process()

@@ -12,17 +12,21 @@ from typing import Iterator
 
 log = logging.getLogger(__name__)
 
+STANDARD_OUTPUT = 1
+STANDARD_ERROR = 2
+
 
 @contextlib.contextmanager
-def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
+def native_noise_hidden(*, show_on_failure: bool = True, descriptor: int = STANDARD_ERROR) -> Iterator[None]:
     """Hides the C++ messages that ignore every log level. They are shown only if the block fails."""
     if log.isEnabledFor(logging.DEBUG):
         yield
         return
-    sys.stderr.flush()
-    terminal = os.dup(2)
+    stream = sys.stderr if descriptor == STANDARD_ERROR else sys.stdout
+    stream.flush()
+    terminal = os.dup(descriptor)
     with tempfile.TemporaryFile() as noise:
-        os.dup2(noise.fileno(), 2)
+        os.dup2(noise.fileno(), descriptor)
         try:
             yield
         except Exception:
@@ -30,8 +34,8 @@ def native_noise_hidden(*, show_on_failure: bool = True) -> Iterator[None]:
             os.write(terminal, noise.read() if show_on_failure else b"")
             raise
         finally:
-            sys.stderr.flush()
-            os.dup2(terminal, 2)
+            stream.flush()
+            os.dup2(terminal, descriptor)
             os.close(terminal)
 
 

@@ -1,1 +1,1 @@
-"""The back end for CPUs, on stock TensorFlow and fused kernels."""
+"""The back end for CPUs, on NumPy and kernels that LLVM compiles."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from functools import partial
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -34,7 +33,6 @@ from pipetune.backends.engine import (
 )
 from pipetune.backends.machine import this_machine
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch, TrainingFeed
-from pipetune.keras_extensions.keras_view import KerasView
 from pipetune.model.blocks import parameters_of
 from pipetune.model.weights import Tensors
 from pipetune.optimization import optimizers
@@ -59,7 +57,6 @@ class CpuEngine(Engine):
         self._weights = side_by_side({p.name: p.shape for p in parameters_of(plan.blocks)})
         in_float32 = operations_for("float32", fused=plan.fused)
         self._inference = CpuInference(plan.blocks, self._weights, in_float32, plan.batching, self._cores)
-        self.model = KerasView(plan.blocks, list(job.filler.inputs), self._weights.items, partial(self._write, WEIGHTS))
         self._step_outfeed = OutfeedQueue()
         self._update_outfeed = OutfeedQueue()
         self._sum_names = sum_names(job.loss)
@@ -87,7 +84,7 @@ class CpuEngine(Engine):
         options = self._job.options.optimizer_opts
         self._optimizer = operations.optimizer(all_stages[0].ops, self._cores, options, self._trained, self._weights)
 
-    def _write(self, group: str, tensors: Tensors) -> None:
+    def assign(self, group: str, tensors: Tensors) -> None:
         for name, value in tensors:
             assert value.shape == self._weights[name].shape
             if group == WEIGHTS:
@@ -95,12 +92,7 @@ class CpuEngine(Engine):
             else:
                 self._optimizer.set_moment(group, name, value)
 
-    def assign(self, group: str, tensors: Tensors) -> None:
-        self._write(group, tensors)
-        self.model.refresh()
-
     def tensors(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
-        self.model.write_back()
         return iter((self._weights if group == WEIGHTS else self._optimizer.moments[group]).items())
 
     def counters(self) -> dict[str, float]:
@@ -131,7 +123,6 @@ class CpuEngine(Engine):
         return gradients
 
     def gradients(self, micro_batches: ByReplica) -> Gradients:
-        self.model.write_back()
         with blas_limited_to(self._blas_threads):
             gradients = self._gradients(micro_batches)
         dense = {name: np.zeros_like(self._weights[name]) for name in gradients}
@@ -190,19 +181,15 @@ class CpuEngine(Engine):
         lookahead: Lookahead | None = None,
     ) -> None:
         for update in range(start, stop):
-            self.model.write_back()
             with blas_limited_to(self._blas_threads), np.errstate(all="ignore"):
                 report = self._update(update, feed.micro_batches(update, self._replicas))
-            self.model.refresh()
             if on_execution_end([report]):
                 return
 
     def predict(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Outputs]]:
-        self.model.write_back()
         return self._inference.predict(batches)
 
     def runners(self) -> Sequence[Runner]:
-        self.model.write_back()
         return self._inference.runners()
 
     def any_worker(self, *flags: bool) -> list[bool]:

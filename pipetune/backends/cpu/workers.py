@@ -16,6 +16,7 @@ from pipetune.backends.cluster import Cluster
 from pipetune.backends.connections import Connections
 from pipetune.backends.jax_start import import_jax
 from pipetune.utilities.errors import WorkerLost
+from pipetune.utilities.native import STANDARD_OUTPUT, native_noise_hidden
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Workers:
             compiler_options={"xla_cpu_collective_timeout_seconds": _SLOWEST_WORKER_SECONDS},
         )
         self._connections = Connections()
-        with self._connections.watching():
+        with self._connections.watching(), native_noise_hidden(descriptor=STANDARD_OUTPUT):
             self.sum([np.zeros(1)])  # the first sum connects the workers
         if has_opened_coordinator:
             distributed.close_coordinator()

@@ -49,7 +49,7 @@ class IpuEngine(Engine):
         self._strategy = system.start(plan, options, cluster)
         with self._strategy.scope():
             shapes = {name: array.shape for name, array in job.filler.inputs.items()}
-            model, self._weights = build_model(plan.blocks, IpuOps(plan, options), plan.precision, shapes, devices={})
+            model, self._weights = build_model(plan.blocks, IpuOps(plan, options), plan.precision, shapes)
             self._outputs = JoinedOutputs(model, plan.blocks[-1].outputs)
             self.model = self._outputs.model
             system.configure_model(self.model, plan, options)

@@ -113,6 +113,25 @@ def test_a_port_that_is_taken_is_named(monkeypatch):
         join(this_cluster())
 
 
+IMPATIENT = """
+from pipetune.backends import distributed
+from pipetune.cli import run
+distributed._MEETING_SECONDS = 2
+run()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_worker_that_is_left_alone_says_so(options, tmp_path, index):
+    script = tmp_path / "main.py"
+    script.write_text(IMPATIENT)
+    cluster = {"worker": [f"127.0.0.1:{kit.free_port()}" for _ in range(2)]}
+    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+    worker = kit.start_script("train", *options.flags(), script=script, TF_CONFIG=config)
+    assert "every worker has been started" in kit.finished(worker, status=1)[1]
+
+
 SEVERAL_RUNS = """
 import json, sys
 import pipetune
@@ -141,7 +160,9 @@ def test_two_workers_of_two_stages_match_one_process(options, tmp_path, max_grad
     workers = kit.start_workers(*(options.flags(**recipe, **layout, run_dir=str(folder)) for folder in folders))
     alone = pipetune.train(options(**recipe))
     for worker in workers:
-        assert kit.finished(worker)[1] == ""
+        output, errors = kit.finished(worker)
+        assert errors == ""
+        assert "Gloo" not in output
 
     assert not folders[1].exists()
     start = options(**recipe)
