@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,7 @@ BATCH = 32  # examples in an update
 SEED = 1
 # A rival with less than this share of the best rival's rate in the first round takes no more turns.
 CLOSE_ENOUGH = 0.8
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 ROOT = Path(__file__).resolve().parent.parent
 
 Figures = Dict[str, float]

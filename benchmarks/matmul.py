@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from benchmarks.harness import Figures, print_table, run_job
+from benchmarks.harness import CORES, Figures, print_table, run_job
 from benchmarks.turns import seconds
 
 ROWS = 2048
@@ -47,9 +47,29 @@ def numpy() -> Figures:
     return {"float32": _best_rate(partial(np.matmul, left, right, out=left @ right))}
 
 
+def pipetune() -> Figures:
+    """The right operand is packed ahead, as in prediction. Rounding the left one to bfloat16 is on the clock."""
+    from pipetune.backends.cpu.arrays import FLOAT_BYTES, Memory
+    from pipetune.backends.cpu.operations import KernelOperations
+    from pipetune.backends.cpu.recording.packed import PackedMatrix
+
+    left, right = _operands()
+    rates = {}
+    for name, precision in zip(TYPES, ("float32", "mixed_bfloat16")):
+        kernels = KernelOperations(precision)
+        ops: Any = kernels.ops()
+        ops.inner.is_in_layer = True
+        ops.threads = CORES
+        room = Memory(FLOAT_BYTES * right.size, np.zeros).floats([right.size])
+        matrix = PackedMatrix(right.T, kernels.form, room, kernels.target)
+        assert np.linalg.norm(ops.linear(left, matrix)[:8] - left[:8] @ right) < 0.01 * np.linalg.norm(left[:8] @ right)
+        rates[name] = _best_rate(partial(ops.linear, left, matrix))
+    return rates
+
+
 def measure_peaks() -> dict[str, float]:
     """Prints each library's GFLOP/s, and returns the best in each type."""
-    rates = {library: run_job("matmul", library.lower()) for library in ("PyTorch", "NumPy")}
+    rates = {library: run_job("matmul", library.lower()) for library in ("PyTorch", "NumPy", "pipetune")}
     table = [
         [library, *(f"{own[name]:.0f}" if name in own else "" for name in TYPES)] for library, own in rates.items()
     ]

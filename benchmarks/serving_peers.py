@@ -19,7 +19,7 @@ from typing import Any, Callable, Dict, List, Sequence
 import numpy as np
 import tokenizers
 
-from benchmarks.harness import Figures
+from benchmarks.harness import CORES, Figures
 from benchmarks.prediction import Texts, read_texts, serve
 
 # All three report their use unless told otherwise before their import. These switches write no file.
@@ -41,7 +41,6 @@ GRAPHS = {
 }
 _SUFFIXES = {ONNX_RUNTIME: ".onnx", OPENVINO: ".xml"}
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SEARCHED_TOKENS = 400  # in each timed call of the search
 TOLERANCE = 1e-3  # of float32 logits, against transformers'
 
