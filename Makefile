@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 IPU_VENV ?= .venv-ipu
+ARM_VENV ?= .venv-arm
 TPU_VENV ?= .venv-tpu
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install test test-all lint test-ipu test-tpu benchmark docs
+.PHONY: quickstart install test test-all lint test-ipu test-arm test-tpu benchmark docs
 
 quickstart: install
 	$(BIN)/pipetune train --config quickstart.yml
@@ -29,6 +30,12 @@ lint: $(VENV)/installed-for-tests
 test-ipu: $(IPU_VENV)/installed install
 	HOST_PYTHON=$(abspath $(BIN)/python) PYTHONPATH=$(abspath tests/backends/ipu/standin) \
 		$(IPU_VENV)/bin/pytest --numprocesses 2 --dist worksteal tests/backends/ipu
+
+# --confcutdir leaves out tests/conftest.py, which needs JAX.
+test-arm: $(ARM_VENV)/installed $(VENV)/installed-for-tests
+	ARM_PYTHON=$(abspath $(ARM_VENV)/bin/python) $(BIN)/pytest --numprocesses 2 --dist worksteal tests/arm
+	$(ARM_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow' \
+		--confcutdir tests/backends/cpu/kernels tests/backends/cpu/kernels
 
 # libtpu has an environment of its own, so that no other test can start it.
 test-tpu: $(TPU_VENV)/installed
@@ -54,6 +61,11 @@ $(VENV)/installed-for-tests: $(VENV)/installed requirements-test.txt
 
 $(IPU_VENV)/installed: pyproject.toml requirements-ipu.txt tests/backends/ipu/make_environment.sh
 	tests/backends/ipu/make_environment.sh $(IPU_VENV)
+	touch $@
+
+$(ARM_VENV)/installed: requirements.txt requirements-test.txt $(addprefix tests/arm/,make_environment.sh requirements.txt cpuinfo) \
+		| $(VENV)/installed
+	tests/arm/make_environment.sh $(ARM_VENV) $(BIN)/python
 	touch $@
 
 $(TPU_VENV)/installed: pyproject.toml requirements.txt requirements-test.txt
