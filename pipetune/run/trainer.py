@@ -112,7 +112,7 @@ class Trainer:
         self._users_callbacks = users_callbacks
         view = self._keras_view()
         is_viewed = self._engine.model is None
-        self._model = view if is_viewed else self._engine.model
+        self._model: Any = view if is_viewed else self._engine.model
         self._model.stop_training = False
         if users_callbacks and "optimizer" not in vars(self._model):  # the IPU's model trains with its own
             self._model.optimizer = None  # TensorBoard and others look for a rate there

@@ -33,6 +33,12 @@ class RunCallback:
         """Called however the run ends."""
 
 
+def _call_each(callbacks: Sequence[Any], event: str, arguments: Sequence[Any]) -> None:
+    for callback in callbacks:
+        if hasattr(callback, event):
+            getattr(callback, event)(*arguments_for(callback, arguments))
+
+
 class CallbackList:
     """Calls each callback in turn, on the calling thread. Keras 3's own list may defer that to another thread."""
 
@@ -40,15 +46,16 @@ class CallbackList:
         self, built_in: Sequence[Any], users: Sequence[Any], model_at_hand: Callable[[], ContextManager[None]]
     ) -> None:
         """The user's callbacks come last, and run inside `model_at_hand`, which lets them see and set the weights."""
-        self._groups = [(built_in, contextlib.nullcontext), (users, model_at_hand)]
+        self._built_in = built_in
+        self._users = users
+        self._model_at_hand = model_at_hand
 
     def call(self, event: str, *arguments: Any) -> None:
         """Calls the method of this name on each callback that has it."""
-        for callbacks, context in self._groups:
-            listening = [callback for callback in callbacks if hasattr(callback, event)]
-            with context() if listening else contextlib.nullcontext():
-                for callback in listening:
-                    getattr(callback, event)(*arguments_for(callback, arguments))
+        _call_each(self._built_in, event, arguments)
+        if any(hasattr(callback, event) for callback in self._users):
+            with self._model_at_hand():
+                _call_each(self._users, event, arguments)
 
 
 class MetricsFile(RunCallback):
