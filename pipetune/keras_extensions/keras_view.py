@@ -33,6 +33,7 @@ class KerasView:
     ) -> None:
         """`read` returns all of the engine's weights, and `write` sets some of them."""
         self.stop_training = False
+        self.optimizer = None  # TensorBoard and other callbacks look for a learning rate there
         self._blocks = blocks
         self._input_names = input_names
         self._read = read

@@ -112,10 +112,8 @@ class Trainer:
         self._users_callbacks = users_callbacks
         view = self._keras_view()
         is_viewed = self._engine.model is None
-        self._model: Any = view if is_viewed else self._engine.model
+        self._model = view if is_viewed else self._engine.model
         self._model.stop_training = False
-        if users_callbacks and "optimizer" not in vars(self._model):  # the IPU's model trains with its own
-            self._model.optimizer = None  # TensorBoard and others look for a rate there
         self._callbacks = CallbackList(built_in, users_callbacks, view.synchronised)
         epochs = sum(ceil_div(phase.examples, phase.sampler.epoch_size) for phase in phases)
         steps = phases[0].updates_per_epoch if phases else 0
