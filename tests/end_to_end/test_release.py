@@ -48,7 +48,7 @@ def test_twenty_updates_give_the_releases_weights(name, capsys):
     results = pipetune.train({**RECIPES[name], **as_its_config_is_read})
     assert results["train"]["updates"] == 20
     (layout,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Layout:"))
-    assert ("fused kernels" in layout) == name.endswith("fused")
+    assert ("fused kernels" in layout) == RECIPES[name].get("fused_kernels", True)
     assert_recorded_weights(results["run_dir"], "after_20_updates", name)
 
 

@@ -167,6 +167,12 @@ def test_newer_families_and_partial_training_match_the_host(run, tmp_path, famil
     kit.assert_close(*moved, relative=2e-3)
 
 
+def test_a_head_is_fitted_in_the_sdks_python_as_in_the_hosts(run):
+    """The fit runs on the cpu back end, which under Python 3.8 is plain NumPy."""
+    changes = {**RECIPES["SGD"], "head_start": "probe", "stop_after_updates": 2}
+    kit.assert_close(kit.exported(run.ipu(**changes)), kit.exported(run.host(**changes)), relative=1e-3)
+
+
 @pytest.mark.parametrize("xla", [False, True])
 def test_a_run_moves_from_the_host_to_the_ipu_and_back(run, shared_run, xla):
     folder = run.host("moving", **RECIPES["AdamW"], xla=xla, stop_after_updates=2)
