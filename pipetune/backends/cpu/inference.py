@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import sys
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
@@ -147,4 +148,7 @@ class CpuInference(InferenceEngine):
     def close(self) -> None:
         if self._cores.process != os.getpid():  # the pool is the parent's, and its locks may be held
             return
-        self._cores.pool.shutdown(wait=False, cancel_futures=True)
+        if sys.version_info >= (3, 9):
+            self._cores.pool.shutdown(wait=False, cancel_futures=True)
+        else:  # beside the Poplar SDK
+            self._cores.pool.shutdown(wait=False)
