@@ -58,7 +58,7 @@ def pipetune() -> Figures:
     for name, precision in zip(TYPES, ("float32", "mixed_bfloat16")):
         kernels = KernelOperations(precision)
         ops: Any = kernels.ops()
-        ops.inner.is_in_layer = True
+        ops.rounding = ops.rounding._replace(forward=True)
         ops.threads = CORES
         room = Memory(FLOAT_BYTES * right.size, np.zeros).floats([right.size])
         matrix = PackedMatrix(right.T, kernels.form, room, kernels.target)

@@ -65,6 +65,9 @@ class Block:
     side: Literal["source", "target", None] = None
     seeds: int = 8  # set aside for its calls of dropout
     attends_in_chunks: bool = False  # a long row then keeps only some of its attention weights
+    relative_terms: tuple[int, int] = (0, 0)  # values kept for each token and bucket of offsets, and the most buckets
+    # Published models of its family have huge activations, so a forward pass in bfloat16 turns their gradients.
+    has_outliers: bool = False
 
     @property
     def is_layer(self) -> bool:

@@ -121,6 +121,7 @@ def test_8192_tokens_need_no_square_of_scores(options, tmp_path):
     [
         ("deberta-v3", {"conv_kernel_size": 3}, "conv_kernel_size = 3"),
         ("deberta-v3", {"share_att_key": False}, "share_att_key = False"),
+        ("modernbert", {"hidden_size": 6}, "hidden_size = 6"),
         ("modernbert", {"rope_scaling": {"rope_type": "yarn"}}, "rope_type = 'yarn'"),
     ],
 )

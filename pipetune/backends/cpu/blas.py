@@ -1,4 +1,4 @@
-"""Bounds the threads of NumPy's BLAS while a model predicts. Idle ones spin, which is costly on a busy machine."""
+"""Bounds the threads of NumPy's BLAS while a model runs. Idle ones spin, which is costly on a busy machine."""
 
 from __future__ import annotations
 

@@ -37,6 +37,7 @@ def stage_bytes(plan: CpuPlan, options: Options, workload: Workload, stage: int,
     count = micro_batches(plan, options, workload)
     tokens = _update_tokens(options, workload) / (batching.replicas * count)
     example = min(workload.tokens_per_example or workload.max_length, workload.max_length)
+    longest = workload.segment_lengths[1] if workload.segment_lengths else workload.max_length
     row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing else example
     if workload.sides and workload.tokens_per_example:  # T5's longest source is never divided over micro-batches
         tokens = max(tokens, workload.sides.longest_source)
@@ -45,7 +46,9 @@ def stage_bytes(plan: CpuPlan, options: Options, workload: Workload, stage: int,
     def saved_bytes(block: Block) -> float:
         """The kernels keep no scores."""
         if plan.fused:
-            return FLOAT_BYTES * tokens * _KEPT_BY_KERNELS[plan.precision] * block.saved_per_token
+            kept = _KEPT_BY_KERNELS["float32" if block.has_outliers else plan.precision]
+            per_bucket, buckets = block.relative_terms
+            return FLOAT_BYTES * tokens * (kept * block.saved_per_token + per_bucket * min(buckets, 2 * longest))
         scores = _SCORE_COPIES * block.attention_heads * row
         return FLOAT_BYTES * tokens * (_KEPT_BY_NUMPY * block.saved_per_token + scores)
 

@@ -1,4 +1,4 @@
-"""Chooses the layout. Shapes never depend on the data, so `--compile-only` compiles the real kernels."""
+"""Chooses the layout and the precision."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from pipetune.backends.cpu.autodiff.array_ops import ArrayOps
-from pipetune.backends.cpu.autodiff.tape import TapeOps
+from pipetune.backends.cpu.autodiff.array_ops import ArrayOps, RoundingOps
+from pipetune.backends.cpu.autodiff.tape import Rounding, TapeOps
 from pipetune.backends.cpu.optimizer import Optimizer
 from pipetune.model.blocks import Block
 from pipetune.model.weights import Tensors
@@ -32,7 +32,7 @@ class PlainOperations:
         self._is_mixed = precision == "mixed_bfloat16"
 
     def ops(self) -> TapeOps:
-        return TapeOps(ArrayOps(rounds_in_layers=self._is_mixed))
+        return TapeOps(ArrayOps(), RoundingOps() if self._is_mixed else None)
 
     def blas_threads(self, threads: int) -> int:
         return threads
@@ -85,7 +85,7 @@ def multiplies_correctly(target: Any, form: Any) -> bool:
 
     x, matrix = (np.random.RandomState(0).randint(-8, 8, shape).astype(np.float32) for shape in _CHECKED_SHAPES)
     ops = KernelOps(target, form)
-    ops.inner.is_in_layer = True
+    ops.rounding = Rounding(forward=True)
     return np.array_equal(ops.linear(x, matrix), np.einsum("ti,oi->to", x, matrix))
 
 

@@ -96,7 +96,6 @@ class Stage:
         saved = self._saved.pop(micro_batch)
         for block in reversed([block for block in self.graph.blocks if block.name in self.graph.differentiated]):
             inputs, outputs, tape = self._taped(block, saved.pop()) if self._recompute else saved.pop()
-            self.ops.inner.is_in_layer = block.is_layer
             gradients = self.ops.backward(tape, zip(outputs, [upstream.pop(name, None) for name in block.outputs]))
             for name, x in zip(block.inputs, inputs):
                 if type(x) is Tensor and x in gradients:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipetune.model.attention import Attending, Relative
-from pipetune.model.blocks import Parameter, norm_parameters
+from pipetune.model.blocks import Block, Parameter, norm_parameters
 from pipetune.model.families.bert import BERT
 from pipetune.model.families.config_checks import Json, unsupported
 from pipetune.model.families.relative import RelativeConfig
@@ -60,6 +60,9 @@ class DebertaConfig(RelativeConfig):
         if not 4 <= buckets < 2 * (max_distance - 1):
             raise unsupported(name, "position_buckets", buckets, f"a number from 4 to {2 * max_distance - 3}")
         return {"table_rows": 2 * buckets, "max_distance": max_distance}
+
+    def layer_block(self, index: int) -> Block:
+        return replace(super().layer_block(index), relative_terms=(2 * self.heads, self.table_rows))
 
     def table_parameters(self) -> dict[str, Parameter]:
         prefix = self.family.prefix + "encoder."

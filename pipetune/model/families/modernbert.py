@@ -91,6 +91,8 @@ class ModernBertConfig(EncoderConfig):
 
     @classmethod
     def derived_settings(cls, config: Json, name: str) -> dict[str, Any]:
+        if config["hidden_size"] // config["num_attention_heads"] % 2:  # rotary positions turn pairs of values
+            raise unsupported(name, "hidden_size", config["hidden_size"], "an even multiple of num_attention_heads")
         return {
             "is_local": tuple(kind == _LOCAL for kind in _layer_types(config, name)),
             "window": config.get("local_attention", 128) // 2,
@@ -136,7 +138,9 @@ class ModernBertConfig(EncoderConfig):
             parameters.update(_with_bias(norm_parameters(role, name, width), self.norm_bias))
         function = local_layer if self.is_local[index] else global_layer
         reads = "hidden", "segments", "positions"
-        block = Block(f"hid_{index}", "hid", function, self, reads, HIDDEN, parameters, attends_in_chunks=True)
+        block = Block(
+            f"hid_{index}", "hid", function, self, reads, HIDDEN, parameters, attends_in_chunks=True, has_outliers=True
+        )
         flops = 8 * width**2 + 6 * width * inner
         saved = 10 * width + 5 * inner
         return replace(block, flops_per_token=flops, saved_per_token=saved, attention_heads=self.heads, width=width)

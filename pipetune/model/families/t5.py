@@ -222,7 +222,14 @@ def _layer_block(config: T5Config, stack: str, index: int) -> Block:
     # Costs are per token of source and target together, of which a block sees about half.
     flops = sum(parameter.size for parameter in parameters.values())
     saved, heads = 4 * width * len(sublayers) + inner * (1 + len(expansions)), config.heads // 2
-    return replace(block, parameters=parameters, flops_per_token=flops, saved_per_token=saved, attention_heads=heads)
+    return replace(
+        block,
+        parameters=parameters,
+        flops_per_token=flops,
+        saved_per_token=saved,
+        attention_heads=heads,
+        has_outliers=True,
+    )
 
 
 def t5_blocks(config: T5Config) -> list[Block]:

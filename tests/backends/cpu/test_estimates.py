@@ -24,6 +24,15 @@ def test_adamw_costs_eight_bytes_a_trained_weight_more_than_sgd(options):
     )
 
 
+def test_debertas_terms_for_each_bucket_are_counted(options, tmp_path):
+    def with_buckets(count):
+        changes = {**kit.NEWER_FAMILIES["deberta-v3"], "position_buckets": count}
+        return estimate(options(model=kit.write_small_bert(tmp_path / str(count), **changes)))
+
+    # Twelve more rows of the table: two terms of two heads in three layers, for more than 8 x 10 tokens.
+    assert with_buckets(10) - with_buckets(4) > 12 * 2 * 2 * 3 * 80 * 4 + 12 * 16 * 12
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems count a process's memory differently")
 def test_what_weights_and_activations_add_to_a_process_is_estimated_within_a_fifth(options, tmp_path):

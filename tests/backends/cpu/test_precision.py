@@ -47,10 +47,19 @@ def test_bfloat16_trains_nearly_as_float32_does_and_predicts_just_as_it_does(opt
 
 
 @pytest.mark.slow
-def test_each_gradient_of_a_real_model_points_where_float32s_does(options):
-    ours, expected = (
-        kit.raw_gradients(options(model=MINILM, precision=name)) for name in ("mixed_bfloat16", "float32")
-    )
+@pytest.mark.parametrize("model", [MINILM, "answerdotai/ModernBERT-base", "google-t5/t5-small"])
+def test_each_gradient_of_a_real_model_points_where_float32s_does(options, model):
+    """With a forward pass in bfloat16, most of ModernBERT's did not."""
+    changes = {
+        "model": model,
+        "data.train_file": str(kit.ROOT / "configs/samples/tickets/train.csv"),
+        "do_validation": False,
+    }
+    if "t5" in model:
+        rows = [{"source": row["text"], "target": row["text"]} for row in kit.read_rows(changes["data.train_file"])]
+        changes.update({"task": "text_to_text", "data.train_file": kit.write_rows(options.folder / "pairs.csv", rows)})
+    changes["data.validation_file"] = []
+    ours, expected = (kit.raw_gradients(options(**changes, precision=name)) for name in ("mixed_bfloat16", "float32"))
     cosines = {
         n: np.vdot(ours[n], value) / np.linalg.norm(ours[n]) / np.linalg.norm(value) for n, value in expected.items()
     }

@@ -15,27 +15,12 @@ _OPERATORS = "add", "subtract", "multiply", "divide", "negative", "less", "less_
 
 
 class ArrayOps(NumpyOps):
-    """With `rounds_in_layers`, the matmuls of a transformer's layers take their operands as bfloat16."""
+    """The inner `ops` of a tape over NumPy's arrays."""
 
-    def __init__(self, floats: str = "float32", *, rounds_in_layers: bool = False) -> None:
+    def __init__(self, floats: str = "float32") -> None:
         super().__init__(floats)
-        self._rounds_in_layers = rounds_in_layers
-        self.is_in_layer = False
         for name in _OPERATORS:
             setattr(self, name, getattr(np, name))
-
-    def _operand(self, x: Array) -> Array:
-        if not (self._rounds_in_layers and self.is_in_layer):
-            return x
-        import ml_dtypes
-
-        return x.astype(ml_dtypes.bfloat16).astype(x.dtype)
-
-    def matmul(self, a: Array, b: Array, transpose_b: bool = False) -> Array:
-        return super().matmul(self._operand(a), self._operand(b), transpose_b)
-
-    def linear(self, x: Array, matrix: Array, bias: Array | None = None) -> Array:
-        return super().linear(self._operand(x), self._operand(matrix), bias)
 
     def transposed_matmul(self, a: Array, b: Array) -> Array:
         """Multiplies the transpose of `a` by `b`."""
@@ -78,3 +63,19 @@ class ArrayOps(NumpyOps):
         from scipy import special
 
         return gradient * (special.ndtr(x) + x * np.exp(x * x / -2) / math.sqrt(2 * math.pi))
+
+
+def _rounded(x: Array) -> Array:
+    import ml_dtypes
+
+    return x.astype(ml_dtypes.bfloat16).astype(x.dtype)
+
+
+class RoundingOps(ArrayOps):
+    """Its matmuls take their operands as bfloat16."""
+
+    def matmul(self, a: Array, b: Array, transpose_b: bool = False) -> Array:
+        return super().matmul(_rounded(a), _rounded(b), transpose_b)
+
+    def linear(self, x: Array, matrix: Array, bias: Array | None = None) -> Array:
+        return super().linear(_rounded(x), _rounded(matrix), bias)

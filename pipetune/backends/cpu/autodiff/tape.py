@@ -62,14 +62,30 @@ class Entry(NamedTuple):
 Gradients = Dict[Tensor, Array]
 
 
+class Rounding(NamedTuple):
+    """The passes whose matmuls take bfloat16 operands, in mixed precision."""
+
+    forward: bool = False
+    backward: bool = False
+
+    @classmethod
+    def of(cls, block: Block, training: bool) -> Rounding:
+        return cls(block.is_layer and not (training and block.has_outliers), block.is_layer)
+
+
 class TapeOps(CompositeOps):
-    """Has every operation of `inner`, which computes them. It serves one thread at a time."""
+    """Has every operation of `inner`, which computes them. It serves one thread at a time.
+
+    In mixed precision, `rounding_inner` computes those that `rounding` names.
+    """
 
     rules: Mapping[str, Rule] = RULES
     threads = 1  # that one operation may use
+    rounding = Rounding()  # `run_block` sets it for the length of a block
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Any, rounding_inner: Any = None) -> None:
         self.inner = inner
+        self._rounding_inner = rounding_inner or inner
         self.tape: list[Entry] = []
 
     def __getattr__(self, name: str) -> Function:
@@ -78,7 +94,8 @@ class TapeOps(CompositeOps):
     def apply(self, name: str, *arguments: Any, **settings: Any) -> Any:
         """Runs an operation. If an argument is a `Tensor`, so are its float results."""
         arrays = [plain(argument) for argument in arguments]
-        result = getattr(self.inner, name)(*arrays, **settings)
+        forward_ops, backward_ops = (self._rounding_inner if rounds else self.inner for rounds in self.rounding)
+        result = getattr(forward_ops, name)(*arrays, **settings)
         if name in WITHOUT_GRADIENT or not any(type(argument) is Tensor for argument in arguments):
             return result
         rule = self.rules[name]
@@ -89,7 +106,7 @@ class TapeOps(CompositeOps):
         def backward(gradients: list[Any]) -> Iterable[tuple[Tensor, Array]]:
             if has_several:
                 gradients = [self.inner.zeros_like(a) if g is None else g for a, g in zip(results, gradients)]
-            by_argument = rule(self.inner, gradients if has_several else gradients[0], result, *arrays, **settings)
+            by_argument = rule(backward_ops, gradients if has_several else gradients[0], result, *arrays, **settings)
             pairs = zip(arguments, by_argument)
             return [(argument, gradient()) for argument, gradient in pairs if type(argument) is Tensor]
 
@@ -117,9 +134,12 @@ class TapeOps(CompositeOps):
         self, block: Block, weights: Mapping[str, Array], arrays: Sequence[Array], training: bool
     ) -> list[Any]:
         """Returns what `Block.apply` does."""
-        self.inner.is_in_layer = block.is_layer
         ops: Any = self
-        return block.apply(ops, weights, arrays, "float32", training)
+        self.rounding = Rounding.of(block, training)
+        try:
+            return block.apply(ops, weights, arrays, "float32", training)
+        finally:
+            self.rounding = Rounding()
 
     def new_tape(self) -> list[Entry]:
         """Returns the list in which the next operations are noted."""

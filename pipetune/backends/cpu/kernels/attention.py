@@ -13,13 +13,12 @@ from pipetune.backends.cpu.kernels.compiling import Arguments, Integers, Real
 from pipetune.backends.cpu.kernels.epilogue import finish
 from pipetune.backends.cpu.kernels.functions import DropoutMask, exp_of_negative
 from pipetune.backends.cpu.kernels.language import INT32, Code, Matrix, Value, Variable
-from pipetune.backends.cpu.kernels.packing import pack
+from pipetune.backends.cpu.kernels.packing import SPARE_ROWS, pack
 from pipetune.backends.cpu.kernels.steps import Task
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.backends.cpu.kernels.tiles import FLOAT32, Format
 from pipetune.utilities.arithmetic import round_up
 
-_SPARE = 16  # rows of the scratch matrices, for what whole squares and tiles write past their end
 _MOST_PREFETCHED = 128  # rows
 _MASKED = -1e30
 _MATRICES = 6  # in scratch memory: so many with a row for each key, so many of scores, and so many for the queries
@@ -52,11 +51,11 @@ class Variant(NamedTuple):
 
     def scratch_bytes(self, target: Target, most_keys: int) -> int:
         floats_per_row = self.padded_width(target) + target.lanes
-        return _MATRICES * (most_keys + self.padded_width(target) + 3 * _SPARE) * floats_per_row * FLOAT_BYTES
+        return _MATRICES * (most_keys + self.padded_width(target) + 3 * SPARE_ROWS) * floats_per_row * FLOAT_BYTES
 
 
 class _Head:
-    """One task, and what both passes do with it. It reads the arguments that they share."""
+    """One task, and what both passes do with it. It reads the arguments that they share, as `Recorder` lists them."""
 
     def __init__(self, code: Code, task: Task, arguments: Arguments, variant: Variant) -> None:
         self.code = code
@@ -99,7 +98,7 @@ class _Head:
 
     def allocate(self, rows: Any, stride: int) -> Matrix:
         matrix = Matrix(self._free, stride)
-        self._free += (rows + _SPARE) * stride
+        self._free += (rows + SPARE_ROWS) * stride
         return matrix
 
     def packed(self, source: Matrix, depth: Any, count: Any, *, from_rows: bool, to_rows: bool) -> Matrix:
@@ -202,7 +201,7 @@ class _Head:
         if form != FLOAT32:
             source = weights
             weights = self.allocate(self.seen, weights.stride)
-            pack(self.code, form, source, weights.stride, self.seen + _SPARE, weights, from_rows=True, to_rows=True)
+            pack(self.code, form, source, weights.stride, self.seen + SPARE_ROWS, weights, from_rows=True, to_rows=True)
         packed = self.packed(
             queries.corner(self.first), self.count, self.variant.head_width, from_rows=False, to_rows=False
         )
@@ -238,7 +237,7 @@ def attend_backward(code: Code, task: Task, arguments: Arguments, *, variant: Va
     values = head.packed(head.values, variant.head_width, span.keys, from_rows=True, to_rows=True)
     key_gradients, value_gradients = totals = [head.allocate(span.keys, head.width) for _ in key_epilogues]
     for total in totals:
-        _clear(code, total, span.keys + _SPARE, head.width)
+        _clear(code, total, span.keys + SPARE_ROWS, head.width)
     for gradient, rows in zip(term_gradients, (span.queries, span.keys)):
         _clear(code, gradient, rows, head.bucket_count)
 
@@ -255,7 +254,7 @@ def attend_backward(code: Code, task: Task, arguments: Arguments, *, variant: Va
         with code.loop(0, head.seen) as key:
             shift = weights.at(key).vector(0) * (inverse * mean.value)
             gradients.at(key)[0] = (gradients.at(key).vector(0) - shift) * head.scale
-        with code.loop(head.seen, head.seen + _SPARE) as key:  # whole tiles add these rows to the totals too
+        with code.loop(head.seen, head.seen + SPARE_ROWS) as key:  # whole tiles add these rows to the totals too
             kept.at(key)[0] = gradients.at(key)[0] = code.filled(0)
         if term_gradients:
             head.with_terms(gradients, term_gradients, backward=True)

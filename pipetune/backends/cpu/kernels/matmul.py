@@ -14,7 +14,7 @@ from pipetune.backends.cpu.arrays import CACHE_LINE, FLOAT_BYTES
 from pipetune.backends.cpu.kernels.compiling import Integers
 from pipetune.backends.cpu.kernels.epilogue import finish
 from pipetune.backends.cpu.kernels.language import BYTE, INT32, Code, Matrix, Pointer, Value, Variable
-from pipetune.backends.cpu.kernels.packing import ELEMENTS, pack
+from pipetune.backends.cpu.kernels.packing import ELEMENTS, SPARE_ROWS, pack
 from pipetune.backends.cpu.kernels.steps import Task
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.backends.cpu.kernels.tiles import INT8, FloatTile, Format
@@ -28,7 +28,6 @@ _WORDS_PER_LINE = CACHE_LINE // FLOAT_BYTES
 _MOST_ROWS = 576  # of a task
 _FEWEST_ROWS = 48
 _TASKS_PER_THREAD = 4
-_SPARE = 16  # rows of the scratch matrices, for what whole squares and tiles write past their end
 
 
 def matmul_tasks(target: Target, form: Format, rows: int, columns: int, threads: int) -> tuple[int, int]:
@@ -42,7 +41,7 @@ def matmul_tasks(target: Target, form: Format, rows: int, columns: int, threads:
 
 def matmul_scratch(target: Target) -> int:
     """Returns the bytes that each thread needs."""
-    return (_MOST_WORDS + _MOST_ROWS + 2 * _SPARE) * target.tile_columns * FLOAT_BYTES
+    return (_MOST_WORDS + _MOST_ROWS + 2 * SPARE_ROWS) * target.tile_columns * FLOAT_BYTES
 
 
 class _Prefetcher:
@@ -116,8 +115,8 @@ def matmul(
     bottom = code.minimum(rows, top + rows_per_task)
     panel_columns = code.minimum(columns - number * width, width)
     words = form.words(depth)
-    part_words = round_up(ceil_div(words, ceil_div(words, _MOST_WORDS)), _SPARE)
-    all_sums = Matrix(task.scratch + (_MOST_WORDS + _SPARE) * width, width)
+    part_words = round_up(ceil_div(words, ceil_div(words, _MOST_WORDS)), SPARE_ROWS)
+    all_sums = Matrix(task.scratch + (_MOST_WORDS + SPARE_ROWS) * width, width)
 
     def block_of_b(panel_number: Value, word: Value) -> tuple[Matrix, Any, Any]:
         """Returns the start, rows and columns of one part of a panel, as `b` holds it."""

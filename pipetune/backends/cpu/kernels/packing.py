@@ -10,6 +10,7 @@ from pipetune.backends.cpu.kernels.tiles import Format
 from pipetune.utilities.arithmetic import ceil_div
 
 ELEMENTS = {"float32": FLOAT, "bfloat16": INT16}
+SPARE_ROWS = 16  # that the kernels' own matrices have, since whole squares and tiles are written past their end
 COUNT_PER_TASK = 64
 _ROWS_AHEAD = 16
 _HIGH_HALF = -(2**16)

@@ -177,6 +177,11 @@ class Graph:
         work = formula(lambda a, b: a * b * _WORK_PER_ELEMENT, rows, width)
         self.steps.append(Step(kernel, tasks, [rows, width, *arguments], scratch, work))
 
+    def _can_join(self, maker: Epilogue, operands: Sequence[View], rows: Size) -> bool:
+        is_in_this_pass = maker.step >= self.backward_start
+        has_operands = all(view.maker is maker or view.storage.ready < maker.step for view in operands)
+        return is_in_this_pass and has_operands and maker.rows == rows
+
     def elementwise(
         self,
         name: str,
@@ -194,8 +199,7 @@ class Graph:
         if any(view.storage.rows not in (rows, 1) or view.columns != columns for view in views):
             raise Unrecordable(f"{name} of these shapes")
         maker = max(views, key=lambda view: view.storage.ready).maker
-        is_open = maker is not None and maker.step >= self.backward_start and maker.rows == rows
-        if not (maker and is_open and all(view.maker is maker or view.storage.ready < maker.step for view in views)):
+        if maker is None or not self._can_join(maker, views, rows):
             maker = Epilogue(len(self.steps), rows, None)
             self.add_rowwise(Kernel(rowwise.elementwise), rows, columns, maker)
         result = out or View.of(Storage(rows, columns, dtype, maker=maker))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import logging
 from typing import Any, Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from pipetune.backends.cpu.arrays import address
 from pipetune.backends.cpu.autodiff.array_ops import ArrayOps
-from pipetune.backends.cpu.autodiff.tape import Entry, TapeOps, Tensor, plain
+from pipetune.backends.cpu.autodiff.tape import Entry, Rounding, TapeOps, Tensor, plain
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.backends.cpu.kernels.tiles import FLOAT32, Format
 from pipetune.backends.cpu.recording.graph import Unrecordable
@@ -20,6 +21,8 @@ from pipetune.model.blocks import Block
 from pipetune.model.ops import Array
 from pipetune.model.scope import Scope
 
+log = logging.getLogger(__name__)
+
 _MOST_PROGRAMS = 256
 _MANY_CLASSES = 4096  # as in a vocabulary. Fewer may be a row's length, for each of which a program would be recorded
 _SEED = Argument("seed")
@@ -29,7 +32,8 @@ _NO_SEED = Argument("none")
 def _record(*identity: Any) -> Program | None:
     try:
         return Program(*identity)
-    except Unrecordable:
+    except Unrecordable as error:
+        log.debug("A block runs one operation at a time, since there is no kernel for this: %s", error)
         return None
 
 
@@ -80,14 +84,21 @@ class KernelOps(TapeOps):
         self.workspace.derived.clear()
 
     def _recorded(
-        self, function: Callable[..., Any], settings: Hashable, weights: Iterable[Any], inputs: Iterable[Any], seed: Any
+        self,
+        function: Callable[..., Any],
+        settings: Hashable,
+        weights: Iterable[Any],
+        inputs: Iterable[Any],
+        seed: Any,
+        rounding: Rounding,
     ) -> Program | None:
         arguments = (
             *map(Argument.of_weight, weights),
             *map(Argument.of_input, inputs),
             _NO_SEED if seed is None else _SEED,
         )
-        return _program(function, settings, arguments, self._target, self._form if self.inner.is_in_layer else FLOAT32)
+        forms = [self._form if rounds else FLOAT32 for rounds in rounding]
+        return _program(function, settings, arguments, self._target, *forms)
 
     def _run(self, program: Program, arguments: Sequence[Any], prepared: Sequence[tuple[Any, int]]) -> list[Any]:
         """Runs a program as one operation of the tape."""
@@ -116,14 +127,17 @@ class KernelOps(TapeOps):
         self, block: Block, weights: Mapping[str, Array], arrays: Sequence[Array], training: bool
     ) -> list[Any]:
         """A block's weights must stay where they are, since their addresses are kept."""
-        self.inner.is_in_layer = block.is_layer
         *inputs, seeds = arrays
         seed = seeds[0] if training else None
         key = block.name, id(weights), training, *[type(x) is Tensor for x in inputs]
         if key not in self._blocks:
             settings = block.function, block.config, tuple(weights)
             has_arrays = all(isinstance(weight, (np.ndarray, Tensor, PackedMatrix)) for weight in weights.values())
-            program = self._recorded(_block, settings, weights.values(), inputs, seed) if has_arrays else None
+            program = (
+                self._recorded(_block, settings, weights.values(), inputs, seed, Rounding.of(block, training))
+                if has_arrays
+                else None
+            )
             self._blocks[key] = program, weights, [*map(_for_kernels, weights.values())] if program else []
         program, _, prepared = self._blocks[key]
         if program is None:
@@ -139,7 +153,7 @@ class KernelOps(TapeOps):
         inputs: Sequence[Any],
         seed: Any = None,
     ) -> Array:
-        program = self._recorded(function, settings, weights, inputs, seed)
+        program = self._recorded(function, settings, weights, inputs, seed, self.rounding)
         assert program
         arguments = [*weights, *inputs, seed]
         return self._run(program, arguments, [*map(_for_kernels, arguments)])[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipetune.backends.cpu.arrays import FLOAT_BYTES, Memory, address
 from pipetune.backends.cpu.kernels.compiling import Kernel
-from pipetune.backends.cpu.kernels.packing import pack_panels
+from pipetune.backends.cpu.kernels.packing import SPARE_ROWS, pack_panels
 from pipetune.backends.cpu.kernels.steps import Team, step_words
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.backends.cpu.kernels.tiles import FLOAT32, INT8, Format
@@ -72,7 +72,8 @@ def packed(blocks: Sequence[Block], weights: Tensors, form: Format, target: Targ
     matrices = [(p, b) for b in blocks for p in b.parameters.values() if p.kind == "matrix" and len(p.shape) == 2]
     forms = {parameter.name: form if block.is_layer else FLOAT32 for parameter, block in matrices}
     shapes = [parameter.shape for parameter, _ in matrices]
-    most = sum(ceil_div(n, target.tile_columns) * PackedMatrix.panel_words(FLOAT32, k + 32, target) for n, k in shapes)
+    # Enough for any format, of which only what is written takes memory.
+    most = sum(ceil_div(n, target.tile_columns) * (k + 2 * SPARE_ROWS) * target.tile_columns for n, k in shapes)
     room = Memory(FLOAT_BYTES * most, np.zeros).floats([most])
     for name, value in weights:
         matrix = PackedMatrix(value, forms[name], room, target) if name in forms else None

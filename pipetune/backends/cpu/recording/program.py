@@ -16,9 +16,9 @@ from pipetune.backends.cpu.kernels.tiles import Format
 from pipetune.backends.cpu.recording.graph import Slot, Unrecordable
 from pipetune.backends.cpu.recording.packed import PackedMatrix
 from pipetune.backends.cpu.recording.recorded_ops import RecordedOps
-from pipetune.backends.cpu.recording.recorder import RESERVED_SLOTS, Recorder
+from pipetune.backends.cpu.recording.recorder import Recorder
 from pipetune.backends.cpu.recording.symbols import HostArray, Seed, Symbol
-from pipetune.backends.cpu.recording.tables import SAVED, TABLE, TEMPORARY, Layout, Pass, Table
+from pipetune.backends.cpu.recording.tables import RESERVED_SLOTS, SAVED, TABLE, TEMPORARY, Layout, Pass, Table
 
 _MOST_PLANS = 512  # that a program keeps, one for each set of sizes
 
@@ -100,6 +100,7 @@ class Program:
         arguments: Sequence[Argument],
         target: Target,
         form: Format,
+        backward_form: Format,
     ) -> None:
         self._target = target
         self._recorder = recorder = Recorder(target, form)
@@ -115,6 +116,7 @@ class Program:
 
         graph = recorder.graph
         graph.backward_start = len(graph.steps)
+        recorder.form = backward_form
         self._upstream = [recorder.new_slot() for _ in results]
         upstream = [recorder.outside(slot, x.rows, x.shape) for slot, x in zip(self._upstream, map(plain, results))]
         gradients = ops.backward(ops.tape, zip(results, upstream))

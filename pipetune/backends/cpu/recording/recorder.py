@@ -27,10 +27,10 @@ from pipetune.backends.cpu.recording.graph import (
     formula,
 )
 from pipetune.backends.cpu.recording.symbols import HostArray, Seed, Symbol
+from pipetune.backends.cpu.recording.tables import RESERVED_SLOTS
 from pipetune.model.attention import Attending
 from pipetune.utilities.arithmetic import ceil_div
 
-RESERVED_SLOTS = 4  # for plain numbers, the table, the saved matrices and the temporary ones
 _NO_LIMIT = 2**30
 _WORK_PER_PACKED_VALUE = 16
 
@@ -58,7 +58,9 @@ class Recorder:
         self.derived: dict[tuple[Callable[..., np.ndarray], tuple[Any, ...]], HostArray] = {}
         self.constants: dict[Slot, np.ndarray] = {}
         self._target = target
-        self._form = form
+        self.form = form
+        # Both passes compute the scores alike. The other bfloat16 instructions take more than a short segment has.
+        self._attention_form = form if form in (FLOAT32, DOT_PRODUCT) else ROUNDED
         self._converted: dict[View, View] = {}  # the left operands that a later matmul can use again
         self._quantised: dict[View, tuple[View, View]] = {}
 
@@ -215,19 +217,19 @@ class Recorder:
         return self._matrix(result)
 
     def linear(self, x: Symbol, matrix: Symbol, bias: Symbol | None = None) -> Symbol:
-        form = matrix.packed_as or self._form
+        form = matrix.packed_as or self.form
         layout = "panels" if matrix.packed_as else "rows"
         product = self._matmul(*self._left(x, form), matrix.view, (x.rows, matrix.shape[0], x.columns), form, layout)
         return product if bias is None else product + bias
 
     def matmul(self, a: Symbol, b: Symbol) -> Symbol:
-        return self._matmul(*self._left(a, self._form), b.view, (a.rows, b.columns, a.columns), self._form, "columns")
+        return self._matmul(*self._left(a, self.form), b.view, (a.rows, b.columns, a.columns), self.form, "columns")
 
     def transposed_matmul(self, a: Symbol, b: Symbol) -> Symbol:
         """Reads the operands in bfloat16 where they have been converted, so that only that copy has to be kept."""
-        left = self._packed_left(self._converted.get(a.view, a.view), self._form, from_rows=False)
+        left = self._packed_left(self._converted.get(a.view, a.view), self.form, from_rows=False)
         right = self._converted.get(b.view, b.view)
-        return self._matmul(left, 0, right, (a.columns, b.columns, a.rows), self._form, "columns")
+        return self._matmul(left, 0, right, (a.columns, b.columns, a.rows), self.form, "columns")
 
     def _rowwise(
         self, kernel: Kernel, x: Symbol, *arguments: Any, shape: Sequence[Size] = (), tasks: Size | None = None
@@ -272,11 +274,10 @@ class Recorder:
         return self._matrix(out)
 
     def _add_attention(self, function: Any, pattern: Pattern, inputs: Sequence[Symbol], rest: Sequence[Any]) -> None:
-        """`inputs` are the queries, the keys, the values and the terms of relative positions."""
+        """`inputs` are the queries, keys, values and relative terms. `_Head` reads the arguments in this order."""
         how, spans, buckets, bucket_count, seed = pattern
         queries, keys, values, *terms = inputs
-        # The other bfloat16 instructions take larger steps than a short segment fills.
-        form = self._form if self._form in (FLOAT32, DOT_PRODUCT) else ROUNDED
+        form = self._attention_form
         is_limited = how.is_causal or how.window is not None
         assert isinstance(queries.columns, int)
         variant = attention.Variant(form, queries.columns // how.heads, is_limited, len(terms), seed is not None)

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from pipetune.backends.cpu.arrays import CACHE_LINE
+from pipetune.backends.cpu.kernels.packing import SPARE_ROWS
 from pipetune.backends.cpu.kernels.steps import step_words
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.backends.cpu.recording.graph import Epilogue, Formula, Size, Slot, Step, Storage, View, Words
 from pipetune.utilities.arithmetic import round_up
 
-TABLE, SAVED, TEMPORARY = 1, 2, 3  # the slots that every program has. Slot 0 stays 0, for plain numbers
+RESERVED_SLOTS = 4  # that every program has
+_PLAIN_NUMBER, TABLE, SAVED, TEMPORARY = range(RESERVED_SLOTS)
 _SLOT_SHIFT = 52
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
-_WHOLE_SQUARES = 16  # rows
 _WORK_PER_THREAD = 2**21  # less is done before another thread has joined
 
 
@@ -44,6 +45,7 @@ class Pass:
             touched = [view.storage for part in (step, *epilogues) for view in part.views]
             for storage in (storage for storage in touched if not storage.slot):
                 self.lifetimes[storage] = self.lifetimes.get(storage, (number,))[0], number
+            # It waits for the steps that wrote what it reads, and for whatever the step before it waited for.
             writers = [storage.ready - first for storage in touched if storage.ready - first < number]
             self.awaited.append(max([0, *self.awaited[-1:], *(writer + 1 for writer in writers)]))
 
@@ -71,7 +73,7 @@ class Layout:
     def _room(self, storage: Storage) -> tuple[int, int]:
         """A row takes an odd number of cache lines, or the rows of a tile would compete for the same cache sets."""
         stride = round_up(self.value(storage.columns) * _ELEMENT_BYTES[storage.dtype], CACHE_LINE) | CACHE_LINE
-        return stride, stride * round_up(self.value(storage.rows), _WHOLE_SQUARES)
+        return stride, stride * round_up(self.value(storage.rows), SPARE_ROWS)
 
     def _place_temporaries(self, steps: Pass) -> int:
         """Each takes over the memory of the latest finished one of its size. Returns the bytes that they all take."""
@@ -127,7 +129,7 @@ class Layout:
             words += self._words(step, addresses, ends[awaited])
             ends.append(len(words))
         array = np.array(words, np.int64)
-        slots = np.maximum(array >> _SLOT_SHIFT, 0)
+        slots = np.maximum(array >> _SLOT_SHIFT, _PLAIN_NUMBER)
         threads = max(1, sum(self.value(step.work) for step, _ in steps.steps) // _WORK_PER_THREAD)
         scratch = max((self.value(step.scratch) for step, _ in steps.steps), default=0)
         return Table(array - (slots << _SLOT_SHIFT), slots.astype(np.int16), threads, scratch, temporary_bytes)

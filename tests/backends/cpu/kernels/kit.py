@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipetune.backends.cpu.autodiff.array_ops import ArrayOps
-from pipetune.backends.cpu.autodiff.tape import TapeOps, Tensor, plain
+from pipetune.backends.cpu.autodiff.tape import Rounding, TapeOps, Tensor, plain
 from pipetune.backends.cpu.kernels import tiles
 from pipetune.backends.cpu.kernels.bfloat16 import fastest_format
 from pipetune.backends.cpu.kernels.target import Target, this_cpu
@@ -37,7 +37,7 @@ def bfloat16_formats():
 
 def kernel_ops(target=None, form=tiles.FLOAT32, threads=1):
     ops = KernelOps(target or this_cpu(), form)
-    ops.inner.is_in_layer = True
+    ops.rounding = Rounding(forward=True, backward=True)
     ops.threads = threads
     return ops
 
