@@ -51,7 +51,7 @@ class NumpyOps(CompositeOps):
         return powers / powers.sum(-1, keepdims=True)
 
     def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
-        """Of equal values, the first comes first. For the few that are asked for, this beats sorting."""
+        """Returns the k largest values and their indices. Ties go to the lower index. For small k this beats a sort."""
         left = x.copy() if k > 1 else x
         found = [left.argmax(-1)[..., None]]
         while len(found) < k:

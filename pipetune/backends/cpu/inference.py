@@ -69,7 +69,7 @@ class _Runner(Runner):
 
 
 class CpuInference(InferenceEngine):
-    """It reads `weights` where they are, so it follows a training run that changes them in place."""
+    """Runs inference without copying `weights`, so it sees each update that training makes in place."""
 
     is_thread_safe = True
 

@@ -72,7 +72,7 @@ def _rounded(x: Array) -> Array:
 
 
 class RoundingOps(ArrayOps):
-    """Its matmuls take their operands as bfloat16."""
+    """These `ops` round the operands of every matmul to bfloat16."""
 
     def matmul(self, a: Array, b: Array, transpose_b: bool = False) -> Array:
         return super().matmul(_rounded(a), _rounded(b), transpose_b)

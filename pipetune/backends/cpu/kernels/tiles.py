@@ -163,7 +163,7 @@ class AmxTile(FloatTile):
             self.instruction(self.code, "tilestored64", register, out.corner(0, column))
 
     def add(self, a: Matrix, height: Any, b: Matrix, word: Value, a_step: int = 1) -> None:
-        """It reads all 16 rows, which a converted operand has room for."""
+        """Adds one step of the depth. AMX reads all 16 rows, and a bfloat16 operand is padded for that."""
         self.instruction(self.code, "tileloadd64", self._LEFT, a.corner(0, word))
         for register, column in enumerate(self.columns):
             right = self._RIGHT[register % 2]
