@@ -19,7 +19,7 @@ from scipy import stats
 from benchmarks.harness import print_table
 from pipetune.data_utils.schemas.ranking import Candidates
 from pipetune.data_utils.schemas.rows import LabelSpace
-from pipetune.options.training import Problem
+from pipetune.options.data import Problem
 from pipetune.tasks.classification.scorer import ClassificationScorer
 from pipetune.tasks.intervals import confidence_interval
 from pipetune.tasks.question_answering.scorer import AnsweringScorer

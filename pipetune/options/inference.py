@@ -9,6 +9,7 @@ from typing import Literal, Optional
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from pipetune.options.data import FilesOrTables, Problem
 from pipetune.options.fields import (
     ROW_TASKS,
     Answering,
@@ -23,7 +24,7 @@ from pipetune.options.fields import (
     TextToText,
 )
 from pipetune.options.reading import FileFormatOptions, OneOrMore
-from pipetune.options.training import FilesOrTables, LogLevel, LongTexts, Options, Precision, Problem, RankerName
+from pipetune.options.training import LogLevel, LongTexts, Options, Precision, RankerName
 
 
 class _Model(Section):

@@ -6,20 +6,20 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Dict, List, Literal, Optional, Union, get_args
+from typing import Any, List, Literal, Optional, Union, get_args
 
 from pydantic import (
     BeforeValidator,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    WrapValidator,
     field_validator,
     model_validator,
 )
 from typing_extensions import Annotated
 
 from pipetune.options.aliases import is_for_squad, translate_keys
+from pipetune.options.data import CLASSIFICATION, DataFile, DataOptions, FilesOrTables, Training
 from pipetune.options.fields import (
     ROW_TASKS,
     SPAN_TASKS,
@@ -36,13 +36,8 @@ from pipetune.options.fields import (
     TaskName,
     TextToText,
 )
-from pipetune.options.memory_tables import MemoryTable, with_tables_named
-from pipetune.options.reading import SEPARATOR_HELP, FileFormatOptions, OneOrMore, ReadsLabels, as_list
-
-
-def _keeping_table(value: Any, as_text: Any) -> str:
-    """Pydantic would make a plain `str` of its name."""
-    return value if isinstance(value, MemoryTable) else as_text(value)
+from pipetune.options.memory_tables import with_tables_named
+from pipetune.options.reading import OneOrMore
 
 
 def _any_case(choices: Any, **synonyms: str) -> BeforeValidator:
@@ -61,23 +56,18 @@ _GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb"
 _Level = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
 _Optimizer = Literal["AdamW", "LAMB", "SGD"]
 _Schedule = Literal["fill_drain", "1f1b", "sequential"]
-FilesOrTables = Annotated[List[Annotated[str, WrapValidator(_keeping_table)]], BeforeValidator(as_list)]
 GlueTaskName = Annotated[_GlueTask, _any_case(_GlueTask)]
 LogLevel = Annotated[_Level, _any_case(_Level)]
 LongTexts = Literal["head", "head_tail", "windows"]
 Pooling = Literal["first", "mean"]
 HeadStart = Literal["random", "priors", "probe"]
-Problem = Literal["single_label", "multi_label", "regression"]
 RankerName = Literal["vanilla_bert", "cedr_knrm", "cedr_pacrr", "cedr_drmm"]
 Precision = Literal["float32", "float16", "mixed_float16", "mixed_bfloat16"]
 Topology = Literal["v2-8", "v3-8", "v4-8", "v5e-1", "v5e-4", "v5e-8", "v5p-8", "v6e-1", "v6e-4", "v6e-8"]
 
 XLA_BACKENDS = ["tpu", "gpu", "cpu"]
-CLASSIFICATION = ["classification"]
 ENCODER_TASKS = ["classification", "ranking", *SPAN_TASKS]
 
-Training = partial(Recipe, needs=["do_training"])
-DataFile = partial(Recipe, input_path=True, resumable=True)  # it may move, because a resume compares the contents
 Benchmark = partial(Recipe, tasks=[*ROW_TASKS, "question_answering"], source="glue")
 Folds = partial(Table, source="files", needs=["do_training"])
 RankingFile = partial(DataFile, tasks=["ranking"])
@@ -103,57 +93,6 @@ class BertConfig(Section):
     initializer_range: PositiveFloat = Recipe(0.02, "Standard deviation of the random weights.")
     layer_norm_eps: PositiveFloat = Recipe(1e-12, "Layer norm's epsilon.")
     position_embedding_type: Literal["absolute"] = Recipe("absolute", "The kind of positions.")
-
-
-class DataOptions(FileFormatOptions):
-    """The user's files or Hub data set, how to read them, and how to treat the labels."""
-
-    # Narrower than for `predict`, which accepts it for T5 too.
-    label_separator: Optional[str] = ReadsLabels(None, SEPARATOR_HELP)
-    train_file: FilesOrTables = DataFile(list, "Your training file or files, in place of a GLUE task.")
-    validation_file: FilesOrTables = DataFile(
-        list, "Validation file or files. Unset: split off the training rows.", needs=["do_validation"]
-    )
-    test_file: FilesOrTables = DataFile(
-        list, "File or files to predict after training, and to score if labelled.", needs=["do_test"]
-    )
-    hub_dataset: Optional[str] = Recipe(None, "A Hugging Face data set, as owner/name[:config][@REVISION].")
-    test_text_columns: OneOrMore = Table(list, "The test file's text columns, if named differently.", max_length=2)
-    problem: Optional[Problem] = Recipe(None, "The kind of labels. Unset: inferred and printed.", tasks=CLASSIFICATION)
-    positive_class: Optional[str] = Recipe(
-        None,
-        "Of two classes, the one that F1 and a submission mean. Unset: by their names and counts, and printed.",
-        tasks=CLASSIFICATION,
-        source="any",
-    )
-    scale_targets: bool = Recipe(
-        True, "Learn a regression on standardised targets. Predictions keep their units.", tasks=CLASSIFICATION
-    )
-    group_column: Optional[str] = Recipe(
-        None, "Rows that share its value, such as a customer or a document, stay on one side of every split."
-    )
-    validation_fraction: float = Recipe(0.1, "The share of rows held out when none are given.", ge=0, lt=1)
-    split_seed: Optional[int] = Recipe(None, "Fixes which rows are held out. Unset: seed.", ge=0, lt=2**32)
-    train_on_held_out: Optional[bool] = Training(
-        None,
-        "At the end, fit the head to the rows that were held out too. Unset: with a probe, on up to 3,000 rows.",
-        tasks=CLASSIFICATION,
-    )
-    calibrate: bool = Training(
-        True, "Fit a temperature, and multi-label thresholds, on the validation rows.", tasks=CLASSIFICATION
-    )
-    class_weights: Union[Literal["balanced"], Dict[str, PositiveFloat], None] = Recipe(
-        None,
-        "Loss weights: 'balanced', or a mapping such as {spam: 5}; unnamed classes get 1.",
-        tasks=CLASSIFICATION,
-        source="any",
-    )
-    balanced_sampling: bool = Recipe(
-        False, "Each epoch, draw as many rows of every class as the rarest has.", tasks=CLASSIFICATION, source="any"
-    )
-    submission_template: Optional[str] = DataFile(
-        None, "A table of ids to fill with test probabilities, joined by id.", tasks=CLASSIFICATION, needs=["do_test"]
-    )
 
 
 class Phase(Section):

@@ -16,7 +16,7 @@ from pipetune.data_utils.readers.table import Origin, Row, Table
 from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.data_utils.schemas.binding import NO_ANSWER, Columns
 from pipetune.data_utils.tokens.examples import Examples
-from pipetune.options.training import Problem
+from pipetune.options.data import Problem
 
 # The cells of one row's label columns.
 LabelCells = Tuple[str, ...]

@@ -13,7 +13,7 @@ from pipetune.data_utils.readers.cells import as_number
 from pipetune.data_utils.readers.lists import as_list, as_named_shares, as_share, as_vector, sums_to_one
 from pipetune.data_utils.schemas.label_names import BINARY_VALUES, NameMatcher, normalize_label
 from pipetune.data_utils.schemas.rows import LabelCells, LabelSpace, Rows, Split
-from pipetune.options.training import Problem
+from pipetune.options.data import Problem
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.wording import counted, listed, quoted
 

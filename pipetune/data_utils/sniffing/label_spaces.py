@@ -17,8 +17,9 @@ from pipetune.data_utils.schemas.tfrecords import MetaData
 from pipetune.data_utils.sniffing import marks, odd_rows, problems
 from pipetune.data_utils.sniffing.empty_rows import check_empty_rows
 from pipetune.data_utils.sniffing.problems import LabelCounts
+from pipetune.options.data import Problem
 from pipetune.options.reading import named_character
-from pipetune.options.training import Options, Problem
+from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed, quoted
 

@@ -16,7 +16,7 @@ from pipetune.data_utils.schemas.binding import Columns
 from pipetune.data_utils.schemas.rows import Rows
 from pipetune.data_utils.schemas.usual_names import USUAL_NAMES, count_names
 from pipetune.data_utils.sniffing.headers import MAX_ROWS_ABOVE_HEADER, SENTENCE_WORDS
-from pipetune.options.training import Problem
+from pipetune.options.data import Problem
 from pipetune.utilities.wording import counted, listed, quoted
 
 _FEWEST_ROWS = 10

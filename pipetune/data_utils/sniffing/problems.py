@@ -20,8 +20,8 @@ from pipetune.data_utils.readers.lists import (
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.schemas.targets import LabelFormat
 from pipetune.data_utils.schemas.usual_names import AMOUNT_NAMES, LABEL_TIERS, last_key
+from pipetune.options.data import Problem
 from pipetune.options.reading import named_character
-from pipetune.options.training import Problem
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import quoted
 

@@ -12,7 +12,7 @@ import numpy as np
 from pipetune.data_utils.schemas.label_names import NameMatcher
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.splits.dataset import Dataset
-from pipetune.options.training import Problem
+from pipetune.options.data import Problem
 from pipetune.utilities.errors import UserError, suggestion
 from pipetune.utilities.model_source import SETTINGS_KEY
 from pipetune.utilities.wording import listed, on_one_line

@@ -14,7 +14,8 @@ from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.data_utils.schemas.questions import Question
 from pipetune.data_utils.splits.span_files import read_questions
 from pipetune.data_utils.splits.spans import Splits, load_splits
-from pipetune.options.training import DataOptions, Options
+from pipetune.options.data import DataOptions
+from pipetune.options.training import Options
 from pipetune.tasks import checks
 from pipetune.tasks.task import DataAccess
 
