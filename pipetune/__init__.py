@@ -1,35 +1,49 @@
-"""Fine-tune BERT and its relatives as a pipeline of stages. These names are the whole Python interface."""
+"""Fine-tune BERT and its relatives, from a file of examples to a model in service.
+
+>>> import pipetune
+>>> run = pipetune.train("tickets.csv")
+>>> pipetune.predict(run, ["I was charged twice"])
+
+The names in `__all__` are the whole Python interface.
+"""
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
 from pipetune.utilities.errors import TrainingError, UserError
 from pipetune.utilities.version import __version__ as __version__
 
+__all__ = [
+    "Options",
+    "Predictor",
+    "TrainingError",
+    "UserError",
+    "compare",
+    "evaluate",
+    "export",
+    "inspect",
+    "load",
+    "load_options",
+    "predict",
+    "train",
+]
+
 if TYPE_CHECKING:
+    from pipetune.api import compare, evaluate, export, inspect, load, predict, train
     from pipetune.options.loading import load_options
     from pipetune.options.training import Options
-    from pipetune.run.training import train
-    from pipetune.serving.predict import evaluate, predict
-    from pipetune.serving.predictor import Predictor, load
+    from pipetune.serving.predictor import Predictor
+else:
+    # Each name is imported on first use, so that `--help` answers at once. The other names are in `api`.
+    _MODULES = {"Options": "options.training", "Predictor": "serving.predictor", "load_options": "options.loading"}
 
-__all__ = ["Options", "Predictor", "TrainingError", "UserError", "evaluate", "load", "load_options", "predict", "train"]
-
-# Imported on first use, so that `--help` and a config's mistakes answer at once.
-_MODULES = {
-    "Options": "options.training",
-    "Predictor": "serving.predictor",
-    "evaluate": "serving.predict",
-    "load": "serving.predictor",
-    "load_options": "options.loading",
-    "predict": "serving.predict",
-    "train": "run.training",
-}
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'pipetune' has no attribute {name!r}")
+        return getattr(_import_module(f"pipetune.{_MODULES.get(name, 'api')}"), name)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'pipetune' has no attribute {name!r}")
-    return getattr(import_module(f"pipetune.{_MODULES[name]}"), name)
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

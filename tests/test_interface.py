@@ -86,7 +86,7 @@ def test_a_name_that_no_page_gave_is_refused_with_the_real_one(capsys, arguments
     ("name", "signature"),
     [
         ("load_options", "(config=None, **overrides)"),
-        ("train", "(options=None, callbacks=(), *, evaluator=None)"),
+        ("train", "(options=None, callbacks=(), *, evaluator=None, **keywords)"),
         ("predict", "(model, input=(), output=None, **options)"),
         ("evaluate", "(model, input, **options)"),
         ("load", "(model, **options)"),

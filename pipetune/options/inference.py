@@ -117,7 +117,7 @@ class PredictOptions(EvaluateOptions):
 class InspectOptions(FileFormatOptions):
     """The files to show, and how to read them."""
 
-    files: OneOrMore = Recipe(list, "The file or files to read, as training files.", group="Inspect")
+    files: FilesOrTables = Recipe(list, "The file or files to read, as training files.", group="Inspect")
     task: Optional[TaskName] = Recipe(None, "Unset: recognised from the file, as for train.")
     problem: Optional[Problem] = Recipe(None, "The kind of labels. Unset: inferred.")
     target_file: OneOrMore = TextToText(list, "The targets of a file of one source a line.")

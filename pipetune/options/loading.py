@@ -40,8 +40,10 @@ def _describe(error: Mapping[str, Any], model: type[Section]) -> tuple[str, str]
     place = ".".join(parts)
     if error["type"] == "extra_forbidden":
         sections = sorted({option.rpartition(".")[0] for option in options} - {""})
-        known = list(Phase.model_fields) if parts[0] == "later_phases" else [*options, *sections, *OPTION_ALIASES]
-        hint = nearest_option(place, known) or " `pipetune train --help-all` lists them."
+        aliases = OPTION_ALIASES if issubclass(model, Options) else {}
+        known = list(Phase.model_fields) if parts[0] == "later_phases" else [*options, *sections, *aliases]
+        listing = "`pipetune train --help-all`" if aliases else "The command's --help-all"
+        hint = nearest_option(place, known) or f" {listing} lists them."
         return place, f"unknown option '{place}'.{hint}"
     name = next((option for option in options if f"{place}.".startswith(f"{option}.")), "")
     if not name:
@@ -84,7 +86,11 @@ def _giving_way(config: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[
 
 
 def load_options(config: str | os.PathLike[str] | None = None, **overrides: Any) -> Options:
-    """The options of a YAML or JSON file, or of a shipped config, with `overrides` on top."""
+    """Returns the checked options of a YAML or JSON file, or of a shipped config, with `overrides` on top.
+
+    Example:
+        >>> options = pipetune.load_options("glue_tiny.yml", seed=1, global_batch={"size": 16})
+    """
     values: dict[str, Any] = {}
     if config is not None:
         path = find_config(os.fspath(config))
@@ -98,6 +104,17 @@ def load_options(config: str | os.PathLike[str] | None = None, **overrides: Any)
     check_purpose(overlay(values, translate_keys(given)))
     if config is not None:
         validate(Options, values, str(path))
+    return _overridden(values, given)
+
+
+def with_overrides(options: Options, overrides: Mapping[str, Any]) -> Options:
+    """Returns `options` with nested `overrides` on top, as flags go on top of a config."""
+    if not overrides:
+        return options
+    return _overridden(options.model_dump(exclude_unset=True), with_tables_named(overrides))
+
+
+def _overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
     options = validate(Options, overlay(_giving_way(values, given), translate_keys(given)))
     if options.enable_wandb and given.get("name") and not options.wandb_run_name:
         # Only a name that was typed may leave the machine. Any other may be that of a config file.

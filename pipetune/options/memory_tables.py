@@ -41,7 +41,7 @@ class MemoryTable(str):
 yaml.SafeDumper.add_representer(MemoryTable, yaml.SafeDumper.represent_str)  # wherever options are shown
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     """Any object that is no path is taken for one. Its reader says if it is of an unknown kind."""
     if isinstance(value, (list, tuple)):  # of records, as opposed to paths or tables
         return any(isinstance(item, (Mapping, tuple)) for item in value)
@@ -61,17 +61,17 @@ def _holds_splits(value: Any) -> bool:
 
 def _is_split(part: Any) -> bool:
     is_column = getattr(part, "ndim", 2) == 1 or hasattr(type(part), "to_frame")
-    return _is_table(part) and not is_column
+    return is_table(part) and not is_column
 
 
 def _named(value: Any, name: str) -> Any:
     if _holds_splits(value):
         raise UserError(f"{name} holds the splits {listed(list(map(str, value)))}. Give it one of them.")
-    if _is_table(value):
+    if is_table(value):
         return [MemoryTable.of(value, name)]
     if not isinstance(value, (list, tuple)):
         return value
-    return [MemoryTable.of(item, f"{name}[{index}]") if _is_table(item) else item for index, item in enumerate(value)]
+    return [MemoryTable.of(item, f"{name}[{index}]") if is_table(item) else item for index, item in enumerate(value)]
 
 
 def _with_splits_apart(values: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -323,8 +323,8 @@ def _comparison(runs: Sequence[StoredRun]) -> Iterator[str]:
     yield from tests
 
 
-def compare_command(paths: Sequence[str]) -> None:
-    """Prints a comparison of the runs in these folders, one for each task among them."""
+def compare_command(paths: Sequence[str]) -> list[StoredRun]:
+    """Prints a comparison of the runs in these folders, one for each task among them, and returns the runs."""
     if not paths:
         raise UserError("There is nothing to compare. Name run folders, as in: pipetune compare runs/*")
     runs = read_runs(paths)
@@ -333,3 +333,4 @@ def compare_command(paths: Sequence[str]) -> None:
         lines = _comparison([run for run in runs if run.options.task == task])
         sections.append("\n".join([f"Runs of {task}:", *lines]))
     print(terminal.printable("\n\n".join(sections)))
+    return runs

@@ -110,7 +110,8 @@ def _write(examples: Iterable[dict[str, Any]], path: Path, options: InspectOptio
     return count
 
 
-def inspect_command(given: InspectOptions) -> None:
+def inspect_command(given: InspectOptions) -> list[dict[str, Any]]:
+    """Prints how the files are read, and returns the examples that it shows."""
     output = Path(os.path.expanduser(given.output)) if given.output else None
     if output:
         _check_unused(output, given)
@@ -129,3 +130,4 @@ def inspect_command(given: InspectOptions) -> None:
         lines += [f"  {line[:_SHOWN_CHARACTERS]}{'...' if line[_SHOWN_CHARACTERS:] else ''}" for line in shown]
         lines += [f"They are all in {output}."] if output else []
     print(terminal.printable("\n".join(lines)))
+    return first
