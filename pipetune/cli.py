@@ -17,6 +17,7 @@ from pipetune.options.aliases import APPLY_ALIASES, INSPECT_ALIASES
 from pipetune.options.flags import VERSION, Parser
 from pipetune.options.inference import EvaluateOptions, ExportOptions, InspectOptions, PredictOptions
 from pipetune.options.loading import load_options, validate
+from pipetune.options.serving import ServeOptions
 from pipetune.options.training import Options
 from pipetune.utilities.errors import TrainingError, UserError, is_disk_full, suggestion
 
@@ -127,6 +128,17 @@ def _export(arguments: Sequence[str]) -> None:
         export(options)
 
 
+def _serve(arguments: Sequence[str]) -> None:
+    usage = "%(prog)s --model DIR [--host ADDRESS] [--port N] [--api-key KEY]"
+    parser = Parser("pipetune serve", usage, "Answer HTTP requests with a model.", short_help.SERVE)
+    parser.add_options(ServeOptions, APPLY_ALIASES)
+    options = validate(ServeOptions, parser.parse(arguments))
+
+    from pipetune.serving.http.command import serve_command
+
+    serve_command(options)
+
+
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": _train,
     "inspect": _inspect,
@@ -134,6 +146,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "evaluate": _evaluate,
     "compare": _compare,
     "export": _export,
+    "serve": _serve,
 }
 
 

@@ -44,7 +44,7 @@ def fits_one_screen(text):
     return len(text.splitlines()) < 24 and max(map(len, text.splitlines())) < 80
 
 
-@pytest.mark.parametrize("command", ["train", "predict", "evaluate", "compare", "export"])
+@pytest.mark.parametrize("command", ["train", "predict", "evaluate", "compare", "export", "serve"])
 def test_help_fits_one_screen_and_names_only_real_flags(capsys, monkeypatch, command):
     monkeypatch.setenv("COLUMNS", "1000")  # or lines would break inside flags
     short, whole = printed_by(capsys, command, "--help"), printed_by(capsys, command, "--help-all")

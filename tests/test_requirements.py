@@ -13,7 +13,8 @@ from tests import kit
 
 PROJECT = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-REQUIREMENTS = [Requirement(line) for line in (*PROJECT["dependencies"], *EXTRAS["keras"], *EXTRAS["tensorboard"])]
+INSTALLED_EXTRAS = [*EXTRAS["keras"], *EXTRAS["tensorboard"], *EXTRAS["serve"]]
+REQUIREMENTS = [Requirement(line) for line in (*PROJECT["dependencies"], *INSTALLED_EXTRAS)]
 FROM_THE_POPLAR_SDK = {"popdist"}
 
 

@@ -10,6 +10,7 @@ from pipetune.options.fields import Leaf, flag, leaves
 from pipetune.options.flags import default_text, value_hint
 from pipetune.options.inference import ExportOptions, InspectOptions, LoadOptions, PredictOptions
 from pipetune.options.reading import FileFormatOptions
+from pipetune.options.serving import ServeOptions
 from pipetune.options.training import Options
 
 _INTRODUCTION = f"""# Options
@@ -56,6 +57,8 @@ def reference() -> str:
     inspecting = [leaf for leaf in leaves(InspectOptions) if leaf.name not in FileFormatOptions.model_fields]
     note = "It also takes the options for reading files. `files` needs no flag."
     parts += ["## inspect", note, _table(inspecting, with_roles=False)]
+    serving = [leaf for leaf in leaves(ServeOptions) if leaf.name not in LoadOptions.model_fields]
+    parts += ["## serve", "It also takes the options of `load`.", _table(serving, with_roles=False)]
     return "\n\n".join(parts)
 
 

@@ -15,6 +15,8 @@ usage: pipetune COMMAND [flags]
               pipetune compare RUN RUN
   export    Write a model as ONNX
               pipetune export --model DIR --output DIR [--int8]
+  serve     Answer HTTP requests with a model
+              pipetune serve --model DIR
 
 `pipetune COMMAND --help` shows a command's usual flags, and --help-all the
 rest. `pipetune --version` prints the version."""
@@ -93,6 +95,19 @@ Write model.onnx, the config and the tokenizer, and check them.
   --int8           Weights in int8: a quarter of the size, and faster on a CPU
   --input FILE...  Labelled rows on which to compare the scores of the two
   --help-all       Every flag, with those for file formats"""
+
+SERVE = """\
+usage: pipetune serve --model DIR [--host ADDRESS] [--port N] [--api-key KEY]
+
+Answer HTTP requests with a model, for curl and for the clients of OpenAI,
+Cohere and Hugging Face. It prints a request to try.
+
+  --model DIR     A run folder, an export, an ONNX folder or a Hub name
+  --host ADDRESS  0.0.0.0 lets other machines in, and needs a key [127.0.0.1]
+  --port N        0 takes any free port [8080]
+  --api-key KEY   Required of every caller. Unset: PIPETUNE_API_KEY, or none
+  --threads N     Unset: one for each core
+  --help-all      Every flag: limits, batching, hardware, long texts"""
 
 COMPARE = """\
 usage: pipetune compare RUN...

@@ -31,6 +31,8 @@ class Model:
         self.pretrained = pretrained = Pretrained(options.as_run_options(), options.model)
         recognising = (name for name, kind in TASKS.items() if kind.inference.recognises(options, pretrained))
         task = next(recognising, "classification")
+        self.task = task
+        self.place = ""  # where it runs and in which precision, once it has started
         foreign = ", ".join(flags_foreign_to(task, options))
         if foreign:
             raise UserError(f"{foreign} cannot be used here, where {options.model} does {task}. Leave it out.")
@@ -69,8 +71,8 @@ class Model:
         return graph
 
     def start(self) -> InferenceEngine:
-        engine, place = self._start()
-        log.info("Model: %s, on %s", self.options.model, place)
+        engine, self.place = self._start()
+        log.info("Model: %s, on %s", self.options.model, self.place)
         return engine
 
     def start_runtime(self) -> InferenceEngine:

@@ -1,0 +1,1 @@
+"""`pipetune serve`: a model behind the HTTP routes that existing clients speak."""
