@@ -71,13 +71,13 @@ def _traceable(model: str, attention: str, inputs: Sequence[str]) -> Any:
 
 
 def _has_berts_layer(config: Any) -> bool:
-    """Whether `_fused_graph` can write this model."""
+    """Whether `fused_graph` can write this model."""
     if config.model_type == "distilbert":
         return config.activation == "gelu"
     return config.model_type == "bert" and config.hidden_act == "gelu"
 
 
-def _fused_graph(network: Any, inputs: Sequence[str]) -> Any:
+def fused_graph(network: Any, inputs: Sequence[str]) -> Any:
     """BERT or DistilBERT in ONNX Runtime's own operators. Its optimizer's patterns miss transformers' attention."""
     from onnx import TensorProto, helper, numpy_helper
 
@@ -182,7 +182,7 @@ def _write_onnx(model: str, folder: Path, example: dict[str, Any]) -> None:
         dynamo=False,
     )
     if _has_berts_layer(config):
-        onnx.save(_fused_graph(module.network, inputs), folder / "fused.onnx")
+        onnx.save(fused_graph(module.network, inputs), folder / "fused.onnx")
         _check_fusions(folder / "fused.onnx", config.num_hidden_layers, FLOAT32)
     else:
         optimized = optimize_model(str(folder / "unfused.onnx"), "bert", config.num_attention_heads, config.hidden_size)
