@@ -15,7 +15,7 @@ from pipetune.backends.cluster import exit_waits_for_workers
 from pipetune.options import short_help
 from pipetune.options.aliases import APPLY_ALIASES, INSPECT_ALIASES
 from pipetune.options.flags import VERSION, Parser
-from pipetune.options.inference import EvaluateOptions, ExportOptions, InspectOptions, PredictOptions
+from pipetune.options.inference import EmbedOptions, EvaluateOptions, ExportOptions, InspectOptions, PredictOptions
 from pipetune.options.loading import load_options, validate
 from pipetune.options.serving import ServeOptions
 from pipetune.options.training import Options
@@ -104,6 +104,18 @@ def _evaluate(arguments: Sequence[str]) -> None:
         print(json.dumps({name: scores[name] for name in per_class_first}, indent=2))
 
 
+def _embed(arguments: Sequence[str]) -> None:
+    usage = "%(prog)s --model DIR (--input FILE | --text TEXT ...) [--output FILE]"
+    parser = Parser("pipetune embed", usage, "Turn texts into vectors, in the order of the input.", short_help.EMBED)
+    parser.add_options(EmbedOptions, APPLY_ALIASES)
+    options = validate(EmbedOptions, parser.parse(arguments))
+
+    from pipetune.serving.embed import embed_command
+
+    with _writing_standard_output():
+        embed_command(options)
+
+
 def _compare(arguments: Sequence[str]) -> None:
     parser = Parser("pipetune compare", "%(prog)s RUN...", "Set runs side by side.", short_help.COMPARE)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="A run folder.")
@@ -144,6 +156,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "inspect": _inspect,
     "predict": _predict,
     "evaluate": _evaluate,
+    "embed": _embed,
     "compare": _compare,
     "export": _export,
     "serve": _serve,

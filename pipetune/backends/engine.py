@@ -37,6 +37,20 @@ class DetailedLoss:
         return self.function(ops, outputs, targets, weights)
 
 
+@dataclass(frozen=True)
+class UpdateLoss:
+    """A `LossFunction` that couples an update's examples, as in-batch negatives do. Its workload says so too.
+
+    An engine calls it with the outputs, targets and weights of all the update's slots, in any order and in rows of any
+    length. Where it cannot keep every micro-batch's activations until then, it makes their forward passes again.
+    """
+
+    function: LossFunction
+
+    def __call__(self, ops: Ops, outputs: Mapping[str, Array], targets: Array, weights: Array) -> Mapping[str, Array]:
+        return self.function(ops, outputs, targets, weights)
+
+
 def sum_names(loss: LossFunction | None) -> tuple[str, ...]:
     return (*LOSS_SUMS, *(loss.details if isinstance(loss, DetailedLoss) else ()))
 

@@ -35,6 +35,7 @@ class Workload:
     most_segments: int = 1  # of an example
     most_slots: int | None = None  # segments in a row of fixed shape, where each slot is dear
     float16_objection: str = ""  # why the model cannot run in float16, if it cannot
+    couples_examples: bool = False  # whether its loss is an `UpdateLoss`
     # Known once the data is read:
     segment_lengths: tuple[int, int] | None = None  # the shortest and the longest
     tokens_per_example: float | None = None

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple, Sequence
 
-FORWARD, BACKWARD = "forward", "backward"
+FORWARD = "forward"
+BACKWARD = "backward"
 MICRO_BATCHES_PER_STAGE = 4  # keeps a pipeline's idle share near a fifth
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class History:
     is_incomplete: bool = False
     # In a resumed run, how it read each of its files.
     read_specs: Sequence[ReadSpec] = ()
+    # In a resumed run, what it worked out with a model before training, such as hard negatives.
+    computed: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 NO_HISTORY = History()
@@ -38,6 +40,7 @@ class SplitRecord:
     learnt: np.ndarray = field(default_factory=lambda: NO_KEYS)  # by the end of the run, the starting model's included
     validation_rows: np.ndarray | None = None  # as in `History`
     data_digest: str | None = None  # of the training and validation texts together, however they are divided
+    computed: Mapping[str, np.ndarray] = field(default_factory=dict)  # as in `History`
 
     @classmethod
     def of(

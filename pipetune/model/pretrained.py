@@ -13,10 +13,11 @@ import numpy as np
 
 from pipetune.data_utils.tokens.tokenizer import Tokenizer
 from pipetune.data_utils.tokens.tokenizer_files import FOLLOWS_TRANSFORMERS
-from pipetune.model import mean_pooling, partial
+from pipetune.model import mean_pooling, partial, sentence_folders
 from pipetune.model.blocks import Block, parameters_of
 from pipetune.model.families import ENCODERS, read_encoder_config
 from pipetune.model.families.base import EncoderConfig
+from pipetune.model.sentence_folders import ModulesStore, SentenceModel
 from pipetune.model.weights import InitialWeights, SafetensorsStore, Tensors, TensorStore, comparable_name, save_tensors
 from pipetune.options.migrations import migrated_model_config
 from pipetune.options.publishing import without_paths
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 GRAPHCORE_TOKENIZER = "bert-base-uncased"
 
 _STALE_CONFIG_KEYS = ("_name_or_path", "num_labels", "_num_labels", "torch_dtype", "finetuning_task", "tokenizer_class")
+# No embedder reads these, but transformers warns of a bare encoder that lacks them.
+_BARE_POOLER = ("pooler.dense.weight", "pooler.dense.bias")
 _MOST_SPARE_ROWS = 128  # word tables are padded to a multiple of up to this
 
 
@@ -95,7 +98,7 @@ class Pretrained:
     def replace_default(self, name: str) -> None:
         self.name = name
         self._source = self._tokenizer_source = ModelSource(name)
-        for fetched in ("config", "tokenizer", "store"):
+        for fetched in ("config", "tokenizer", "store", "sentence_model"):
             self.__dict__.pop(fetched, None)
 
     @property
@@ -182,6 +185,25 @@ class Pretrained:
         """By the end of the class's name in transformers, such as TokenClassification."""
         return any(str(name).endswith(purpose) for name in self.head_config.get("architectures") or ())
 
+    @property
+    def _weights_source(self) -> ModelSource | None:
+        source = self._saved or self._source
+        return source if isinstance(source, ModelSource) else None
+
+    @property
+    def has_modules(self) -> bool:
+        """Whether the encoder is followed by modules of Sentence Transformers."""
+        return sentence_folders.has_modules(self._weights_source, self.head_config)
+
+    @property
+    def is_modular_cross_encoder(self) -> bool:
+        return sentence_folders.is_cross_encoder(self._weights_source, self.head_config)
+
+    @functools.cached_property
+    def sentence_model(self) -> SentenceModel:
+        encoder = read_encoder_config(self.config, self.name)
+        return sentence_folders.read_sentence_model(self._weights_source, self.head_config, encoder)
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         source = self._tokenizer_source
@@ -213,6 +235,19 @@ class Pretrained:
         may_grow = [] if self._source else [p.name for p in parameters if "word_embeddings" in p.name]
         return InitialWeights(parameters, self.store, self._options.seed, stddev, reinitialise, may_grow)
 
+    def initial_weights_with_modules(self, blocks: Sequence[Block]) -> InitialWeights:
+        """Returns the weights of blocks that end in those of the `sentence_model`."""
+        source = self._weights_source
+        if not (source and self.store):
+            return self.initial_weights(blocks)
+        store = ModulesStore(self.store, source, self.sentence_model)
+        return InitialWeights(parameters_of(blocks), store, self._options.seed, stddev=0)
+
+    @functools.cached_property
+    def _unused_pooler(self) -> Tensors:
+        store = self.store
+        return [(name, store.read(name)) for name in _BARE_POOLER if store and name in store.shapes]
+
     def _write_adapter(
         self, folder: Path, tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> None:
@@ -230,9 +265,19 @@ class Pretrained:
         partial.write_adapter(folder / partial.ADAPTER_FOLDER, tensors, encoder, base, architecture)
 
     def export(
-        self, folder: Path, tensors: Tensors, config: Mapping[str, Any], settings: Mapping[str, Any], model_limit: int
+        self,
+        folder: Path,
+        tensors: Tensors,
+        config: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        model_limit: int,
+        *,
+        is_bare: bool = False,
     ) -> None:
-        """Writes a Hugging Face folder, with `config` on top of the model's own."""
+        """Writes a Hugging Face folder, with `config` on top of the model's own.
+
+        The tensors of an encoder that `is_bare` lose the prefix that they have under a head.
+        """
         kept = {key: value for key, value in without_paths(self.config).items() if key not in _STALE_CONFIG_KEYS}
         ours = {
             "dtype": "float32",
@@ -244,5 +289,23 @@ class Pretrained:
             if by_name:  # a checkpoint's export has no weights
                 self._write_adapter(folder, by_name, config, settings)
             tensors = partial.merged(by_name.items(), self._config_for_the_run())
+        if is_bare:
+            tensors = [(comparable_name(name), value) for name, value in tensors]
         save_tensors(folder / "model.safetensors", tensors)
         self.tokenizer.save(folder, model_limit)
+
+    def export_with_modules(
+        self, folder: Path, tensors: Tensors, model: SentenceModel, settings: Mapping[str, Any]
+    ) -> None:
+        """Writes a folder that Sentence Transformers loads, and transformers as a bare encoder."""
+        of_modules = {parameter.name for parameter in model.head.parameters.values()}
+        by_name = dict(tensors)
+        sentence_folders.write_sentence_model(
+            folder, model, {name: by_name[name] for name in by_name.keys() & of_modules}
+        )
+        of_encoder = [(name, value) for name, value in by_name.items() if name not in of_modules]
+        if of_encoder:
+            of_encoder += self._unused_pooler
+        encoder = read_encoder_config(self.config, self.name)
+        config = {"architectures": [encoder.family.architecture.replace("ForSequenceClassification", "Model")]}
+        self.export(folder, of_encoder, config, settings, model.max_length or encoder.max_length, is_bare=True)

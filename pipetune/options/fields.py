@@ -9,7 +9,9 @@ from typing import Any, Iterator, Literal, NamedTuple, Sequence, cast, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-TaskName = Literal["classification", "ranking", "text_to_text", "token_classification", "question_answering"]
+TaskName = Literal[
+    "classification", "ranking", "text_to_text", "token_classification", "question_answering", "embedding"
+]
 BackendName = Literal["ipu", "tpu", "gpu", "cpu"]
 
 
@@ -47,7 +49,8 @@ Output = partial(_option, "output")
 ROW_TASKS = ["classification", "text_to_text"]  # an example is a row of a table
 SPAN_TASKS = ["token_classification", "question_answering"]  # they find parts of a text
 Table = partial(Recipe, tasks=ROW_TASKS)
-Files = partial(Recipe, tasks=[*ROW_TASKS, *SPAN_TASKS])  # the tasks that read `data`
+PAIR_TASKS = ["embedding", "ranking"]  # they learn from queries and passages
+Embedding = partial(Recipe, tasks=["embedding"])
 Spans = partial(Recipe, tasks=SPAN_TASKS)
 Answering = partial(Recipe, tasks=["question_answering"])
 Ranking = partial(Recipe, tasks=["ranking"])

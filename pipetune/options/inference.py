@@ -14,6 +14,7 @@ from pipetune.options.fields import (
     ROW_TASKS,
     Answering,
     BackendName,
+    Embedding,
     Layout,
     Output,
     Ranking,
@@ -24,7 +25,7 @@ from pipetune.options.fields import (
     TextToText,
 )
 from pipetune.options.reading import FileFormatOptions, OneOrMore
-from pipetune.options.training import LogLevel, LongTexts, Options, Precision, RankerName
+from pipetune.options.training import LogLevel, LongTexts, Options, Pooling, Precision, RankerName
 
 
 class _Model(Section):
@@ -78,6 +79,11 @@ class LoadOptions(_Model):
         "learnt to give none.",
     )
 
+    query_prefix: Optional[str] = Embedding(None, "Put before every query. Unset: the model's own.", group="Embedding")
+    document_prefix: Optional[str] = Embedding(None, "Put before every passage. Unset: the model's own.")
+    dimensions: Optional[PositiveInt] = Embedding(None, "Keep only so many of each vector's first dimensions.")
+    pooling: Optional[Pooling] = Embedding(None, "Which tokens make the vector. Unset: as the model says, or the mean.")
+
     def as_run_options(self) -> Options:
         """The options of a run without training, from which a back end plans its layout."""
         shared = self.model_dump(include={"model", "backend", "precision", "xla", "fused_kernels"})
@@ -112,6 +118,17 @@ class PredictOptions(EvaluateOptions):
         tasks=["classification", "ranking", "question_answering"],
         verbatim=True,
     )
+
+
+class EmbedOptions(LoadOptions, _Input):
+    """As for `load`, with the texts to embed and a place for their vectors."""
+
+    output: Optional[str] = Output(
+        None, "The .npy, .parquet or .jsonl file to write. Unset: standard output.", group="Embed"
+    )
+    overwrite: bool = Output(False, "Let --output replace a file.")
+    text: OneOrMore = Recipe(list, "One or more texts, in place of --input.", verbatim=True)
+    kind: Optional[Literal["query", "document"]] = Recipe(None, "What the texts are, which chooses the model's prefix.")
 
 
 class InspectOptions(FileFormatOptions):

@@ -10,6 +10,12 @@ from pipetune.options.training import Options
 from pipetune.utilities import nested
 
 _WARMUP = "optimizer_opts.learning_rate.warmup_frac", "optimizer_opts.learning_rate.warmup_updates"
+_OF_PAIR_TABLES = (
+    "first_stage",
+    "candidates",
+    *(f"data.{name}" for name in ("train_file", "validation_file", "test_file", "hub_dataset", "group_column")),
+    *(f"data.{name}" for name in ("validation_fraction", "split_seed", "negative_columns", "score_means")),
+)
 _ADAM_ONLY = "optimizer_opts.beta1", "optimizer_opts.beta2", "optimizer_opts.epsilon"
 
 
@@ -48,9 +54,12 @@ def _overruled(options: Options, precision: str) -> Iterator[tuple[str, Iterable
     optimizer = options.optimizer_opts
     if options.model:
         yield "model is set", ["bert_config"]
-    if options.uses_own_data:
+    if options.uses_own_data and not options.has_trec_files:
         yield "the run has its own data", names_where(lambda role: role.source == "glue")
-    elif options.task != "ranking":  # whose files are read by the same options
+        yield "the run has a table of pairs", ["qrels", "train_pairs", "valid_run", "test_run"]
+    elif options.task == "ranking":  # whose files are read by the other options of `data`
+        yield "the run has TREC files", _OF_PAIR_TABLES
+    else:
         data = "SQuAD" if options.task == "question_answering" else "a GLUE task"
         yield f"the data is {data}", names_where(lambda role: role.source == "files")
     if not options.lora.rank:

@@ -12,7 +12,7 @@ from typing import Any, Dict, List, Literal, Optional, get_args
 from pydantic import BeforeValidator, PositiveInt
 from typing_extensions import Annotated
 
-from pipetune.options.fields import SPAN_TASKS, Recipe, Section, Table, TaskName
+from pipetune.options.fields import PAIR_TASKS, SPAN_TASKS, Recipe, Section, Table, TaskName
 
 NO_CHARACTER = "\x1f"  # stands for the delimiter `none`, since text does not hold it
 SEPARATOR_HELP = "What separates several labels in one cell."
@@ -43,6 +43,8 @@ Format = Literal[
     "iob",
     "two_files",
     "brat",
+    "beir",
+    "llama_index",
 ]
 Exporter = Literal["none", "label_studio", "label_studio_short", "prodigy", "doccano", "chat", "squad"]
 QuoteStyle = Literal["double", "double_padded", "double_backslash", "single", "single_backslash"]
@@ -68,6 +70,7 @@ Reads = partial(Recipe, resumable=True, tasks=get_args(TaskName))  # a resume co
 ReadsLabels = partial(Reads, tasks=["classification"])
 ReadsTags = partial(Reads, tasks=["token_classification"])
 ReadsOffsets = partial(Reads, tasks=SPAN_TASKS)
+ReadsPairs = partial(Reads, tasks=PAIR_TASKS)
 ReadsRanking = partial(Reads, tasks=["ranking"])
 
 
@@ -86,7 +89,9 @@ class ReadOptions(Section):
         None, "Which quotes those are, and whether spaces follow them or a backslash escapes them."
     )
     line_ends: Optional[Literal["any", "line_feed"]] = Reads(None, "With any, a lone carriage return ends a line too.")
-    sheet: Optional[str] = Reads(None, "The sheet of a workbook, or the list of a JSON object, that has several.")
+    sheet: Optional[str] = Reads(
+        None, "Which to read of a workbook's sheets, a JSON object's lists or BEIR's judgements."
+    )
     header: Optional[bool] = Reads(None, "Whether the first row holds column names.")
     header_row: Optional[PositiveInt] = Reads(None, "The line of the column names, in the first file.")
     omit_rows: Optional[RowNumbers] = Reads(None, "Lines of the first file to leave out, such as titles; [] for none.")
@@ -121,6 +126,11 @@ class ReadOptions(Section):
         None,
         "Whether a row with no labels, entities or answers says that none applies, or is not labelled yet.",
         tasks=["classification", *SPAN_TASKS],
+    )
+
+    negative_columns: OneOrMore = ReadsPairs(list, "The columns of passages that do not answer a row's query.")
+    score_means: Optional[Literal["similarity", "relevance"]] = ReadsPairs(
+        None, "Whether a pair's score says how alike its texts are, or is a grade that is relevant above 0."
     )
 
     holds: Optional[Literal["queries", "documents", "both"]] = ReadsRanking(

@@ -11,6 +11,8 @@ usage: pipetune COMMAND [flags]
               pipetune predict --model DIR --input FILE --output FILE
   evaluate  Score a model on labelled data
               pipetune evaluate --model DIR --input FILE
+  embed     Turn texts into vectors
+              pipetune embed --model DIR --input FILE --output FILE.npy
   compare   Set the options and scores of runs side by side
               pipetune compare RUN RUN
   export    Write a model as ONNX
@@ -84,6 +86,23 @@ Score a model, and print JSON.
   --text-columns NAME...  Unset: as in training, or detected
   --label-column NAME     Unset: as in training, or detected
   --help-all              Every flag: file formats, hardware, ranking, T5"""
+
+EMBED = """\
+usage: pipetune embed --model DIR --input FILE [--output FILE]
+       pipetune embed --model DIR --text TEXT...
+
+Turn texts into vectors, in the order of the input.
+
+  --model DIR             A run folder, an ONNX folder or a Hub name
+  --input FILE...         CSV, TSV, JSON, Parquet, XLSX, or one text a line
+  --output FILE           In .npy, .parquet or .jsonl. Unset: standard output
+  --overwrite             Let --output replace a file
+  --text TEXT...          Texts, in place of --input
+  --kind KIND             query or document, which chooses the model's prefix
+  --dimensions N          Keep only the first N dimensions of each vector
+  --text-columns NAME...  One column, or a title and a body. Unset: detected
+  --id-column NAME        The column that names each row. Unset: detected
+  --help-all              Every flag: prefixes, file formats, hardware"""
 
 EXPORT = """\
 usage: pipetune export --model DIR --output DIR [--int8] [--input FILE]

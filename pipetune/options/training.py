@@ -25,7 +25,7 @@ from pipetune.options.fields import (
     SPAN_TASKS,
     Answering,
     BackendName,
-    Files,
+    Embedding,
     Layout,
     Output,
     Ranking,
@@ -37,7 +37,7 @@ from pipetune.options.fields import (
     TextToText,
 )
 from pipetune.options.memory_tables import with_tables_named
-from pipetune.options.reading import OneOrMore
+from pipetune.options.reading import OneOrMore, as_list
 
 
 def _any_case(choices: Any, **synonyms: str) -> BeforeValidator:
@@ -50,6 +50,7 @@ MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v
 DEFAULT_MODEL, DEFAULT_T5 = "sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small"
 MULTILINGUAL_T5 = "bigscience/mt0-small"
 DEFAULT_TAGGER = "distilbert/distilbert-base-uncased"
+DEFAULT_CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_READER = "distilbert/distilbert-base-cased-distilled-squad"
 
 _GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"]
@@ -58,6 +59,7 @@ _Optimizer = Literal["AdamW", "LAMB", "SGD"]
 _Schedule = Literal["fill_drain", "1f1b", "sequential"]
 GlueTaskName = Annotated[_GlueTask, _any_case(_GlueTask)]
 LogLevel = Annotated[_Level, _any_case(_Level)]
+Dimensions = Annotated[List[PositiveInt], BeforeValidator(as_list)]
 LongTexts = Literal["head", "head_tail", "windows"]
 Pooling = Literal["first", "mean"]
 HeadStart = Literal["random", "priors", "probe"]
@@ -66,7 +68,7 @@ Precision = Literal["float32", "float16", "mixed_float16", "mixed_bfloat16"]
 Topology = Literal["v2-8", "v3-8", "v4-8", "v5e-1", "v5e-4", "v5e-8", "v5p-8", "v6e-1", "v6e-4", "v6e-8"]
 
 XLA_BACKENDS = ["tpu", "gpu", "cpu"]
-ENCODER_TASKS = ["classification", "ranking", *SPAN_TASKS]
+ENCODER_TASKS = ["classification", "ranking", "embedding", *SPAN_TASKS]
 
 Benchmark = partial(Recipe, tasks=[*ROW_TASKS, "question_answering"], source="glue")
 Folds = partial(Table, source="files", needs=["do_training"])
@@ -247,15 +249,16 @@ class Options(Section):
 
     task: TaskName = Recipe(
         "classification",
-        "Classification includes regression. Setting datafiles implies ranking, and a file of tags, spans or answers "
-        "its own task.",
+        "Classification includes regression. Setting datafiles implies ranking, and a file of tags, spans, answers "
+        "or queries with passages its own task.",
         group="Model",
     )
     model: Optional[str] = Recipe(
         None,
         f"A folder, or a hub name[@REVISION]. Unset: {DEFAULT_MODEL}, or a multilingual one if the text is not "
         f"English; for text_to_text, {DEFAULT_T5}, or {MULTILINGUAL_T5} for a language that it lacks; for "
-        f"token_classification, {DEFAULT_TAGGER}; for question_answering, {DEFAULT_READER}.",
+        f"token_classification, {DEFAULT_TAGGER}; for question_answering, {DEFAULT_READER}; for ranking "
+        f"from a table of pairs, {DEFAULT_CROSS_ENCODER}.",
         input_path=True,
     )
     tokenizer: Optional[str] = Recipe(None, "As for model. Unset: the model's own.", input_path=True)
@@ -281,7 +284,7 @@ class Options(Section):
     pooling: Optional[Pooling] = Recipe(
         None,
         "Which tokens the head reads. Unset: those that the model was trained to be read by.",
-        tasks=CLASSIFICATION,
+        tasks=[*CLASSIFICATION, "embedding"],
     )
     head_start: Optional[HeadStart] = Training(
         None,
@@ -306,12 +309,27 @@ class Options(Section):
     )
     generated_dataset: bool = Benchmark(False, "Use made-up rows of the task's shape, to test a set-up.")
 
-    data: DataOptions = Files(DataOptions, "", source="files", group="Your own data")
+    data: DataOptions = Recipe(DataOptions, "", source="files", group="Your own data")
     later_phases: List[Phase] = Table(
         list, "Files to go on training with: [{train_file: F, num_epochs: N}, ...].", source="files", input_path=True
     )
 
+    hard_negatives: NonNegativeInt = Embedding(
+        0,
+        "Wrong passages that the starting model finds for each query.",
+        needs=["do_training"],
+        le=100,
+        group="Embedding",
+    )
+    dimensions: Dimensions = Embedding(list, "Also train and score these first dimensions of the vector (Matryoshka).")
+    query_prefix: Optional[str] = Embedding(None, "Put before every query. Unset: the model's own.")
+    document_prefix: Optional[str] = Embedding(None, "Put before every passage. Unset: the model's own.")
+
     ranker: RankerName = Ranking("vanilla_bert", "The head.", group="Ranking")
+    first_stage: str = Ranking(
+        "bm25", "What finds the candidates of a table of pairs: bm25, or an embedder.", source="files", input_path=True
+    )
+    candidates: PositiveInt = Ranking(20, "How many passages it finds for each query.", source="files")
     datafiles: OneOrMore = RankingFile(list, "Texts: lines of `query` or `doc`, an id and the text, with tabs between.")
     qrels: Optional[str] = RankingFile(None, "TREC judgements, for all splits.")
     train_pairs: Optional[str] = RankingFile(
@@ -321,7 +339,10 @@ class Options(Section):
     test_run: Optional[str] = RankingFile(
         None, "A TREC run to re-rank after training, and to score if it is judged.", needs=["do_test"]
     )
-    pairs_per_epoch: PositiveInt = Ranking(512, "Pairs are drawn without end; this many count as an epoch.")
+    pairs_per_epoch: PositiveInt = Ranking(
+        512,
+        "Pairs are drawn without end; this many count as an epoch. Unset, with a table: at least one a query.",
+    )
     max_query_length: Optional[PositiveInt] = Ranking(
         None, "Tokens kept of a query. Unset: all; for a CEDR head, up to a quarter of max_seq_length."
     )
@@ -462,6 +483,11 @@ class Options(Section):
     def uses_xla_on_cpu(self) -> bool:
         """Whether a CPU runs this through XLA, which alone computes in float16 there."""
         return bool(self.xla) or self.precision in ("float16", "mixed_float16")
+
+    @property
+    def has_trec_files(self) -> bool:
+        """Whether a ranker's texts and candidates are given, as opposed to found in a table of pairs."""
+        return self.task == "ranking" and bool(self.datafiles)
 
     @property
     def uses_own_data(self) -> bool:

@@ -73,11 +73,13 @@ def model_card(run: RunSummary) -> str:
         *(f"| {name} | {' | '.join(str(number(results[split][name])) for split in splits)} |" for name in names),
         f"\nOf the validation rows: {' '.join(notes)}\n" if notes and "validation" in splits else "",
     ]
+    library = "sentence-transformers" if options.task == "embedding" else "transformers"
+    command = "embed" if options.task == "embedding" else "predict"
     lines = [
-        f"---\n{yaml.safe_dump({'library_name': 'transformers', **from_hub, 'tags': ['pipetune']})}---\n",
+        f"---\n{yaml.safe_dump({'library_name': library, **from_hub, 'tags': ['pipetune']})}---\n",
         *_warnings(run),
         _title(run, base),
-        "Trained with pipetune. Load it with `transformers`, or run `pipetune predict --model FOLDER --text TEXT`.\n",
+        f"Trained with pipetune. Load it with `{library}`, or run `pipetune {command} --model FOLDER --text TEXT`.\n",
         *(scores if splits else []),
         "## Data and recipe\n\n| | |\n|---|---|",
         *(f"| {name} | {_plain(value)} |" for name, value in recipe.items()),

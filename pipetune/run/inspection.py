@@ -16,6 +16,7 @@ from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.sniffing.tasks import recognised_task
 from pipetune.data_utils.splits import ranking, span_files
 from pipetune.data_utils.splits.loading import load_dataset
+from pipetune.data_utils.splits.pairs import pair_examples
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.options.inference import InspectOptions
 from pipetune.options.reading import ReadOptions
@@ -71,6 +72,7 @@ EXAMPLES: dict[str, Callable[[Options, Reading], Iterator[dict[str, Any]]]] = {
     "classification": _classification,
     "text_to_text": _text_to_text,
     "ranking": _ranking,
+    "embedding": lambda options, reading: pair_examples(options.data.train_file, reading),
     "token_classification": lambda options, reading: span_files.tagging_examples(options.data.train_file, reading),
     "question_answering": lambda options, reading: span_files.question_examples(options.data.train_file, reading),
 }

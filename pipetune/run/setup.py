@@ -92,6 +92,8 @@ def _resolve(options: Options, task: Task, pretrained: Pretrained, from_environm
             peak = peak or _default_lora_rate(width)
         peak = peak or default_learning_rate(width)
         head = chosen.get(f"{_RATES}.head_learning_rate", rates.head_learning_rate)
+        if not any(parameter.in_head for parameter in parameters_of(task.workload.blocks)):
+            head = head or peak
         chosen[_RATES] = {
             "max_learning_rate": peak,
             "head_learning_rate": head or _default_head_rate(options, peak, width),
@@ -204,6 +206,12 @@ def host_engine(workload: Workload, collator: Collator, weights: Tensors) -> Inf
     return engine
 
 
+def _device_engine(backend: Backend, workload: Workload, collator: Collator, weights: Tensors) -> InferenceEngine:
+    options = Options.model_validate({"backend": backend.name, "do_training": False})
+    engine, _ = backend.start_inference(InferenceJob(options, workload, collator, weights))
+    return engine
+
+
 def _check_before_work(options: Options, evaluator: Evaluator | None, cluster: Cluster) -> None:
     if options.run_dir and cluster.is_chief and not (options.resume or options.compile_only):
         RunFolder(options.run_dir).check_unused()
@@ -248,7 +256,11 @@ def set_up(
         logging.getLogger("pipetune").setLevel(logging.ERROR)
     _check_before_work(given, evaluator, cluster)
 
-    kind, extras = TASKS[given.task], {"evaluator": evaluator} if evaluator else {}
+    kind = TASKS[given.task]
+    extras: dict[str, Any] = {"evaluator": evaluator} if evaluator else {}
+    if kind.applies_models:
+        has_own_devices = backend.name in ("gpu", "tpu") and cluster.size == 1
+        extras["open_engine"] = partial(_device_engine, backend) if has_own_devices else host_engine
     pretrained = Pretrained(given, kind.default_model, GraphcoreCheckpoint, as_trained=True)
     if resumed:
         pretrained.tokenizer, pretrained.resumed_config = resumed

@@ -24,6 +24,7 @@ from pipetune.utilities.writing import FORMAT_VERSION, whole_file, write_json, w
 SPLITS = "splits.npz"
 READING = "reading.json"  # the `ReadSpec` of each file, with its reasons
 
+_COMPUTED = "computed_"  # begins the name of each of `SplitRecord.computed`
 _MOST_TEXTS = 500
 _LEVELS_BELOW_A_RUN = 3  # as in RUN/checkpoints/update-N/model.safetensors
 
@@ -60,7 +61,8 @@ def stored_history(run: Path) -> History | None:
         return None
     stored = _read(run / SPLITS)
     flags = bool(stored["began_in_format_1"]), bool(stored["is_incomplete"])
-    return History(stored["learnt_before"], stored.get("validation_rows"), *flags)
+    computed = {name[len(_COMPUTED) :]: array for name, array in stored.items() if name.startswith(_COMPUTED)}
+    return History(stored["learnt_before"], stored.get("validation_rows"), *flags, computed=computed)
 
 
 def write_reading(folder: Path, reading: Reading | None) -> None:
@@ -94,6 +96,7 @@ def write_splits(folder: Path, history: History, record: SplitRecord) -> None:
         "is_incomplete": np.array(history.is_incomplete),
         "learnt_before": history.learnt,
         "learnt": record.learnt,
+        **{_COMPUTED + name: array for name, array in record.computed.items()},
     }
     if record.validation_rows is not None:
         arrays["validation_rows"] = record.validation_rows

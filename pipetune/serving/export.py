@@ -38,7 +38,7 @@ def _write(source: Model, folder: Path, in_int8: Collection[str] = ()) -> Model:
     workload = source.inference.workload
     weights = source.inference.weights()
     write_graph(folder / GRAPH, workload.blocks, weights, takes_types=tokenizer.gives_types, in_int8=in_int8)
-    config = without_paths(source.pretrained.config)
+    config = {**without_paths(source.pretrained.config), **source.inference.onnx_config()}
     problem = source.options.problem
     if problem:  # as transformers names it
         config["problem_type"] = problem if problem == "regression" else f"{problem}_classification"
@@ -70,7 +70,8 @@ def _compare(source: Model, exported: Model, options: EvaluateOptions, int8: boo
     if not int8 and max(differences) > _MOST_DIFFERENCE * max(1, float(np.abs(logits[0]).max())):
         raise TrainingError(f"The graph's logits are off by {max(differences):.2g}, so nothing was written.")
     rows = _SAMPLE_ROWS * (1 if source.inference.text_count else 2)
-    lines = [f"Largest difference from the source's logits, on {rows} sample rows:"]
+    outputs = "vectors" if source.task == "embedding" else "logits"
+    lines = [f"Largest difference from the source's {outputs}, on {rows} sample rows:"]
     lines += [f"  {difference:.2g} under {name}" for name, difference in zip(list(runs)[1:], differences)]
     if scores:
         return [*lines, *_score_lines(list(runs), scores)]

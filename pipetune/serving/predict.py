@@ -22,7 +22,7 @@ from pipetune.options.memory_tables import MemoryTable, with_tables_named
 from pipetune.serving.earlier_predictions import check_replaceable
 from pipetune.serving.model import Model
 from pipetune.serving.predictor import PathLike, Predictor, check_pairing, checked_texts
-from pipetune.tasks.task import Inference, Input, OnProgress
+from pipetune.tasks.task import Inference, OnProgress
 from pipetune.utilities import terminal, wording
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.memory import released_afterwards
@@ -32,12 +32,13 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def _running(model: Model, rows: Input) -> Iterator[tuple[InferenceEngine, OnProgress]]:
+def running(model: Model, expected_rows: int | None) -> Iterator[tuple[InferenceEngine, OnProgress]]:
+    """Starts the model's engine under a progress bar."""
     hidden = not (terminal.console().is_terminal and log.isEnabledFor(logging.INFO))
     columns = BarColumn(), MofNCompleteColumn(), "rows", TimeRemainingColumn()
     bar = Progress(*columns, console=terminal.console(), transient=True, disable=hidden, redirect_stdout=False)
     with contextlib.closing(model.start()) as engine, bar:
-        yield engine, partial(bar.advance, bar.add_task("", total=rows.expected_rows))
+        yield engine, partial(bar.advance, bar.add_task("", total=expected_rows))
 
 
 class _Predictions:
@@ -67,7 +68,7 @@ class _Predictions:
             with Predictor(self._model) as predictor:
                 yield from predictor.predict(self._options.text, self._options.text_pair or None)
         else:
-            with _running(self._model, self._input) as (engine, on_progress):
+            with running(self._model, self._input.expected_rows) as (engine, on_progress):
                 yield from self._input.predictions(engine, on_progress)
 
     def write(self, stream: TextIO, suffix: str) -> int:
@@ -75,7 +76,7 @@ class _Predictions:
 
 
 @contextlib.contextmanager
-def _unwritable_explained(path: Path) -> Iterator[None]:
+def unwritable_explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -88,9 +89,9 @@ def _write_predictions(options: PredictOptions) -> int:
         raise UserError(f"--output {path} is a folder. Name a file.")
     predictions = _Predictions(options)
     check_output = partial(check_replaceable, path, options, predictions.are_plain)
-    with _unwritable_explained(path):
+    with unwritable_explained(path):
         check_output()
-    with _unwritable_explained(path), whole_file(path, before_replacing=check_output) as stream:
+    with unwritable_explained(path), whole_file(path, before_replacing=check_output) as stream:
         count = predictions.write(stream, path.suffix.lower())
     log.info("Wrote %s to %s", wording.counted(count, "prediction"), path)
     return count
@@ -133,7 +134,7 @@ def evaluate_model(options: EvaluateOptions) -> dict[str, Any]:
     with terminal.logging_to(sys.stderr, options.logging):
         model = Model(options)
         rows = model.inference.open(options)
-        with _running(model, rows) as (engine, on_progress):
+        with running(model, rows.expected_rows) as (engine, on_progress):
             return json.loads(to_json(rows.scores(engine, on_progress)))
 
 

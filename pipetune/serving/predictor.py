@@ -9,7 +9,10 @@ import sys
 import threading
 import weakref
 from collections import abc
-from typing import Any, ContextManager, Iterable, Sequence, Union
+from numbers import Integral
+from typing import Any, ContextManager, Iterable, Iterator, Literal, Sequence, Union
+
+import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
 from pipetune.backends.forks import claim_framework
@@ -19,12 +22,18 @@ from pipetune.data_utils.schemas.rows import Split
 from pipetune.options.inference import LoadOptions
 from pipetune.options.loading import validate
 from pipetune.serving.model import Model
+from pipetune.serving.relevance import relevance_scores
+from pipetune.tasks.task import EmbedsTexts
 from pipetune.tasks.truncation import drop_if_unused
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, shortened
 
+log = logging.getLogger(__name__)
+
 PathLike = Union[str, "os.PathLike[str]"]
+
+KIND_WARNING = "This model has prefixes for queries and documents, and these texts get neither. Choose one with %s"
 
 _ROWS_AT_A_TIME = 4096
 
@@ -62,9 +71,12 @@ class Predictor:
 
     def __init__(self, model: Model) -> None:
         self._inference = model.inference
+        self._task = model.task
+        self._embedder = model.inference if isinstance(model.inference, EmbedsTexts) else None
         self._engine: InferenceEngine | None = model.start()
         self._turn: ContextManager[Any] = contextlib.nullcontext() if self._engine.is_thread_safe else threading.Lock()
         self._warns = logging.getLevelName(model.options.logging) <= logging.WARNING
+        self._warns_of_kind = bool(self._warns and self._embedder and self._embedder.needs_kind)
         self._is_closed = False
         self._make_lock()
         self._calls: list[tuple[int, int]] = []  # the process and the thread of each that has begun
@@ -74,14 +86,9 @@ class Predictor:
         self._lock = threading.RLock()  # Ctrl-C can leave a `with` on the condition itself locked
         self._idle = threading.Condition(self._lock)
 
-    def predict(self, text: str | Iterable[str], text_pair: str | Iterable[str] | None = None) -> list[dict[str, Any]]:
-        """The rows of `pipetune.predict`: one for each text, in order, and so a list of one for a single text."""
-        texts = checked_texts(text, "text")
-        pairs = None if text_pair is None else checked_texts(text_pair, "text_pair")
-        check_pairing(texts, pairs, self._inference.text_count, ("text", "text_pair"))
-        columns = [texts] if pairs is None else [texts, pairs]
-        if not self._inference.gives_offsets:  # cleaned as a file's cells are
-            columns = [list(map(normalize_cell, column)) for column in columns]
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[InferenceEngine]:
+        """Gives the engine, which `close` will not let go of until the call has ended."""
         caller = os.getpid(), threading.get_ident()
         try:
             with self._lock:
@@ -91,15 +98,39 @@ class Predictor:
                 raise UserError("This Predictor is closed. Make another with pipetune.load.")
             if engine.framework:
                 claim_framework(engine.framework)
-            return self._rows(columns, engine)
+            yield engine
         finally:
             with self._lock, contextlib.suppress(ValueError):  # Ctrl-C came before it was noted
                 self._calls.remove(caller)
                 self._idle.notify_all()
                 self._release_if_done()
 
+    def _warn_of_cuts(self, count: int) -> None:
+        if count and self._warns:
+            self._warns = False  # once, or a service's log would be full of it
+            self._inference.warn_of_cut_rows(count)
+
+    def predict(self, text: str | Iterable[str], text_pair: str | Iterable[str] | None = None) -> list[dict[str, Any]]:
+        """Returns the rows of `pipetune.predict`: one for each text, in order, and so a list of one for a single text.
+
+        >>> predictor.predict(["I was charged twice"])[0]["prediction"]
+        'billing'
+        """
+        if self._embedder:
+            self._embedder.refuse_to_predict()
+        texts = checked_texts(text, "text")
+        pairs = None if text_pair is None else checked_texts(text_pair, "text_pair")
+        check_pairing(texts, pairs, self._inference.text_count, ("text", "text_pair"))
+        columns = [texts] if pairs is None else [texts, pairs]
+        if not self._inference.gives_offsets:  # cleaned as a file's cells are
+            columns = [list(map(normalize_cell, column)) for column in columns]
+        with self._call() as engine:
+            return self._rows(columns, engine)
+
     def _rows(self, columns: list[list[str]], engine: InferenceEngine) -> list[dict[str, Any]]:
-        rows, cut, count = [], 0, len(columns[0])
+        rows = []
+        cut = 0
+        count = len(columns[0])
         for start in range(0, count, _ROWS_AT_A_TIME):
             part = slice(start, start + _ROWS_AT_A_TIME)
             chunk = Split("The text", list(map(str, range(count)[part])), [column[part] for column in columns], None)
@@ -107,10 +138,64 @@ class Predictor:
                 answers = self._inference.answers(chunk, engine)
             rows += answers.rows
             cut += answers.cut
-        if cut and self._warns:
-            self._warns = False  # once, or a service's log would be full of it
-            self._inference.warn_of_cut_rows(cut)
+        self._warn_of_cuts(cut)
         return drop_if_unused(rows)
+
+    def embed(self, texts: str | Iterable[str], kind: Literal["query", "document"] | None = None) -> np.ndarray:
+        """Returns a float32 array with one row for each text, and so with one row for a single text.
+
+        `kind` chooses the prefix that the model has for queries or for documents.
+
+        >>> predictor.embed(["How do I reset my password?"], kind="query").shape
+        (1, 384)
+        """
+        embedder = self._embedder
+        if embedder is None:
+            raise UserError(
+                f"This model does {self._task.replace('_', ' ')}, and gives no vectors. Load an embedder, or read this "
+                'encoder as one with pipetune.load(MODEL, pooling="mean").'
+            )
+        if kind not in (None, "query", "document"):
+            raise UserError(f'kind is {shortened(repr(kind), 40)}. Give "query" or "document", or leave it out.')
+        cleaned = list(map(normalize_cell, checked_texts(texts, "texts")))
+        if kind is None and self._warns_of_kind:
+            self._warns_of_kind = False
+            log.warning(KIND_WARNING, 'kind="query" or kind="document"')
+        vectors = np.empty((len(cleaned), embedder.dimensions), np.float32)
+        with self._call() as engine:
+            for start in range(0, len(cleaned), _ROWS_AT_A_TIME):
+                part = slice(start, start + _ROWS_AT_A_TIME)
+                with self._turn:
+                    embeddings = embedder.embeddings(cleaned[part], engine, kind)
+                vectors[part] = embeddings.vectors
+                self._warn_of_cuts(int(embeddings.is_cut.sum()))
+        return vectors
+
+    def rank(self, query: str, documents: Iterable[str], top_k: int | None = None) -> list[dict[str, Any]]:
+        """Returns each document's `index` and `score`, best first, by a cross-encoder or by an embedder.
+
+        >>> predictor.rank("reset password", ["Our opening hours", "Choose a new password"], top_k=1)
+        [{'index': 1, 'score': 2.71}]
+        """
+        if not isinstance(query, str):
+            raise UserError(
+                f"query is a {type(query).__name__}, not a text. Give one str, and call rank for each query."
+            )
+        if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1):
+            raise UserError(f"top_k is {shortened(repr(top_k), 40)}. Give a whole number from 1, or leave it out.")
+        (asked,) = map(normalize_cell, checked_texts(query, "query"))
+        cleaned = list(map(normalize_cell, checked_texts(documents, "documents")))
+        scores: list[float] = []
+        with self._call() as engine:
+            for start in range(0, len(cleaned), _ROWS_AT_A_TIME):
+                with self._turn:
+                    relevance = relevance_scores(
+                        self._inference, asked, cleaned[start : start + _ROWS_AT_A_TIME], engine
+                    )
+                scores += relevance.scores.tolist()
+                self._warn_of_cuts(relevance.cut)
+        best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
+        return [{"index": index, "score": scores[index]} for index in best_first[:top_k]]
 
     def close(self) -> None:
         """Waits for the calls that have begun, and lets go of the weights and the threads.

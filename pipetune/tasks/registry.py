@@ -10,6 +10,8 @@ from pipetune.options.loading import replaced
 from pipetune.options.training import DEFAULT_MODEL, DEFAULT_READER, DEFAULT_T5, DEFAULT_TAGGER, Options
 from pipetune.tasks.classification.inference import ClassificationInference
 from pipetune.tasks.classification.task import ClassificationTask
+from pipetune.tasks.embedding.inference import EmbeddingInference
+from pipetune.tasks.embedding.task import EmbeddingTask
 from pipetune.tasks.question_answering.inference import AnsweringInference
 from pipetune.tasks.question_answering.task import AnsweringTask
 from pipetune.tasks.ranking.inference import RankingInference
@@ -30,12 +32,14 @@ class TaskKind(NamedTuple):
     inference: type[Inference]
     default_model: str
     takes_evaluator: bool = False
+    applies_models: bool = False  # to its data, before training. It then takes `open_engine=`
 
 
 # By the option `task`.
 TASKS = {
+    "embedding": TaskKind(EmbeddingTask, EmbeddingInference, DEFAULT_MODEL, applies_models=True),
     "text_to_text": TaskKind(TextToTextTask, TextToTextInference, DEFAULT_T5, takes_evaluator=True),
-    "ranking": TaskKind(RankingTask, RankingInference, DEFAULT_MODEL),
+    "ranking": TaskKind(RankingTask, RankingInference, DEFAULT_MODEL, applies_models=True),
     "question_answering": TaskKind(AnsweringTask, AnsweringInference, DEFAULT_READER),
     "token_classification": TaskKind(TaggingTask, TaggingInference, DEFAULT_TAGGER),
     "classification": TaskKind(ClassificationTask, ClassificationInference, DEFAULT_MODEL),

@@ -17,6 +17,7 @@ from typing import (
     Sequence,
     TextIO,
     Union,
+    runtime_checkable,
 )
 
 import numpy as np
@@ -51,6 +52,9 @@ OnProgress = Callable[[int], None]  # called with the number of rows just finish
 
 # Opens some blocks with their weights on this machine's CPU, whatever the run's back end.
 HostEngine = Callable[[Workload, Collator, Tensors], InferenceEngine]
+
+# The same before the run's own engine starts, on the run's GPUs or TPUs if it has any to itself.
+OpenEngine = HostEngine
 
 LOWER_IS_BETTER = ("loss", "mse", "mae")
 
@@ -173,6 +177,10 @@ class Inference(Protocol):
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers: ...
 
+    def onnx_config(self) -> dict[str, Any]:
+        """Returns what an ONNX folder's config.json needs beyond the model's own."""
+        return {}
+
     def warn_of_cut_rows(self, count: int) -> None:
         warn_of_cut_rows(count, self.workload.max_length, self.remedy_for_cut_rows)
 
@@ -186,6 +194,35 @@ class Inference(Protocol):
         return ", ".join(
             f"{name} ({row[f'prob_{name}']:.2f})" if f"prob_{name}" in row else str(name) for name in answers
         )
+
+
+class Embeddings(NamedTuple):
+    """The vectors of some texts."""
+
+    vectors: np.ndarray  # float32 [texts, dimensions]
+    token_counts: np.ndarray  # that were read, with the prefix and the special tokens
+    is_cut: np.ndarray
+
+
+@runtime_checkable
+class EmbedsTexts(Protocol):
+    """What the `Inference` of an embedder has as well."""
+
+    dimensions: int
+    pooling: str  # as Sentence Transformers names it
+    prefixes: dict[str, str]  # by kind: query and document
+
+    @property
+    def needs_kind(self) -> bool:
+        """Whether queries or documents have a prefix, and a text of no stated kind has none."""
+
+    def embeddings(self, texts: Sequence[str], engine: InferenceEngine, kind: str | None = None) -> Embeddings: ...
+
+    def similarities(self, queries: np.ndarray, documents: np.ndarray) -> np.ndarray:
+        """Returns [queries, documents], from their vectors."""
+
+    def refuse_to_predict(self) -> None:
+        """Raises the error for a user who asks for labels."""
 
 
 def loss_sums(ops: Ops, weights: Array, losses: Array, is_correct: Array | None) -> dict[str, Array]:

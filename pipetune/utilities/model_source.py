@@ -36,13 +36,15 @@ def refuse_partial_checkpoint(folder: Path, given: str) -> None:
         )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Returns the object in a file, or the list if `kind` is `list`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read as JSON ({error}). Restore the file, or download it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object. Restore the file, or download it again.")
+    if not isinstance(content, kind):
+        what = "object" if kind is dict else "list"
+        raise UserError(f"{path} should hold a JSON {what}. Restore the file, or download it again.")
     return content
 
 
@@ -87,14 +89,14 @@ class ModelSource:
         self.commit = hub.commit_of(path, filename)
         return path
 
-    def minor_json(self, filename: str) -> dict[str, Any]:
+    def minor_json(self, filename: str, kind: type = dict) -> Any:
         """A file that a model can do without. A cached model need not fail for want of the Hub's word on it."""
         try:
             path = self.find(filename)
         except UserError:
             log.warning("The Hub did not say whether %s has a %s, so it is taken to have none", self.name, filename)
-            return {}
-        return read_json(path) if path else {}
+            return kind()
+        return read_json(path, kind) if path else kind()
 
     def _unavailable(self, filename: str, reason: str) -> UserError:
         return UserError(
@@ -106,7 +108,8 @@ class ModelSource:
         if not self.folder and hub.is_offline():
             raise self._unavailable(filename, f"{hub.NOT_CACHED}. Unset that for one run")
 
-    def _has(self, filename: str) -> bool:
+    def has(self, filename: str) -> bool:
+        """Returns True if the model is known to have the file, which is not downloaded."""
         if self.folder:
             return (self.folder / filename).is_file()
         repository, revision = hub.split_name(self.name)
@@ -114,7 +117,7 @@ class ModelSource:
 
     def _graph_names(self) -> list[str]:
         """Returns the ONNX graph of the usual name, or else all that a folder has."""
-        usual = next(filter(self._has, _USUAL_GRAPHS), None)
+        usual = next(filter(self.has, _USUAL_GRAPHS), None)
         folder = self.folder
         if usual or not folder:
             return [usual] if usual else []
@@ -123,7 +126,7 @@ class ModelSource:
 
     def is_onnx(self) -> bool:
         """Returns True if the model has a graph in place of weights. Neither is downloaded to find that out."""
-        return not (self._has(_WEIGHTS) or self._has(_WEIGHTS_INDEX)) and bool(self._graph_names())
+        return not (self.has(_WEIGHTS) or self.has(_WEIGHTS_INDEX)) and bool(self._graph_names())
 
     def onnx_graph(self) -> Path | None:
         """Returns the graph of an ONNX model. A model that also has the weights themselves is not one."""
@@ -134,12 +137,12 @@ class ModelSource:
             raise UserError(f"{self.name} holds {listed(names)}. Name the one to use {GRAPH}.")
         if not names:
             return None
-        for data in filter(self._has, (names[0] + suffix for suffix in _GRAPH_DATA_SUFFIXES)):
+        for data in filter(self.has, (names[0] + suffix for suffix in _GRAPH_DATA_SUFFIXES)):
             self.find(data)
         return self.find(names[0])
 
     def _refuse_adapter(self) -> None:
-        path = self.find(_ADAPTER_CONFIG) if self._has(_ADAPTER_CONFIG) else None
+        path = self.find(_ADAPTER_CONFIG) if self.has(_ADAPTER_CONFIG) else None
         if path is None:
             return
         base = read_json(path).get("base_model_name_or_path") or "the model that it was trained on"

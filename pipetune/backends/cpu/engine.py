@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import time
+from functools import partial
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pipetune.backends.cluster import Cluster
-from pipetune.backends.cpu import workers
+from pipetune.backends.cpu import update_loss, workers
 from pipetune.backends.cpu.arrays import side_by_side
 from pipetune.backends.cpu.autodiff.tape import TapeOps, Tensor, plain
 from pipetune.backends.cpu.blas import blas_limited_to
 from pipetune.backends.cpu.gradients import whole_gradient
 from pipetune.backends.cpu.inference import CpuInference
 from pipetune.backends.cpu.operations import operations_for
-from pipetune.backends.cpu.pipeline import Pipeline
+from pipetune.backends.cpu.pipeline import Pipeline, Place
 from pipetune.backends.cpu.plan import CpuPlan
 from pipetune.backends.cpu.stage import Stage, Values, cut_model
 from pipetune.backends.engine import (
@@ -29,6 +30,7 @@ from pipetune.backends.engine import (
     Outputs,
     Runner,
     Span,
+    UpdateLoss,
     sum_names,
 )
 from pipetune.backends.machine import this_machine
@@ -51,6 +53,7 @@ class CpuEngine(Engine):
         self.batching = plan.batching
         self._plan = plan
         self._job = job
+        self._cluster = cluster
         self._replicas = cluster.local_replicas(plan.batching.replicas)
         self._workers = workers.join(cluster) if cluster.size > 1 else None
         self._cores = job.threads or this_machine().cores
@@ -78,7 +81,7 @@ class CpuEngine(Engine):
         for stage in all_stages:
             stage.ops.threads = threads
         self._blas_threads = operations.blas_threads(threads)
-        self._pipeline = Pipeline(stages, plan.schedule, self._loss_gradient)
+        self._pipeline = Pipeline(stages, plan.schedule)
         self._trained = [p for p in parameters_of(plan.blocks) if p.trainable]
         self._totals = {p: [s.totals[p.name] for s in all_stages if p.name in s.totals] for p in self._trained}
         options = self._job.options.optimizer_opts
@@ -110,9 +113,28 @@ class CpuEngine(Engine):
         gradients = ops.backward(tape, [(sums["loss"], np.float32(1))])
         return {name: gradients[tensor] for name, tensor in tensors.items() if tensor in gradients}
 
+    def _update_loss_gradient(self, micro_batches: ByReplica, outputs: Mapping[Place, Values]) -> dict[Place, Values]:
+        assert isinstance(self._job.loss, UpdateLoss)
+        places = sorted(outputs)
+        batches = [micro_batches[replica][index] for replica, index in places]
+        in_order = [outputs[place] for place in places]
+        sums, gradients = update_loss.differentiate(self._job.loss, batches, in_order, self._workers, self._cluster)
+        if self._cluster.is_chief:  # the workers' sums are added up
+            self._step_outfeed.enqueue({name: sums[name] for name in self._sum_names})
+        return dict(zip(places, gradients))
+
+    def _run_pipeline(self, micro_batches: ByReplica) -> None:
+        if not isinstance(self._job.loss, UpdateLoss):
+            self._pipeline.run(micro_batches, self._loss_gradient)
+            return
+        if not any(micro_batches):  # a worker that a short update leaves without examples still meets the others
+            micro_batches = [[self._job.filler], *micro_batches[1:]]
+        loss_gradient = partial(self._update_loss_gradient, micro_batches)
+        self._pipeline.run_coupled(micro_batches, loss_gradient, self._plan.held_tokens or 0)
+
     def _gradients(self, micro_batches: ByReplica) -> dict[str, Any]:
         """Returns the gradient of one update's loss. The sum over workers needs dense ones."""
-        self._pipeline.run(micro_batches)
+        self._run_pipeline(micro_batches)
         gradients = {
             parameter.name: whole_gradient(totals, may_be_sparse=parameter.kind == "table" and not self._workers)
             for parameter, totals in self._totals.items()

@@ -20,14 +20,14 @@ _KEPT_BY_NUMPY = 1.2
 _SCORE_COPIES = 4
 
 
-def _update_tokens(options: Options, workload: Workload) -> float:
+def update_tokens(options: Options, workload: Workload) -> float:
     return options.global_batch.examples_per_update * (workload.tokens_per_example or workload.max_length)
 
 
 def micro_batches(plan: CpuPlan, options: Options, workload: Workload) -> int:
     """Per replica, in a typical update."""
     batching = plan.batching
-    tokens = _update_tokens(options, workload) / batching.replicas
+    tokens = update_tokens(options, workload) / batching.replicas
     return max(batching.micro_batches, math.ceil(tokens / (batching.most_tokens or tokens)))
 
 
@@ -35,7 +35,7 @@ def stage_bytes(plan: CpuPlan, options: Options, workload: Workload, stage: int,
     """Replicas share the weights, and are counted together."""
     batching = plan.batching
     count = micro_batches(plan, options, workload)
-    tokens = _update_tokens(options, workload) / (batching.replicas * count)
+    tokens = update_tokens(options, workload) / (batching.replicas * count)
     example = min(workload.tokens_per_example or workload.max_length, workload.max_length)
     longest = workload.segment_lengths[1] if workload.segment_lengths else workload.max_length
     row = min(tokens, max(example, _TYPICAL_FREE_ROW)) if batching.packing else example
@@ -70,6 +70,7 @@ def stage_bytes(plan: CpuPlan, options: Options, workload: Workload, stage: int,
         if block.name in differentiated
     )
     in_flight = schedules.in_flight(plan.schedule, stage, len(plan.stages), count)
+    in_flight = max(in_flight, min(count, int((plan.held_tokens or 0) / tokens)))
     activations = in_flight * held + (2 if plan.recomputation else 1) * at_work
     return weights + moments + batching.replicas * (gradients + activations)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterator
 
 from pipetune.backends.cluster import Cluster
@@ -19,6 +20,9 @@ from pipetune.utilities.arithmetic import ceil_div
 
 _MOST_REPLICAS = 4  # each costs a copy of the gradients, and makes every micro-batch smaller
 _TOKENS = 2048, 1024, 512, 256  # per micro-batch: the most that memory allows
+# An update whose loss couples its examples holds the activations of about so many, and computes the others twice.
+# Memory then hardly grows with the update.
+_HELD_EXAMPLES = 40
 _USABLE_MEMORY = 0.85
 _NARROWEST_FOR_BFLOAT16 = 256  # a narrower model spends too little of its time in matmuls
 
@@ -63,7 +67,22 @@ class Planner:
         for recomputation in (False, True) if chosen is None else (chosen,):
             for mapping, replicas in self._arrangements():
                 for tokens in _TOKENS:
-                    yield self._candidate(mapping, replicas * self.hosts, tokens, recomputation)
+                    plan = self._candidate(mapping, replicas * self.hosts, tokens, recomputation)
+                    yield from (replace(plan, held_tokens=held) for held in self._held_tokens(plan))
+
+    def _held_tokens(self, plan: CpuPlan) -> list[int | None]:
+        """Returns the values of `CpuPlan.held_tokens` that are worth trying, from the highest."""
+        workload = self.workload
+        if not workload.couples_examples:
+            return [None]
+        if self.options.enable_recomputation is False:
+            most = 2 * self.size * workload.most_segments * workload.max_length  # with room for padding
+        elif plan.batching.most_tokens is None:  # accumulation was written down in order to save memory
+            most = 0
+        else:
+            example = workload.tokens_per_example or workload.max_length
+            most = int(_HELD_EXAMPLES * example / plan.batching.replicas)
+        return [most, most // 2, most // 4, 0]
 
     def _arrangements(self) -> list[tuple[list[int], int]]:
         """(device mapping, replicas on this host)"""
@@ -102,6 +121,13 @@ class Planner:
         )
 
     def _with_notes(self, plan: CpuPlan) -> CpuPlan:
+        tokens = estimates.update_tokens(self.options, self.workload) / plan.batching.replicas
+        is_divided = estimates.micro_batches(plan, self.options, self.workload) > 1
+        if plan.held_tokens is not None and plan.held_tokens < tokens and is_divided:
+            plan = plan.with_note(
+                "To save memory, an update makes its forward pass twice. With --enable-recomputation false it makes "
+                "one, if that fits."
+            )
         if self.options.fused_kernels and not self.fused:
             plan = plan.with_note(
                 "A CPU is faster with fused kernels, which need Python 3.10 and: pip install llvmlite"

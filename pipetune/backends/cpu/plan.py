@@ -12,6 +12,8 @@ class CpuPlan(Plan):
     """A layout on threads, with micro-batches of free shape."""
 
     fused: bool = False  # whether it runs as kernels, or as plain NumPy
+    # For a loss that couples the examples: the tokens of each replica that keep their activations until it is known.
+    held_tokens: int | None = None
 
     @property
     def features(self) -> list[str]:

@@ -72,14 +72,16 @@ class Stage:
         tape = self.ops.new_tape()
         return _Taped(inputs, self.ops.run_block(block, self._trained[block.name], inputs, True), tape)
 
-    def forward(self, micro_batch: int, received: Values, inputs: Mapping[str, Any]) -> Values:
+    def forward(
+        self, micro_batch: int, received: Values, inputs: Mapping[str, Any], *, keeps_activations: bool = True
+    ) -> Values:
         """Returns what the stage hands on."""
         self.ops.begin_micro_batch()
         values = {**inputs, **received}
         saved = self._saved[micro_batch] = []
         for block in self.graph.blocks:
             arrays = [values[name] for name in block.reads]
-            has_backward = block.name in self.graph.differentiated
+            has_backward = keeps_activations and block.name in self.graph.differentiated
             if has_backward and not self._recompute:
                 saved.append(self._taped(block, arrays))
                 outputs = saved[-1].outputs

@@ -54,6 +54,27 @@ def _shape(options: Options, workload: Workload) -> Shape:
     return Shape(max(rows or 1, workload.most_segments), length, slots)
 
 
+def _with_whole_updates(plan: IpuPlan, options: Options, workload: Workload) -> IpuPlan:
+    """A loss that couples an update's examples sees one micro-batch here, which must therefore hold them all."""
+    batching = plan.batching
+    assert batching.shape is not None
+    size = options.global_batch.examples_per_update
+    needed = size * workload.most_segments
+    if workload.feed:
+        feed = workload.feed(replace(batching, shape=replace(batching.shape, rows=needed)))
+        needed = max(sum(map(bool, feed.rows(update)[0])) for update in range(len(feed.order)))
+    written = options.global_batch.micro_batch_size
+    if batching.replicas > 1 or (options.layout == "exact" and written and written < needed):
+        raise UserError(
+            f"This loss compares all {size} examples of an update, so on IPUs they must share one micro-batch of one "
+            f"replica. Pass --global-batch.size {size} --global-batch.replicas 1 --global-batch.micro-batch-size "
+            f"{needed}, or use a smaller --batch-size."
+        )
+    shape = replace(batching.shape, rows=max(needed, batching.shape.rows))
+    note = "This loss compares all the examples of an update, so on IPUs they share one micro-batch."
+    return replace(plan, batching=replace(batching, shape=shape)).with_note(note)
+
+
 def _depth(options: Options, workload: Workload, batching: Batching, multiple: int) -> int:
     """Micro-batches per replica per update. What an update leaves empty is filler of weight zero."""
     assert batching.shape is not None
@@ -131,6 +152,8 @@ def _candidates(options: Options, workload: Workload, cluster: Cluster) -> Itera
         recomputation=options.enable_recomputation is not False,
         batching=Batching(_replicas(options, cluster), options.packing, _shape(options, workload)),
     )
+    if workload.couples_examples:
+        outline = _with_whole_updates(outline, options, workload)
     counts = [1] if written.device_mapping else [n for n in (1, 2, 4, 8, 16) if n < staging.most_stages(blocks)]
     for ipus in counts:
         for dtype in _sum_dtypes(options, outline.precision):
@@ -162,7 +185,7 @@ def plan_layout(options: Options, workload: Workload, cluster: Cluster) -> Plan:
     memory_notes = advice.check_memory(plan, options, workload, partial(_checked_choice, cluster=cluster))
     depth = _depth(options, workload, plan.batching, rules.depth_multiple(plan.schedule, len(plan.stages)))
     batching = replace(plan.batching, micro_batches=depth)
-    return replace(plan, batching=batching, notes=(*_notes(options, plan, depth), *memory_notes))
+    return replace(plan, batching=batching, notes=(*plan.notes, *_notes(options, plan, depth), *memory_notes))
 
 
 def _notes(options: Options, plan: Plan, depth: int) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Callable
 from pipetune.data_utils.readers import class_folders, delimited, exporters, in_memory, json_files, rasa, text_lines
 from pipetune.data_utils.readers.brat import read_brat
 from pipetune.data_utils.readers.conll import read_conll
+from pipetune.data_utils.readers.retrieval_sets import read_beir, read_llama_index
 from pipetune.data_utils.readers.sentence_lines import read_iob, read_two_files
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.squad import unwrap_squad
@@ -44,6 +45,8 @@ READERS: dict[str, Callable[[str, ReadSpec], Table]] = {
     "iob": read_iob,
     "two_files": read_two_files,
     "brat": read_brat,
+    "beir": read_beir,
+    "llama_index": read_llama_index,
 }
 
 # By `ReadSpec.exporter`. The records of other exporters need no unwrapping.

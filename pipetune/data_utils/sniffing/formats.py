@@ -18,7 +18,7 @@ from pipetune.data_utils.readers.table import Origin
 from pipetune.data_utils.readers.text_lines import LEADING_LABEL
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.schemas.usual_names import count_names
-from pipetune.data_utils.sniffing import dialects, parts, ranking, tagged_files
+from pipetune.data_utils.sniffing import dialects, pairs, parts, ranking, tagged_files
 from pipetune.data_utils.sniffing.encodings import sniff_encoding
 from pipetune.data_utils.sniffing.headers import sniff_header
 from pipetune.options.memory_tables import MemoryTable
@@ -94,7 +94,7 @@ def splits_in(path: str, encoding: str | None) -> list[str]:
     """Returns which of train, validation and test a file or folder holds side by side."""
     container = container_of(path)
     if container == "folder":
-        return list(parts.split_folders(path))
+        return list(pairs.beir_splits(path) or parts.split_folders(path))
     if container != "text":
         return []
     try:
@@ -225,9 +225,11 @@ def _sniff_text(path: str, spec: ReadSpec, request: Request, expected: AbstractS
         spec = spec.choose("its name or its first characters show it", format=_json_format(path, start))
     if not spec.format and _RASA_INTENTS.search(start):
         spec = spec.choose("it lists intents under `nlu`", format="rasa")
+    if spec.format == "json" and pairs.is_llama_index(start):
+        spec = spec.choose("it has queries, a corpus and their relevant_docs", format="llama_index")
     if spec.format == "json":
         return parts.sniff_json_part(path, spec) if _is_json_object(start) else spec
-    if spec.format in ("jsonl", "rasa"):
+    if spec.format in ("jsonl", "rasa", "llama_index"):
         return spec
 
     lines = [line for line in islice(read_lines(path, spec.encoding), _HEAD_LINES) if line.strip()]
@@ -261,6 +263,10 @@ def sniff_format(path: str, spec: ReadSpec, request: Request, expected: Abstract
     may_be_several = request.schema.task == "token_classification" and container in ("folder", "text")
     if may_be_several and (several := tagged_files.sniff_several_files(path, spec, trained_encoding)):
         return several
+    if container == "folder" and pairs.beir_judgements(path):
+        return pairs.sniff_beir(path, spec)
+    if spec.format == "beir":
+        raise UserError(f"{path} is no folder with corpus.jsonl, queries.jsonl and qrels/. Leave --data.format out.")
     if container == "folder":
         return _folder_format(path, spec, trained_encoding)
     if container == "tfrecord":

@@ -186,4 +186,6 @@ def infer_labels(table: Table, free: Sequence[int], named: list[int], request: R
     fix = "Set --data.label-column to the column to learn, or to several columns of labels."
     if len(table.names) == 1:
         fix = "Put a tab between each text and its label; or, if the columns are split wrongly, set --data.delimiter."
+    elif not candidates and sum(table.profile(column).words >= 2 for column in table.columns) > 1:
+        fix += " To learn to find one text by the other, pass --task embedding."
     raise UserError(f"{table.origin.name}: {problem}. {table.overview()} {fix}")

@@ -76,12 +76,17 @@ def summary(table: Table) -> str:
     parts = [f"read as {spec.format}"] if spec.format not in (None, "delimited", "json", "jsonl", "parquet") else []
     if spec.format == "delimited" and spec.delimiter not in (",", "tab"):
         parts.append("one column" if spec.delimiter == "none" else f"cells are separated by {spec.delimiter!r}")
-    parts += [f"under {spec.sheet!r}"] if spec.format == "workbook" else []
+    parts += [f"under {spec.sheet!r}"] if spec.format in ("workbook", "beir") else []
     parts += [f"records of {spec.exporter}"] if spec.exporter not in (None, "none") else []
     parts += [f"without the rows {listed(list(map(str, spec.omit_rows)))}"] if spec.omit_rows else []
     prefix = "" if table.has_header else "column "
-    roles = {"text": spec.text_columns, "labels": spec.label_column, "ids": [spec.id_column] if spec.id_column else []}
-    if spec.schema_name not in ("candidates", "judgements"):
+    roles = {
+        "text": spec.text_columns,
+        "negatives": spec.negative_columns,
+        "labels": spec.label_column,
+        "ids": [spec.id_column] if spec.id_column else [],
+    }
+    if spec.schema_name not in ("candidates", "judgements") and spec.format not in ("beir", "llama_index"):
         parts += [f"{role} in {prefix}{listed(titles, 12)}" for role, titles in roles.items() if titles]
     return "; ".join(parts)
 

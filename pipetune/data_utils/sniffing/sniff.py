@@ -12,8 +12,9 @@ from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import SAMPLE_ROWS, Origin, Table
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
 from pipetune.data_utils.schemas.usual_names import USUAL_NAMES, count_names
-from pipetune.data_utils.sniffing import columns, exporters, questions, ranking, tagging
+from pipetune.data_utils.sniffing import columns, exporters, pairs, questions, ranking, tagging
 from pipetune.data_utils.sniffing.formats import sniff_format
+from pipetune.options.fields import PAIR_TASKS
 from pipetune.options.reading import as_list
 from pipetune.utilities.errors import UserError
 
@@ -22,6 +23,7 @@ COLUMN_SNIFFERS: dict[str, Callable[[Table, Request], ReadSpec]] = {
     "classification": columns.sniff_columns,
     "text_to_text": columns.sniff_columns,
     "ranking": ranking.sniff_columns,
+    "embedding": pairs.sniff_pairs,
     "token_classification": tagging.sniff_tagging,
     "question_answering": questions.sniff_questions,
 }
@@ -60,7 +62,7 @@ def sniff(path: str, spec: ReadSpec, request: Request) -> Table:
         what = "has column names but no rows" if table.has_header else "is empty"
         raise UserError(f"{table.origin.name} {what}. Export it again, or name another file.")
 
-    if request.schema.task != "ranking":
+    if request.schema.task not in PAIR_TASKS:
         table.spec = exporters.sniff_exporter(table)
     table = unwrapped(table)
     exporters.refuse_addresses(table)

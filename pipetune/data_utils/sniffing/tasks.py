@@ -1,4 +1,4 @@
-"""Whether a file is plainly one of tags or of answers. One that a classifier could learn from is not."""
+"""Whether a file is plainly one of tags, of answers or of pairs. One that a classifier could learn from is not."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pipetune.data_utils.readers.cells import cell_text, name_key
 from pipetune.data_utils.readers.lists import as_vector
 from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.readers.tags import OUTSIDE, TaggedFileError
+from pipetune.data_utils.schemas.pairs import PAIRS
 from pipetune.data_utils.schemas.questions import ANSWERING, Question
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.schemas.spans import are_spans
@@ -19,6 +20,7 @@ from pipetune.data_utils.schemas.tagging import MARK_NAMES, TAGGING, marks_in, w
 from pipetune.data_utils.schemas.usual_names import LABEL_TIERS, USUAL_NAMES, best_named
 from pipetune.data_utils.schemas.words import sentence_rows
 from pipetune.data_utils.sniffing.columns import with_columns
+from pipetune.data_utils.sniffing.pairs import holds_pairs
 from pipetune.data_utils.sniffing.questions import count_quotes, first_questions, question_columns
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.sniffing.tagged_files import has_conll_name
@@ -30,7 +32,7 @@ from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
 
 _JUDGED_ROWS = 200
-_EITHER = replace(TAGGING, other_names=TAGGING.other_names | ANSWERING.usual_names | USUAL_NAMES)
+_EITHER = replace(TAGGING, other_names=TAGGING.other_names | ANSWERING.usual_names | PAIRS.usual_names | USUAL_NAMES)
 _CLASS_NAMES = frozenset({"cats", "accept"}).union(*LABEL_TIERS)
 _BINARY = {"0", "1"}, {"false", "true"}, {"no", "yes"}
 _NO_CLASS = re.compile(r".*(id|impossible|answerable|hasanswer|start)|unnamed0|\d*")
@@ -124,7 +126,11 @@ def recognised_task(options: Options) -> str | None:
             table = Reading(data).preview(paths[0], Request(_EITHER, "optional", "train"))
         except TaggedFileError:
             return TAGGING.task
-        for task, is_for_it in [(ANSWERING.task, _holds_answers), (TAGGING.task, _holds_tags)]:
+        for task, is_for_it in [
+            (PAIRS.task, holds_pairs),
+            (ANSWERING.task, _holds_answers),
+            (TAGGING.task, _holds_tags),
+        ]:
             with suppress(UserError):
                 if is_for_it(sample_of(table, len(table.sample))):
                     return task

@@ -12,6 +12,7 @@ _MOST_PROBABILITY_SHIFT = 0.02  # on average. On few texts this shows a drift th
 _NUMBER_TOLERANCE = 0.25  # a score that moves by more than this many standard deviations is another answer
 _NEAR_TIE = 0.01  # a class that changes while no probability moves by more was a toss-up
 _TOSS_UP_SPREAD = 0.5  # the same limit in standard deviations
+_LEAST_MEAN_COSINE = 0.99  # between a text's two vectors
 
 Row = Mapping[str, Any]
 
@@ -40,6 +41,28 @@ class Change(NamedTuple):
         return f"{share}, and probabilities by {self.probability_shift:.3f}" if self.probability_shift else share
 
 
+class VectorChange(NamedTuple):
+    """The difference between two embedders' vectors for the same texts."""
+
+    mean_cosine: float
+
+    @property
+    def is_tolerable(self) -> bool:
+        return self.mean_cosine >= _LEAST_MEAN_COSINE
+
+    @property
+    def limits(self) -> str:
+        return f"a mean cosine of {_LEAST_MEAN_COSINE}"
+
+    def __str__(self) -> str:
+        return f"the vectors have a mean cosine of {self.mean_cosine:.4f} with the source's"
+
+
+def _unit_vectors(rows: Sequence[Row]) -> np.ndarray:
+    vectors = np.array([row["embedding"] for row in rows])
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
 def _answers(row: Row) -> set[Hashable]:
     if "entities" in row:
         return {(entity["label"], entity["start"], entity["end"]) for entity in row["entities"]}
@@ -56,8 +79,10 @@ def _probabilities(rows: Sequence[Row]) -> np.ndarray:
     return np.array([[value for name, value in row.items() if name.startswith("prob_")] for row in rows])
 
 
-def change_between(before: Sequence[Row], after: Sequence[Row]) -> Change:
-    """Compares rows of `predict`: classes, sets of labels or entities, extracted answers, or numbers."""
+def change_between(before: Sequence[Row], after: Sequence[Row]) -> Change | VectorChange:
+    """Compares rows of `predict`: classes, sets of labels or entities, extracted answers, numbers, or vectors."""
+    if "embedding" in before[0]:
+        return VectorChange(float((_unit_vectors(before) * _unit_vectors(after)).sum(1).mean()))
     if "rank" in before[0] or isinstance(before[0].get("prediction"), float):
         expected = _numbers(before)
         has_moved = np.abs(_numbers(after) - expected) > _NUMBER_TOLERANCE * expected.std()

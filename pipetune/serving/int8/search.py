@@ -9,7 +9,7 @@ import sys
 from typing import Any, Callable, Collection, Iterator, Sequence
 
 from pipetune.data_utils.batching.batches import MicroBatch
-from pipetune.serving.int8.changes import Change, change_between
+from pipetune.serving.int8.changes import Change, VectorChange, change_between
 from pipetune.serving.int8.samples import Sample
 from pipetune.serving.int8.sensitivity import BatchRecorder, layer_matrices, most_sensitive_first
 from pipetune.serving.model import Model
@@ -29,7 +29,7 @@ def _float_choices(source: Model, batches: Sequence[MicroBatch]) -> Iterator[lis
         yield ranked[: math.ceil(share * len(ranked))]
 
 
-def _changes(exported: Model, sample: Sample, expected: Sequence[dict[str, Any]]) -> dict[str, Change]:
+def _changes(exported: Model, sample: Sample, expected: Sequence[dict[str, Any]]) -> dict[str, Change | VectorChange]:
     """Returns the change under each runtime, up to the first that is too large."""
     changes = {}
     for name, start in exported.runtimes().items():

@@ -11,22 +11,33 @@ import numpy as np
 from pipetune.backends.engine import InferenceEngine, Outputs
 from pipetune.backends.machine import this_machine
 from pipetune.data_utils.batching.batches import Batching, MicroBatch
-from pipetune.model.blocks import Block
+from pipetune.model.blocks import Block, forward
 from pipetune.model.encoder import classifier, mean_over_groups
 from pipetune.model.families.embeddings import position_ids
 from pipetune.model.numpy_ops import NumpyOps
+from pipetune.model.sentence_head import EMBEDDING, PROMPT_LENGTHS
 from pipetune.model.token_heads import shapes_per_token
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.memory import released_afterwards
 from pipetune.utilities.wording import counted, listed
 
-_INPUTS = "input_ids", "attention_mask", "token_type_ids", "position_ids", "groups", "queries", "documents"
+_INPUTS = (
+    "input_ids",
+    "attention_mask",
+    "token_type_ids",
+    "position_ids",
+    "groups",
+    "queries",
+    "documents",
+    PROMPT_LENGTHS,
+)
+_HIDDEN_STATES = "last_hidden_state", "token_embeddings"  # as other tools name an encoder's output
 _TYPES = {"tensor(int64)": np.int64, "tensor(int32)": np.int32}
 _FATAL = 4  # its level of logging. Errors come as exceptions anyway
 
 
 class RuntimeEngine(InferenceEngine):
-    """It runs any graph that has the usual inputs and gives logits."""
+    """It runs any graph that has the usual inputs and gives logits, vectors, or the hidden states to pool."""
 
     is_thread_safe = True
 
@@ -47,10 +58,17 @@ class RuntimeEngine(InferenceEngine):
         outputs = {each.name: len(each.shape) for each in self._session.get_outputs()}
         self._per_token = shapes_per_token(head)
         self._ranks = {name: 2 + len(shape) for name, shape in self._per_token.items()} or {"logits": 2}
+        self._on_the_host: Sequence[Block] = ()  # the blocks that the graph lacks
+        if EMBEDDING in head.outputs:
+            states = [name for name in _HIDDEN_STATES if name in outputs and not head.parameters]
+            self._on_the_host = blocks[-2:] if states else ()
+            self._ranks = {states[0]: 3} if states else {EMBEDDING: 2}
         has_usual_inputs = all(name in _INPUTS and kind for name, kind in self._inputs.items())
         if not (has_usual_inputs and self._ranks.items() <= outputs.items()):
             model, given = ("this model", f"{' and '.join(self._ranks)} for each token")
-            if not self._per_token:
+            if EMBEDDING in head.outputs:
+                model, given = "this embedder", EMBEDDING
+            elif not self._per_token:
                 model, given = "a classifier", "a row of logits"
             raise UserError(
                 f"{graph} takes {listed(list(self._inputs))} and gives {listed(list(outputs))}, where {model} "
@@ -73,6 +91,11 @@ class RuntimeEngine(InferenceEngine):
                 f"ONNX Runtime cannot run {self._graph}: {error} It must take any number of rows of any length, and "
                 "fit the config beside it. Write it with `pipetune export`."
             ) from None
+        if self._on_the_host:
+            (hidden,) = outputs.values()
+            return {EMBEDDING: forward(NumpyOps(), self._on_the_host, {}, {**arrays, "hidden": hidden})[EMBEDDING]}
+        if EMBEDDING in outputs:
+            return {EMBEDDING: outputs[EMBEDDING][:, None]}
         if self._per_token:
             if any(outputs[name].shape[2:] != shape for name, shape in self._per_token.items()):
                 raise UserError(f"{self._graph} has other tags than its config. Put its own config.json beside it.")

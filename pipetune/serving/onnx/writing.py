@@ -9,8 +9,8 @@ from typing import Any, Collection, Sequence
 import numpy as np
 
 from pipetune.model.blocks import Block, forward, parameters_of
-from pipetune.model.encoder import classifier
 from pipetune.model.quantised import Quantised
+from pipetune.model.sentence_head import PROMPT_LENGTHS
 from pipetune.model.token_heads import shapes_per_token
 from pipetune.model.weights import Tensors
 from pipetune.serving.onnx.graph import Graph, Symbol
@@ -53,7 +53,7 @@ def write_graph(
 ) -> None:
     """`takes_types` says whether the tokenizer gives `token_type_ids`. `in_int8` names matrices and tables."""
     *body, head = blocks
-    if head.function is classifier:  # a caller averages the windows of a long text, as with transformers
+    if tuple(head.inputs) == ("pooled", "groups"):  # a caller averages the windows of a long text, as with transformers
         head = replace(head, inputs=head.inputs[:1])
     graph = Graph()
     ops = OnnxOps(graph)
@@ -61,6 +61,8 @@ def write_graph(
     if "documents" in head.inputs:  # as model/cedr.py describes them
         widths = {"groups": 1, "queries": head.config.query_length, "documents": "document_length"}
         inputs.update({name: graph.input(name, [_ROWS, width]) for name, width in widths.items()})
+    if PROMPT_LENGTHS in body[-1].inputs:
+        inputs[PROMPT_LENGTHS] = graph.input(PROMPT_LENGTHS, [_ROWS, 1])
     arrays = forward(ops, [*body, head], _weights(graph, blocks, tensors, in_int8), inputs)
     outputs: dict[str, Symbol] = {name: arrays[name] for name in head.outputs}
     for name, logits in outputs.items():

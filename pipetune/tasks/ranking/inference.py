@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import logging
+import sys
+from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any, Iterable, Iterator, Mapping, TextIO
+from typing import Any, Iterable, Iterator, Mapping, Sequence, TextIO
 
 import numpy as np
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.data_utils.schemas.ranking import Scores
+from pipetune.data_utils.schemas.pairs import PAIRS
+from pipetune.data_utils.schemas.ranking import Candidates, Qrels, Scores
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.sniffing.formats import expected_rows, is_trec_run
+from pipetune.data_utils.sniffing.pairs import holds_pairs
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.kept_columns import with_kept_columns
+from pipetune.data_utils.splits.pairs import read_pairs
 from pipetune.data_utils.splits.ranking import read_candidates, read_qrels, read_texts
 from pipetune.data_utils.splits.streaming import stream_split
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
-from pipetune.tasks.ranking import metrics, runs
+from pipetune.options.training import Options
+from pipetune.tasks.ranking import first_stage, metrics, runs
 from pipetune.tasks.ranking.ranker import PACRR, VANILLA, Ranker, encode, warn_of_empty_texts
 from pipetune.tasks.task import Answers, Inference, Input, OnProgress
 from pipetune.tasks.truncation import TRUNCATED, stream_dropping_if_unused
+from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.writing import write_rows
 
@@ -35,6 +43,15 @@ _RELEVANCE = LabelSpace("regression", ("relevance",))
 
 def _names_a_run(options: LoadOptions) -> bool:
     return isinstance(options, EvaluateOptions) and bool(options.datafiles or options.qrels)
+
+
+def _names_plain_pairs(options: LoadOptions) -> bool:
+    """Returns whether a file to score on has only queries and their passages, so that candidates must be found."""
+    if type(options) is not EvaluateOptions or not options.input or _names_a_run(options):
+        return False
+    with terminal.logging_to(sys.stderr, "CRITICAL"), suppress(UserError):
+        return holds_pairs(Reading(options).preview(options.input[0], Request(PAIRS, "optional")))
+    return False
 
 
 class RankingInference(Inference):
@@ -68,7 +85,14 @@ class RankingInference(Inference):
     def recognises(options: LoadOptions, pretrained: Pretrained) -> bool:
         """With no ranking option, a cross-encoder from elsewhere runs as a regression, with the same scores."""
         has_ranking_option = options.ranker or options.max_query_length or options.max_document_length
-        return bool("ranker" in pretrained.settings or has_ranking_option or _names_a_run(options))
+        is_ranker = "ranker" in pretrained.settings or pretrained.is_modular_cross_encoder
+        gives_one_score = len(pretrained.config.get("id2label") or ()) == 1 and not pretrained.settings
+        return bool(
+            is_ranker
+            or has_ranking_option
+            or _names_a_run(options)
+            or (gives_one_score and _names_plain_pairs(options))
+        )
 
     def weights(self) -> InitialWeights:
         weights = self._ranker.initial_weights()
@@ -80,7 +104,19 @@ class RankingInference(Inference):
         return weights
 
     def open(self, options: EvaluateOptions) -> Input:
-        return self._open_run(options) if _names_a_run(options) else self._open_table(options)
+        if _names_a_run(options):
+            return self._open_run(options)
+        settings = self._ranker.pretrained.settings
+        if _names_plain_pairs(options) or ("candidates" in settings and not isinstance(options, PredictOptions)):
+            pair_set = read_pairs(options.input, Reading.of_model(options, settings), None)
+            if not pair_set.is_scored:
+                depth = settings.get("candidates", Options.model_fields["candidates"].default)
+                data = first_stage.with_candidates({"test": pair_set}, first_stage.bm25_search, depth)
+                return self._reranking(data.candidates["test"], data.qrels, (data.queries, data.documents))
+        return self._open_table(options)
+
+    def onnx_config(self) -> dict[str, Any]:
+        return self._ranker.modules.as_config() if self._ranker.modules else {}
 
     def _open_run(self, options: EvaluateOptions) -> Input:
         evaluates = not isinstance(options, PredictOptions)
@@ -91,13 +127,16 @@ class RankingInference(Inference):
             )
         if "keep_columns" in options.model_fields_set:
             raise UserError("--keep-columns is for a table of pairs, and not for a TREC run. Leave it out.")
-        ranker = self._ranker
-        reading = Reading.of_model(options, ranker.pretrained.settings)
+        reading = Reading.of_model(options, self._ranker.pretrained.settings)
         candidates = read_candidates(options.input[0], reading)
         qrels = read_qrels(str(options.qrels), reading) if evaluates else {}
         if evaluates and not any(query in qrels for query, _ in candidates.pairs):
             raise UserError(f"{options.qrels} judges no query of {options.input[0]}. Check that both use the same ids.")
-        both = read_texts(options.datafiles, [candidates], reading)
+        return self._reranking(candidates, qrels, read_texts(options.datafiles, [candidates], reading))
+
+    def _reranking(self, candidates: Candidates, qrels: Qrels, both: Sequence[Mapping[str, str]]) -> Input:
+        """`both` has the texts of the queries and of the documents, by id."""
+        ranker = self._ranker
         queries, documents = (encode(ranker.pretrained, texts) for texts in both)
         warn_of_empty_texts(queries, documents)
 

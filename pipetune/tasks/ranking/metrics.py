@@ -7,6 +7,7 @@ from typing import Any, Mapping
 import numpy as np
 
 from pipetune.data_utils.schemas.ranking import Candidates, Qrels, Scores
+from pipetune.tasks.retrieval import measures
 
 # The first leads. It must see the order, which precision at 20 does not among 20 candidates or fewer.
 MEASURES = {"ndcg_at_20": "ndcg_cut_20", "p_at_20": "P_20", "map": "map", "mrr": "recip_rank"}
@@ -15,12 +16,8 @@ PerQuery = Mapping[str, Mapping[str, float]]
 
 
 def per_query(qrels: Qrels, scores: Scores) -> PerQuery:
-    """For the queries that are in both."""
-    import pytrec_eval
-
-    judged = {query: qrels[query] for query in scores if query in qrels}
-    found = pytrec_eval.RelevanceEvaluator(judged, set(MEASURES.values())).evaluate(scores) if judged else {}
-    return {query: {ours: values[theirs] for ours, theirs in MEASURES.items()} for query, values in found.items()}
+    """Measures each query that is in both."""
+    return measures.per_query(qrels, scores, MEASURES)
 
 
 def means(queries: PerQuery) -> dict[str, float]:

@@ -16,6 +16,8 @@ from pipetune.model.encoder import classifier_blocks
 from pipetune.model.families import read_encoder_config
 from pipetune.model.families.base import EncoderConfig
 from pipetune.model.pretrained import Pretrained
+from pipetune.model.sentence_folders import SentenceModel
+from pipetune.model.sentence_head import cross_encoder_blocks
 from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import LoadOptions
 from pipetune.options.training import Options
@@ -75,6 +77,19 @@ def _pooling(pretrained: Pretrained, config: EncoderConfig) -> str:
     return "first"
 
 
+def _modules(pretrained: Pretrained, name: str) -> SentenceModel | None:
+    """Returns the head of a cross-encoder that has it in modules of Sentence Transformers, as Ettin's do."""
+    if name != VANILLA or not pretrained.is_modular_cross_encoder:
+        return None
+    model = pretrained.sentence_model
+    if model.head.width != 1 or model.prompt(None) or model.lowers_case:
+        raise UserError(
+            f"{pretrained.name} has several outputs, a prompt or do_lower_case, which a ranker cannot have. Choose "
+            "another --model."
+        )
+    return replace(model, head=replace(model.head, pools_prompt=True))
+
+
 def _cedr_query_length(pretrained: Pretrained, name: str, length: int, queries: Iterable[np.ndarray]) -> int:
     """CEDR's heads need a fixed length. It is that of the longest query, up to a quarter of a chunk."""
     saved = pretrained.head_config.get(SETTINGS_KEY) or {}
@@ -101,6 +116,7 @@ class Ranker:
     config: EncoderConfig
     name: str
     chunking: Chunking
+    modules: SentenceModel | None = None
 
     @classmethod
     def of(
@@ -114,7 +130,10 @@ class Ranker:
         """Each limit comes from the options, or else from the `stored` settings of a model that is only applied."""
         config = pretrained.encoder_config()
         config = replace(config, pooling=_pooling(pretrained, config))
-        length = sequence_limit(options.max_seq_length or stored.get("max_seq_length"), config, pretrained.name)
+        modules = _modules(pretrained, name)
+        own_limit = min(modules.max_length, config.max_length) if modules and modules.max_length else None
+        wanted_length = options.max_seq_length or stored.get("max_seq_length") or own_limit
+        length = sequence_limit(wanted_length, config, pretrained.name)
         query_length = options.max_query_length or stored.get("max_query_length")
         if name != VANILLA and not query_length:
             query_length = _cedr_query_length(pretrained, name, length, queries)
@@ -149,7 +168,7 @@ class Ranker:
             )
         trained_length = stored.get("max_document_length") if "max_seq_length" in stored else document_length
         chunking = replace(chunking, chunks_per_part=_chunks_per_part(chunking, trained_length))
-        return cls(pretrained, config, name, chunking)
+        return cls(pretrained, config, name, chunking, modules)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -166,6 +185,8 @@ class Ranker:
 
     @property
     def blocks(self) -> list[Block]:
+        if self.modules:
+            return cross_encoder_blocks(self.config, self.modules.head)
         if self.name == VANILLA:
             return classifier_blocks(self.config, 1, grouped=True)
         assert self.chunking.query_length
@@ -183,6 +204,8 @@ class Ranker:
         return replace(self, chunking=replace(self.chunking, chunks_per_part=count))
 
     def initial_weights(self) -> InitialWeights:
+        if self.modules:
+            return self.pretrained.initial_weights_with_modules(self.blocks)
         return self.pretrained.initial_weights(self.blocks)
 
     def parts(self, pairs: Iterable[tuple[str, str]], queries: Tokens, documents: Tokens) -> CandidateParts:

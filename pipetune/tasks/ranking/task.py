@@ -1,9 +1,10 @@
-"""Training a ranker on pairs, and scoring it on first-stage runs."""
+"""Training a ranker on pairs, and scoring it on the candidates of a first stage."""
 
 from __future__ import annotations
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +13,22 @@ from pipetune.backends.engine import Engine
 from pipetune.data_utils.history import History, SplitRecord
 from pipetune.data_utils.row_keys import RowKeys, text_keys
 from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.pairs import PairData, load_pairs
 from pipetune.data_utils.splits.ranking import read_candidates, read_qrels, read_texts
 from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import Tensors
 from pipetune.options.fields import flag
-from pipetune.options.training import Options
-from pipetune.tasks.checks import digest, suit_the_language
-from pipetune.tasks.ranking import analysis, metrics, runs
+from pipetune.options.training import DEFAULT_CROSS_ENCODER, DEFAULT_MODEL, Options
+from pipetune.tasks.checks import digest, lacks_own_data, suit_the_language
+from pipetune.tasks.ranking import analysis, first_stage, metrics, runs
+from pipetune.tasks.ranking.first_stage import RankingData
 from pipetune.tasks.ranking.loss import pairwise_loss
 from pipetune.tasks.ranking.pairs import PairSampler
 from pipetune.tasks.ranking.ranker import VANILLA, Ranker, encode, warn_of_empty_texts
 from pipetune.tasks.ranking.scorer import RankingScorer, outcomes_of
+from pipetune.tasks.retrieval.starting_model import UNTRAINED, with_starting_weights
 from pipetune.tasks.scorer import ScoredRows
-from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
+from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, OpenEngine, Task
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities import wording
 from pipetune.utilities.analysis import ErrorAnalysis, Findings
@@ -34,6 +38,7 @@ from pipetune.utilities.writing import whole_file
 log = logging.getLogger(__name__)
 
 _LIMITS = ("max_seq_length", "max_query_length", "max_document_length", "long_texts")
+_EPOCHS_ON_A_TABLE = 2
 _ADVICE = (
     "Keep the first stage's order until a ranker beats it. Try a trained cross-encoder as --model, such as "
     "cross-encoder/ms-marco-MiniLM-L6-v2, more judged queries, or more --pairs-per-epoch"
@@ -52,8 +57,8 @@ def _candidate_files(options: Options) -> dict[str, str]:
     missing = [flag(name) for name, is_needed in needed.items() if is_needed and not getattr(options, name)]
     if missing:
         raise UserError(
-            f"Ranking needs {', '.join(missing)} (docs/ranking.md). To leave a part out, pass --do-training false or "
-            "--do-validation false."
+            f"Ranking needs {', '.join(missing)} (docs/ranking.md), or else a table of pairs as --data.train-file. "
+            "To leave a part out, pass --do-training false or --do-validation false."
         )
     files = {
         "train": options.do_training and options.train_pairs,
@@ -63,26 +68,46 @@ def _candidate_files(options: Options) -> dict[str, str]:
     return {split: path for split, path in files.items() if path}
 
 
+def _read_trec_files(options: Options, reading: Reading, access: DataAccess) -> RankingData:
+    files = _candidate_files(options)
+    if access in ("shapes", "lengths") and not all(map(os.path.exists, options.datafiles)):
+        files = {}
+    candidates = {split: read_candidates(path, reading) for split, path in files.items()}
+    qrels = read_qrels(options.qrels, reading) if options.qrels and files else {}
+    texts = read_texts(options.datafiles if files else [], list(candidates.values()), reading)
+    if "validation" in files and not any(query in qrels for query, _ in candidates["validation"].pairs):
+        raise UserError(f"{options.qrels} judges no query of {files['validation']}. Check that both use the same ids.")
+    return RankingData(candidates, qrels, *texts)
+
+
 class RankingTask(Task):
     """Learns to put a query's relevant candidates before its others."""
 
     name = "ranking"
 
-    def __init__(self, options: Options, pretrained: Pretrained, access: DataAccess, history: History) -> None:
-        files = _candidate_files(options)
-        if access in ("shapes", "lengths") and not all(map(os.path.exists, options.datafiles)):
-            files = {}
-        reading = Reading.of_run(options, history)
-        self.reading = reading
-        self._candidates = {split: read_candidates(path, reading) for split, path in files.items()}
-        self._qrels = read_qrels(options.qrels, reading) if options.qrels and files else {}
-        self._texts = read_texts(options.datafiles if files else [], list(self._candidates.values()), reading)
+    def __init__(
+        self, options: Options, pretrained: Pretrained, access: DataAccess, history: History, open_engine: OpenEngine
+    ) -> None:
+        self._options = options
+        self.reading = Reading.of_run(options, history)
+        self.resolved_options = {}
+        self._has_table = options.uses_own_data and not options.has_trec_files
+        if self._has_table:
+            data = self._read_table(self.reading, access, history, open_engine)
+        else:
+            data = _read_trec_files(options, self.reading, access)
+        self._candidates = data.candidates
+        self._qrels = data.qrels
+        self._texts = (data.queries, data.documents)
         suit_the_language(pretrained, *self._columns())
+        if self._has_table and pretrained.is_default and pretrained.name == DEFAULT_MODEL and options.ranker == VANILLA:
+            pretrained.replace_default(DEFAULT_CROSS_ENCODER)
 
         queries, documents = (encode(pretrained, texts) for texts in self._texts)
         self._tokens = (queries, documents)
         # Without training, a cross-encoder reads a pair as it does in `predict`.
         has_head = "ranker" in pretrained.settings or pretrained.has_head_for("ForSequenceClassification")
+        has_head = has_head or pretrained.is_modular_cross_encoder
         stored = pretrained.settings if has_head and not options.do_training else {"long_texts": "windows"}
         ranker = Ranker.of(pretrained, options.ranker, options, stored, queries.values())
         self._parts = {
@@ -91,15 +116,17 @@ class RankingTask(Task):
         if self._parts:  # so that fixed shapes have no more room than the data needs
             ranker = ranker.with_chunks_per_part(max(max(map(len, each.parts)) for each in self._parts.values()))
         self._ranker = ranker
-        if "validation" in files and not self._queries("validation") & set(self._qrels):
-            raise UserError(
-                f"{options.qrels} judges no query of {files['validation']}. Check that both use the same ids."
-            )
 
         training = self._candidates.get("train")
         self._sampler = None
         if training:
-            self._sampler = PairSampler.of(training, self._parts["train"].starts, self._qrels, options.pairs_per_epoch)
+            epoch_size = options.pairs_per_epoch
+            if self._has_table and "pairs_per_epoch" not in options.model_fields_set:
+                epoch_size = max(epoch_size, len(self._queries("train")))
+                self.resolved_options["pairs_per_epoch"] = epoch_size
+            self._sampler = PairSampler.of(training, self._parts["train"].starts, self._qrels, epoch_size)
+            if self._has_table and not (options.num_epochs or options.total_num_train_samples):
+                self.resolved_options["num_epochs"] = _EPOCHS_ON_A_TABLE
         self.samplers = [self._sampler] if self._sampler else []
         training_parts = self._parts["train"].parts if training else []
         self.collator = ranker.collator(training_parts, paired=bool(training))
@@ -111,12 +138,26 @@ class RankingTask(Task):
         lengths = [len(queries[query]) + len(documents[document]) for query, document in pairs]
         chunking = ranker.chunking
         self.token_lengths = chunking.special_tokens + np.array(lengths, int)
-        trained = [self._keys(sorted(self._queries("train")))]
-        self.split_record = SplitRecord.of(history, trained, [self._keys(sorted(self._queries("validation")))])
+        if not self._has_table:
+            trained = [self._keys(sorted(self._queries("train")))]
+            self.split_record = SplitRecord.of(history, trained, [self._keys(sorted(self._queries("validation")))])
+        self._untrained: dict[str, dict[str, float]] = {}
         self.metric_names = list(metrics.MEASURES)
-        self.resolved_options = {name: ranker.settings[name] for name in _LIMITS}
-        if options.do_training and "validation" in files and options.validation.every != "end":
+        self.resolved_options.update({name: ranker.settings[name] for name in _LIMITS})
+        if options.do_training and "validation" in self.splits and options.validation.every != "end":
             self.why_last_weights = self._blindness(options)
+
+    def _read_table(
+        self, reading: Reading, access: DataAccess, history: History, open_engine: OpenEngine
+    ) -> RankingData:
+        options = self._options
+        pairs = PairData() if lacks_own_data(options, access) else load_pairs(options, reading, history)
+        find = first_stage.search_for(options, history, open_engine if access == "all" else None)
+        data = first_stage.with_candidates(pairs.splits, find, options.candidates)
+        self.name = pairs.name
+        self.split_record = replace(pairs.split_record, computed=getattr(find, "computed", {}))
+        self.resolved_options.update(pairs.resolved_options)
+        return data
 
     def _blindness(self, options: Options) -> str:
         """Returns the reason, if the metric that would choose the weights is the same for every order."""
@@ -207,10 +248,20 @@ class RankingTask(Task):
     def after_training(
         self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
     ) -> tuple[Evaluation | None, Findings]:
-        return validation, Findings(advice=_ADVICE)
+        """Scores the starting model too, if that was a ranker already."""
+        judged = [split for split in self.splits if self._judged_queries(split)]
+        start = self.initial_weights() if self._options.do_training and judged else None
+        if start is None or start.new:
+            return validation, Findings(advice=_ADVICE)
+        with with_starting_weights(engine, start):
+            self._untrained = {split: self.evaluate(split, engine).metrics for split in judged}
+        return validation, Findings(recorded={"untrained": self._untrained}, advice=_ADVICE)
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
-        return analysis.analyse(self._qrels, self._candidates[split], evaluation.outputs, *self._texts)
+        found = analysis.analyse(self._qrels, self._candidates[split], evaluation.outputs, *self._texts)
+        if split in self._untrained:
+            found.baselines[UNTRAINED] = self._untrained[split]
+        return found
 
     def write_predictions(self, split: str, evaluation: Evaluation, run_folder: Path) -> None:
         with whole_file(run_folder / "predictions" / f"{split}.run") as stream:
@@ -218,6 +269,13 @@ class RankingTask(Task):
 
     def export(self, folder: Path, tensors: Tensors) -> None:
         ranker = self._ranker
+        settings = {"task": "ranking", **ranker.settings, "text_count": 2, **(self.reading or Reading()).as_settings()}
+        if self._has_table:
+            settings["candidates"] = self._options.candidates
+        if ranker.modules:
+            modules = replace(ranker.modules, max_length=ranker.chunking.max_length)
+            ranker.pretrained.export_with_modules(folder, tensors, modules, settings)
+            return
         # A CEDR export loads in transformers as a bare encoder, which passes over the head's tensors.
         head = "ForSequenceClassification" if ranker.name == VANILLA else "Model"
         config = {
@@ -227,5 +285,4 @@ class RankingTask(Task):
             "problem_type": "regression",
             **ranker.config.pooling_entries(ranker.config.pooling),
         }
-        settings = {"task": "ranking", **ranker.settings, "text_count": 2, **(self.reading or Reading()).as_settings()}
         ranker.pretrained.export(folder, tensors, config, settings, ranker.chunking.max_length)

@@ -1,0 +1,1 @@
+"""What embedders and re-rankers share: embedding texts, searching passages, and measuring a search."""
