@@ -16,7 +16,7 @@ def _first_of_each(texts: Sequence[str]) -> tuple[list[int], list[int], np.ndarr
     """Returns the first row of each distinct text, each row's number among those, and their keys."""
     keys = text_keys(texts)
     numbers: dict[int, int] = {}
-    first_rows = []
+    first_rows: list[int] = []
     for row, key in enumerate(keys.tolist()):
         if key not in numbers:
             numbers[key] = len(first_rows)
