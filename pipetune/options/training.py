@@ -326,8 +326,11 @@ class Options(Section):
     document_prefix: Optional[str] = Embedding(None, "Put before every passage. Unset: the model's own.")
 
     ranker: RankerName = Ranking("vanilla_bert", "The head.", group="Ranking")
-    first_stage: str = Ranking(
-        "bm25", "What finds the candidates of a table of pairs: bm25, or an embedder.", source="files", input_path=True
+    first_stage: Optional[str] = Ranking(
+        None,
+        "The embedder that finds the candidates of a table of pairs. Unset: bm25.",
+        source="files",
+        input_path=True,
     )
     candidates: PositiveInt = Ranking(20, "How many passages it finds for each query.", source="files")
     datafiles: OneOrMore = RankingFile(list, "Texts: lines of `query` or `doc`, an id and the text, with tabs between.")

@@ -26,7 +26,14 @@ def test_what_may_change_on_resume():
 
 
 def test_the_input_paths():
-    assert set(roles.INPUT_PATHS) == {*DATA_FILES.split(), "model", "tokenizer", "pretrained_ckpt_path", "later_phases"}
+    assert set(roles.INPUT_PATHS) == {
+        *DATA_FILES.split(),
+        "model",
+        "tokenizer",
+        "pretrained_ckpt_path",
+        "later_phases",
+        "first_stage",
+    }
 
 
 def test_the_layout_options_of_a_back_end():

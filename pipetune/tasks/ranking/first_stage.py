@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from dataclasses import dataclass, field
 from typing import Callable, Mapping
 
@@ -118,6 +119,7 @@ def with_candidates(splits: Mapping[str, PairSet], find: Search, depth: int) -> 
 
 def search_for(options: Options, history: History, open_engine: OpenEngine | None) -> Search:
     """Without an engine, as in a dry run, BM25 stands in for an embedder."""
-    if options.first_stage.casefold() == BM25 or open_engine is None:
+    model = options.first_stage or BM25
+    if os.path.basename(model).casefold() == BM25 or open_engine is None:  # a config's names become paths if they exist
         return bm25_search
-    return EmbedderSearch(options.first_stage, history, open_engine)
+    return EmbedderSearch(model, history, open_engine)

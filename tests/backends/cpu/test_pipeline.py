@@ -36,7 +36,7 @@ def passes_in_order(options, monkeypatch, schedule):
         def run(self, micro_batch, *arguments):
             events.append(("start", micro_batch, kind))
             time.sleep(0.002)  # leaves other stages room to start, if they may
-            result = original(self, micro_batch, *arguments)
+            result = original(self, micro_batch, *arguments, **keywords)
             events.append(("end", micro_batch, kind))
             return result
 
@@ -69,10 +69,10 @@ def test_a_failing_stage_ends_the_update_with_its_error(options, monkeypatch):
         for kind in ("forward", "backward"):
             for graph in (stage.graph for stage in engine._pipeline.stages[0]):
 
-                def failing(self, micro_batch, *arguments, graph=graph, kind=kind):
+                def failing(self, micro_batch, *arguments, graph=graph, kind=kind, **keywords):
                     if self.graph is graph and micro_batch == 1:
                         raise ZeroDivisionError("this stage")
-                    return originals[kind](self, micro_batch, *arguments)
+                    return originals[kind](self, micro_batch, *arguments, **keywords)
 
                 with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="this stage"):
                     patch.setattr(Stage, kind, failing)
