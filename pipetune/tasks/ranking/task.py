@@ -43,6 +43,7 @@ _ADVICE = (
     "Keep the first stage's order until a ranker beats it. Try a trained cross-encoder as --model, such as "
     "cross-encoder/ms-marco-MiniLM-L6-v2, more judged queries, or more --pairs-per-epoch"
 )
+_ADVICE_FOR_A_RANKER = "Serve whichever scores best. To train a better one, try more judged queries or a lower --lr"
 
 
 def _candidate_files(options: Options) -> dict[str, str]:
@@ -255,7 +256,7 @@ class RankingTask(Task):
             return validation, Findings(advice=_ADVICE)
         with with_starting_weights(engine, start):
             self._untrained = {split: self.evaluate(split, engine).metrics for split in judged}
-        return validation, Findings(recorded={"untrained": self._untrained}, advice=_ADVICE)
+        return validation, Findings(recorded={"untrained": self._untrained}, advice=_ADVICE_FOR_A_RANKER)
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
         found = analysis.analyse(self._qrels, self._candidates[split], evaluation.outputs, *self._texts)

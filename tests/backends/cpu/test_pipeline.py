@@ -33,7 +33,7 @@ def passes_in_order(options, monkeypatch, schedule):
     def recorded(kind):
         original = getattr(Stage, kind)
 
-        def run(self, micro_batch, *arguments):
+        def run(self, micro_batch, *arguments, **keywords):
             events.append(("start", micro_batch, kind))
             time.sleep(0.002)  # leaves other stages room to start, if they may
             result = original(self, micro_batch, *arguments, **keywords)
