@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from pipetune.backends.ipu.sdk import sdk_is_installed
-from tests import kit
+from tests import kit, pairs
 
 pytestmark = [pytest.mark.ipu, pytest.mark.skipif(not sdk_is_installed(), reason="needs a Poplar SDK or the stand-in")]
 
@@ -140,6 +140,14 @@ def test_gradients_match_the_cpus(run, tmp_path, task, stages, replicas):
     run.script(json.dumps(run.options.values(**on_ipu)), str(ours), task, script=script, sends_gradients=True)
     run.host_script(json.dumps(run.options.values(**changes)), str(expected), task, script=script)
     kit.assert_close(*kit.without_noise(dict(np.load(ours)), dict(np.load(expected))), relative=2e-4)
+
+
+@pytest.mark.parametrize(("kind", "stages"), [({"negatives": 1}, 3), ({"scored": True}, 1)])
+def test_an_embedder_trains_as_on_the_cpu_with_each_update_in_one_micro_batch(run, tmp_path, kind, stages):
+    changes = {**pairs.embedding(tmp_path / "data", **kind), **RECIPES["SGD"], "dimensions": [8]}
+    ours, expected = run.ipu(**changes, **{"pipeline.stages": stages}), run.host(**changes)
+    kit.assert_close(kit.exported(ours), kit.exported(expected))
+    assert results(ours)["untrained"] == results(expected)["untrained"]
 
 
 @pytest.mark.parametrize("task", [kit.tagging, kit.answering])

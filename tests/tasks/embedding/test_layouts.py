@@ -1,5 +1,7 @@
 """The loss sees the whole update, so no layout changes it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -87,3 +89,14 @@ def test_a_killed_run_resumes_bit_for_bit_with_the_negatives_that_it_mined(optio
     assert "Resuming after update" in output and "Mining" not in output
     kit.assert_identical(kit.exported(tmp_path / "killed"), kit.exported(unbroken["run_dir"]))
     assert pipetune.train({"resume": tmp_path / "killed"})["untrained"] == unbroken["untrained"]
+
+
+@pytest.mark.parametrize("layout", [{"global_batch.replicas": 2}, kit.exact(micro_batch_size=2)])
+def test_an_ipu_layout_that_would_divide_an_update_is_refused_with_one_that_does_not(options, tmp_path, layout):
+    changes = {**pairs.embedding(tmp_path), **layout, "backend": "ipu", "dry_run": True}
+    with pytest.raises(pipetune.UserError, match="must share one micro-batch") as refusal:
+        set_up(options(**changes))
+    flags = re.findall(r"--global-batch\.([\w-]+) (\d+)", str(refusal.value))
+    fix = {f"global_batch.{name.replace('-', '_')}": int(value) for name, value in flags}
+    feed = set_up(options(**{**changes, **fix})).feed
+    assert {len(feed.rows(update)) for update in range(len(feed.order))} == {1}

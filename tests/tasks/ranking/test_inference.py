@@ -183,9 +183,9 @@ def test_a_published_modernbert_keeps_its_mean_pooling(tmp_path, pairs):
 @pytest.mark.slow
 def test_the_docs_snippet_gives_a_runs_scores_in_transformers(options, tmp_path):
     run, files = train(options, tmp_path)
-    [snippet] = re.findall(r"```python\n(.*?)```", (kit.ROOT / "docs/ranking.md").read_text(), re.DOTALL)
+    *_, snippet = re.findall(r"```python\n(.*?)```", (kit.ROOT / "docs/ranking.md").read_text(), re.DOTALL)
     defined = {}
-    exec(snippet.replace("runs/RUN", str(run)), defined)
+    exec(snippet.replace("runs/reranker", str(run)), defined)
     texts = dict(line.split("\t")[1:] for line in Path(files["datafiles"]).read_text().split("\n")[:-1])
     ranked = read_candidates(str(run / "predictions/validation.run"))
     theirs = [defined["score"](texts[query], texts[document]) for query, document in ranked.pairs]
