@@ -33,7 +33,7 @@ def _correlations(labels: np.ndarray, similarities: np.ndarray) -> dict[str, flo
 
 @dataclass
 class SimilarityScorer(Scorer):
-    """A pair's outcome is its similarity."""
+    """A pair's outcome is its similarity, in a column of one as a regression's is."""
 
     rows: ScoredRows
     labels: np.ndarray
@@ -42,8 +42,11 @@ class SimilarityScorer(Scorer):
         return replace(self, rows=self.rows.take(rows), labels=self.labels[rows])
 
     def scores(self, outcomes: np.ndarray, rows: np.ndarray, names: Sequence[str]) -> dict[str, float]:
-        correlations = _correlations(self.labels[rows], outcomes[rows])
+        correlations = _correlations(self.labels[rows], outcomes[rows, 0])
         return {name: correlations[name] for name in names}
+
+    def targets_and_decisions(self, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.labels, outcomes[:, 0]
 
     def trivial(self) -> Baseline:
         return Baseline("A random order", dict.fromkeys(METRICS, 0.0))
@@ -61,10 +64,10 @@ class SimilarityJudge(Judge):
         self.labels = np.array([pair.score for pair in pair_set.pairs])
 
     def outcomes(self, vectors: Vectors) -> np.ndarray:
-        return np.einsum("pd,pd->p", *vectors)
+        return np.einsum("pd,pd->p", *vectors)[:, None]
 
     def scores(self, outcomes: np.ndarray) -> dict[str, float]:
-        return _correlations(self.labels, outcomes)
+        return _correlations(self.labels, outcomes[:, 0])
 
     def scorer(self, learnt: np.ndarray) -> SimilarityScorer:
         contents = list(zip(*self.columns, self.labels.tolist()))
@@ -76,10 +79,10 @@ class SimilarityJudge(Judge):
         first, second = self.columns
         vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 4)).fit([*first, *second])
         cosines = vectorizer.transform(first).multiply(vectorizer.transform(second)).sum(1)
-        return {"TF-IDF cosine": self.scores(np.asarray(cosines).ravel())}
+        return {"TF-IDF cosine": self.scores(np.asarray(cosines))}
 
     def worst_rows(self, vectors: Vectors) -> Table:
-        similarities = self.outcomes(vectors)
+        similarities = self.outcomes(vectors)[:, 0]
         displacements = np.abs(_ranks(self.labels) - _ranks(similarities))
         rows = []
         for row in np.argsort(-displacements, kind="stable")[:SHOWN_ROWS].tolist():
@@ -88,5 +91,5 @@ class SimilarityJudge(Judge):
         return Table("Pairs that are most out of order", ["text", "other text", "score", "similarity"], rows)
 
     def predictions(self, vectors: Vectors) -> Iterator[dict[str, Any]]:
-        for pair, similarity in zip(self._pair_set.pairs, self.outcomes(vectors).tolist()):
+        for pair, similarity in zip(self._pair_set.pairs, self.outcomes(vectors)[:, 0].tolist()):
             yield {"id": pair.id, "prediction": round(similarity, 6), "label": pair.score}

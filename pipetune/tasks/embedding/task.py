@@ -39,7 +39,7 @@ from pipetune.utilities.writing import whole_file, write_rows
 
 log = logging.getLogger(__name__)
 
-_ADVICE = "Try more pairs, --hard-negatives 1, a larger --batch-size, or a larger --model"
+_ADVICE = "Try more pairs, a lower --lr, or a larger --model"
 _SEARCH_ADVICE = (
     f'Serve whichever scores best: "{BM25}" is keyword search, and "{FUSED}" is hybrid search by reciprocal rank '
     "fusion. A re-ranker over BM25 trains on the same file, with --task ranking. For a better embedder, try more "

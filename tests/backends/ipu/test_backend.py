@@ -145,9 +145,10 @@ def test_gradients_match_the_cpus(run, tmp_path, task, stages, replicas):
 @pytest.mark.parametrize(("kind", "stages"), [({"negatives": 1}, 3), ({"scored": True}, 1)])
 def test_an_embedder_trains_as_on_the_cpu_with_each_update_in_one_micro_batch(run, tmp_path, kind, stages):
     changes = {**pairs.embedding(tmp_path / "data", **kind), **RECIPES["SGD"], "dimensions": [8]}
+    changes["optimizer_opts.learning_rate.max_learning_rate"] = 0.0005  # these gradients have a norm of hundreds
     ours, expected = run.ipu(**changes, **{"pipeline.stages": stages}), run.host(**changes)
-    kit.assert_close(kit.exported(ours), kit.exported(expected))
-    assert results(ours)["untrained"] == results(expected)["untrained"]
+    assert_same_training(ours, expected, run.options(**changes))
+    kit.assert_same_scores(results(ours)["untrained"], results(expected)["untrained"])
 
 
 @pytest.mark.parametrize("task", [kit.tagging, kit.answering])

@@ -129,6 +129,7 @@ def test_scored_pairs_are_judged_by_their_rank_correlation(options, tmp_path):
     from scipy import stats
 
     changes = pairs.embedding(tmp_path, scored=True)
+    changes["data.validation_file"] = kit.write_rows(tmp_path / "more.csv", pairs.made_up_pairs(60, 1, scored=True))
     results = pipetune.train(options(**changes, query_prefix="seven "))
     rows = kit.read_rows(changes["data.validation_file"])
     with pipetune.load(results["run_dir"]) as model:
@@ -136,6 +137,8 @@ def test_scored_pairs_are_judged_by_their_rank_correlation(options, tmp_path):
     expected = stats.spearmanr([float(row["score"]) for row in rows], (first * second).sum(1))[0]
     assert results["validation"]["spearman"] == pytest.approx(expected)
     assert "spearman" in results["untrained"]["validation"]
+    low, high = results["intervals"]["validation"]["spearman"]
+    assert low < expected < high
 
 
 def test_e5_gets_its_prefixes_unless_others_are_given(options, tmp_path):
