@@ -147,7 +147,11 @@ def test_an_embedder_trains_as_on_the_cpu_with_each_update_in_one_micro_batch(ru
     changes = {**pairs.embedding(tmp_path / "data", **kind), **RECIPES["SGD"], "dimensions": [8]}
     changes["optimizer_opts.learning_rate.max_learning_rate"] = 0.0005  # these gradients have a norm of hundreds
     ours, expected = run.ipu(**changes, **{"pipeline.stages": stages}), run.host(**changes)
-    assert_same_training(ours, expected, run.options(**changes))
+    start = kit.weights_in(run.options.model)
+    moved = [
+        {name: value - start[f"bert.{name}"] for name, value in kit.exported(each).items()} for each in (ours, expected)
+    ]
+    kit.assert_close(*moved, relative=2e-3)
     kit.assert_same_scores(results(ours)["untrained"], results(expected)["untrained"])
 
 
