@@ -23,7 +23,7 @@ from pipetune.options.reading import ReadOptions
 from pipetune.options.training import Options
 from pipetune.utilities import terminal, wording
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.writing import to_json, whole_file
+from pipetune.utilities.writing import check_unused, to_json, whole_file
 
 log = logging.getLogger(__name__)
 
@@ -90,14 +90,7 @@ def _described(spec: ReadSpec) -> str:
 
 
 def _check_unused(path: Path, options: InspectOptions) -> None:
-    """Examples cannot be told from a user's own data, so no file with content is replaced unasked."""
-    if not path.exists():
-        return
-    inputs = [os.path.expanduser(name) for name in (*options.files, *options.datafiles, *options.target_file)]
-    if not path.is_file() or any(os.path.exists(name) and path.samefile(name) for name in inputs):
-        raise UserError(f"--output {path} is the input, or is no plain file. Name another file.")
-    if path.stat().st_size and not options.overwrite:
-        raise UserError(f"--output {path} exists, and would be lost. Name another file, or add --overwrite.")
+    check_unused(path, [*options.files, *options.datafiles, *options.target_file], may_overwrite=options.overwrite)
 
 
 def _write(examples: Iterable[dict[str, Any]], path: Path, options: InspectOptions) -> int:

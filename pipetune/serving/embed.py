@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Iterator
@@ -24,7 +25,7 @@ from pipetune.tasks.task import EmbedsTexts
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted
-from pipetune.utilities.writing import whole_file
+from pipetune.utilities.writing import check_unused, whole_file
 
 log = logging.getLogger(__name__)
 
@@ -64,25 +65,15 @@ class _Vectors:
             log.warning("%s no text. Each has the vector of an empty text", counted(empty, "row has", "rows have"))
 
 
-def _check_unused(path: Path, options: EmbedOptions) -> None:
-    """Vectors cannot be told from a user's own data, so no file with content is replaced unasked."""
-    if not path.exists():
-        return
-    inputs = [os.path.expanduser(name) for name in options.input]
-    if not path.is_file() or any(os.path.exists(name) and path.samefile(name) for name in inputs):
-        raise UserError(f"--output {path} is the input, or is no plain file. Name another file.")
-    if path.stat().st_size and not options.overwrite:
-        raise UserError(f"--output {path} exists, and would be lost. Name another file, or add --overwrite.")
-
-
 def _write(options: EmbedOptions) -> int:
     path = Path(os.path.expanduser(str(options.output)))
     write = WRITERS.get(path.suffix.lower())
     if write is None:
         raise UserError(f"--output {options.output} must be a file that ends in {', '.join(WRITERS)}.")
-    _check_unused(path, options)
+    check_output = partial(check_unused, path, options.input, may_overwrite=options.overwrite)
+    check_output()
     vectors = _Vectors(options)
-    with unwritable_explained(path), whole_file(path, lambda: _check_unused(path, options)) as stream:
+    with unwritable_explained(path), whole_file(path, check_output) as stream:
         count = write(stream.buffer, vectors, vectors.width)
     log.info("Wrote %s of %d dimensions to %s", counted(count, "vector"), vectors.width, path)
     return count

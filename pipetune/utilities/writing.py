@@ -12,6 +12,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, TextIO
 
+from pipetune.utilities.errors import UserError
 from pipetune.utilities.scratch import scratch_folder
 
 FORMAT_VERSION = 2  # of run folders, checkpoints and exports
@@ -112,6 +113,17 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(discarded, ignore_errors=True)
         os.replace(path, discarded)
         shutil.rmtree(discarded)
+
+
+def check_unused(path: Path, inputs: Iterable[str], *, may_overwrite: bool) -> None:
+    """Guards an --output that cannot be told from a user's own data: no file with content is replaced unasked."""
+    if not path.exists():
+        return
+    existing_inputs = filter(os.path.exists, map(os.path.expanduser, inputs))
+    if not path.is_file() or any(map(path.samefile, existing_inputs)):
+        raise UserError(f"--output {path} is the input, or is no plain file. Name another file.")
+    if path.stat().st_size and not may_overwrite:
+        raise UserError(f"--output {path} exists, and would be lost. Name another file, or add --overwrite.")
 
 
 def _finite(value: Any) -> Any:

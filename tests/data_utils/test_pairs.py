@@ -73,7 +73,8 @@ def test_the_usual_forms_are_read_and_no_id_is_a_text(tmp_path, name, header, li
             TRIPLETS,
         ),
         ("text1,text2,closeness", "{q},{p},{i}.5", "holds numbers", {"label_column": "closeness"}, SCORED),
-        ("query,passage,label,n", "{q},{p},good,{i}.5", "line 2: the score is 'good'", {"label_column": "n"}, SCORED),
+        ("query,passage,label,n", "{q},{p},good,{i}.5", "holds classes", {"label_column": "n"}, SCORED),
+        ("", "{q},{p},entailment", "holds classes", {"text_columns": ["1", "2"]}, PLAIN),
     ],
 )
 def test_what_is_unclear_stops_with_a_fix_that_works(tmp_path, header, line, message, fix, expected):
@@ -81,6 +82,16 @@ def test_what_is_unclear_stops_with_a_fix_that_works(tmp_path, header, line, mes
     with pytest.raises(UserError, match=message):
         examples(path)
     assert examples(path, **fix) == expected
+
+
+def test_a_score_that_is_no_number_is_named_even_in_the_first_row(tmp_path):
+    path = write(
+        tmp_path, "a.csv", "Is there any parking here,There is a car park behind the shop,n/a", "{q},{p},{i}.5"
+    )
+    with pytest.raises(UserError, match="column names or a pair"):
+        examples(path)
+    with pytest.raises(UserError, match="line 1: the score is 'n/a'"):
+        examples(path, header=False)
 
 
 def test_a_file_of_ids_has_no_texts(tmp_path):
@@ -119,10 +130,10 @@ def test_empty_texts_repeats_and_queries_without_a_passage_are_counted(tmp_path,
 
 def test_llama_index_json_keeps_its_whole_corpus(tmp_path, caplog):
     content = {
+        "mode": "text",
         "queries": {**{f"q{index}": row[0] for index, row in enumerate(ROWS)}, "lost": "Any parking"},
         "corpus": {**{f"d{index}": row[1] for index, row in enumerate(ROWS)}, "spare": "Nobody asks for this"},
         "relevant_docs": {f"q{index}": [f"d{index}"] for index in range(3)},
-        "mode": "text",
     }
     path = tmp_path / "set.json"
     path.write_text(json.dumps(content))

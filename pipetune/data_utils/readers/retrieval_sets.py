@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Tuple
 
 from pipetune.data_utils.readers.cells import as_number, cell_text
 from pipetune.data_utils.readers.json_files import line_values, load_document
@@ -25,7 +25,7 @@ BEIR_JUDGEMENTS = "qrels"
 _COLUMNS = ("query_id", "query", "passage_id", "passage", "relevance")
 
 _Texts = Mapping[str, Any]  # by id
-_Judgement = tuple  # of a query's id, a passage's id and a grade
+_Judgement = Tuple[str, str, float]  # a query's id, a passage's id and a grade
 
 
 def titled_text(record: Mapping[str, Any]) -> str:
@@ -36,7 +36,7 @@ def titled_text(record: Mapping[str, Any]) -> str:
 def _table(origin: Origin, spec: ReadSpec, queries: _Texts, corpus: _Texts, judgements: list[_Judgement]) -> Table:
     def rows() -> Iterator[list[Any]]:
         for query, passage, grade in judgements:
-            yield [query, queries[query], passage, corpus.get(passage, ""), grade]
+            yield [query, queries.get(query, ""), passage, corpus.get(passage, ""), grade]
         judged = {passage for _, passage, _ in judgements}
         for passage, text in corpus.items():
             if passage not in judged:
@@ -53,8 +53,8 @@ def read_llama_index(path: str, spec: ReadSpec) -> Table:
             "Save it again with `save_json`."
         )
     queries, corpus, relevant = (document[key] for key in LLAMA_INDEX_KEYS)
-    judgements = []
-    for query in queries:
+    judgements: list[_Judgement] = []
+    for query in {**queries, **relevant}:
         passages = relevant.get(query) or [""]
         judgements += [(query, cell_text(each), 1) for each in (passages if isinstance(passages, list) else [passages])]
     return _table(Origin(path, "pair"), spec, queries, corpus, judgements)

@@ -118,7 +118,7 @@ def bind_pairs(table: Table, request: Request, tally: Tally, first_id: int) -> I
         elif not passages:
             tally.add("row", "with no passage for its query, left out" if query else "with no text, left out", place)
         elif not query:
-            if spec.format not in ("beir", "llama_index"):
+            if name or spec.format not in ("beir", "llama_index"):  # those list their corpus in such rows
                 tally.add("row", "with no query, whose passage is only searched", place)
             yield from (Pair(name, "", passage_id, passage, 0.0) for passage in passages)
         elif score is None:

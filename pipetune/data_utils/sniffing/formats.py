@@ -225,7 +225,7 @@ def _sniff_text(path: str, spec: ReadSpec, request: Request, expected: AbstractS
         spec = spec.choose("its name or its first characters show it", format=_json_format(path, start))
     if not spec.format and _RASA_INTENTS.search(start):
         spec = spec.choose("it lists intents under `nlu`", format="rasa")
-    if spec.format == "json" and pairs.is_llama_index(start):
+    if spec.format == "json" and pairs.is_llama_index(path, spec, start):
         spec = spec.choose("it has queries, a corpus and their relevant_docs", format="llama_index")
     if spec.format == "json":
         return parts.sniff_json_part(path, spec) if _is_json_object(start) else spec

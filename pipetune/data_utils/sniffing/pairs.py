@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from pathlib import Path
 from typing import Sequence
 
-from pipetune.data_utils.readers.cells import find_name
+from pipetune.data_utils.readers.cells import filled_cells, find_name, word_count
+from pipetune.data_utils.readers.json_files import load_document
 from pipetune.data_utils.readers.retrieval_sets import BEIR_CORPUS, BEIR_JUDGEMENTS, BEIR_QUERIES, LLAMA_INDEX_KEYS
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Table
@@ -24,16 +24,15 @@ from pipetune.data_utils.schemas.pairs import (
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.schemas.usual_names import SPLIT_NAMES, TEXT_PAIRS, best_named, first_named, last_key
 from pipetune.data_utils.sniffing.columns import known_columns, with_columns
+from pipetune.data_utils.sniffing.headers import SENTENCE_WORDS
 from pipetune.data_utils.sniffing.label_columns import ID_SUFFIX
 from pipetune.data_utils.sniffing.other_columns import announce_unused
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed
 
-log = logging.getLogger(__name__)
-
 RETRIEVAL_FORMATS = ("beir", "llama_index")
 
-_LLAMA_INDEX_START = re.compile(rf'\s*\{{\s*"(?:{"|".join(LLAMA_INDEX_KEYS)})"\s*:\s*\{{')
+_LLAMA_INDEX_KEY = re.compile(rf'"(?:{"|".join(LLAMA_INDEX_KEYS)})"\s*:\s*\{{')
 _NEGATIVE_NAME = re.compile(r"(?:hard)?neg(?:ative)?s?(?:passages?|ctxs|texts?|docs?|documents?|contexts?)?\d*")
 _SCORE_NAME = re.compile(r".*(?:score|similarity|relevance)")
 _ID_VALUE = re.compile(r"[\x21-\x7e]*\d[\x21-\x7e]*")  # no spaces, and a digit
@@ -42,9 +41,10 @@ _MOST_GRADES = 11  # whole numbers from 0 to 10
 _LONGER_BY = 3  # a first column with so many times the characters of the second holds the passages
 
 
-def is_llama_index(start: str) -> bool:
-    """Returns whether a JSON file that begins so is one of LlamaIndex's sets of queries and passages."""
-    return bool(_LLAMA_INDEX_START.match(start))
+def is_llama_index(path: str, spec: ReadSpec, start: str) -> bool:
+    """Returns whether a JSON file is one of LlamaIndex's sets of queries and passages. `start` is its beginning."""
+    document = load_document(path, spec.encoding) if _LLAMA_INDEX_KEY.search(start) else None
+    return isinstance(document, dict) and sum(isinstance(document.get(key), dict) for key in LLAMA_INDEX_KEYS) > 1
 
 
 def beir_judgements(path: str) -> list[str]:
@@ -89,13 +89,17 @@ def _holds_texts(table: Table, column: int) -> bool:
     return sum(bool(_ID_VALUE.fullmatch(text)) for text in texts) < _MOSTLY * len(texts)
 
 
+def _is_mostly_scores(table: Table, column: int) -> bool:
+    cells = filled_cells(table.cells(column))
+    return 2 * sum(score_in(cell) is not None for cell in cells) > len(cells)
+
+
 def _holds_scores(table: Table, column: int) -> bool:
     """Returns whether a column holds fractions or a few grades. Many different whole numbers are ids."""
-    scores = [score_in(value) for value in table.profile(column).values]
-    numbers = [score for score in scores if score is not None]
-    if not numbers or len(numbers) < _MOSTLY * len(scores) or ID_SUFFIX.fullmatch(table.names[column]):
+    if not _is_mostly_scores(table, column) or ID_SUFFIX.fullmatch(table.names[column]):
         return False
-    return any(number % 1 for number in numbers) or (len(numbers) <= _MOST_GRADES and table.profile(column).repeats)
+    scores = {score_in(value) or 0 for value in table.profile(column).values}
+    return any(score % 1 for score in scores) or (len(scores) <= _MOST_GRADES and table.profile(column).repeats)
 
 
 def _named_negatives(table: Table) -> list[int]:
@@ -143,11 +147,26 @@ def _infer_texts(table: Table, free: Sequence[int]) -> tuple[list[int], list[int
     return (texts[::-1] if is_reversed else texts), negatives
 
 
+def _refuse_classes(table: Table, columns: Sequence[int], texts: Sequence[int]) -> None:
+    """Classes such as `contradiction` may say that a pair is no match."""
+    if columns:
+        column = columns[0]
+        raise UserError(
+            f"{table.origin.name}: the column {table.shown([column])} holds classes, such as "
+            f"{listed(sorted(table.profile(column).values), 3)}. If they say how well a pair matches, write numbers in "
+            f"their place. If every pair is a match, pass {table.spec.flags({'text_columns': table.titles(texts)})}."
+        )
+
+
 def _infer_scores(table: Table, free: Sequence[int], texts: Sequence[int], are_texts_known: bool) -> list[int]:
-    named = best_named(table, free, SCORE_NAMES)
-    named = named or [column for column in free if _SCORE_NAME.fullmatch(last_key(table.names[column]))]
-    numeric = [column for column in free if _holds_scores(table, column)]
-    candidates = [column for column in named if table.profile(column).filled] if table.has_header else numeric
+    filled = [column for column in free if table.profile(column).filled]
+    named = best_named(table, filled, SCORE_NAMES)
+    named = named or [column for column in filled if _SCORE_NAME.fullmatch(last_key(table.names[column]))]
+    numeric = [column for column in filled if _holds_scores(table, column)]
+    candidates = [column for column in named if _is_mostly_scores(table, column)] if table.has_header else numeric
+    if not (candidates or are_texts_known):
+        repeating = [column for column in filled if table.profile(column).repeats and _holds_texts(table, column)]
+        _refuse_classes(table, named if table.has_header else repeating, texts)
     if len(candidates) > 1:
         readings = {f"To learn {table.shown([one])}": {"label_column": [table.title(one)]} for one in candidates}
         table.spec.doubt(f"{table.origin.name}: the scores could be in {table.shown(candidates)}", readings)
@@ -176,8 +195,19 @@ def _with_score_meaning(table: Table, request: Request, spec: ReadSpec, columns:
     return spec.choose("the pairs have scores", score_means="similarity")
 
 
+def _doubt_header(table: Table) -> None:
+    """A first pair whose score is no number looks like a row of names."""
+    sentences = [name for name in table.names if word_count(name) > SENTENCE_WORDS]
+    if len(sentences) > 1 and table.spec.header and not table.spec.is_given("header"):
+        table.spec.doubt(
+            f"{table.origin.name}: it is unclear whether {listed(table.names, 3)} are column names or a pair",
+            {"If they are names": {"header": True}, "If they are a pair": {"header": False}},
+        )
+
+
 def sniff_pairs(table: Table, request: Request) -> ReadSpec:
     """Settles the columns of a table of pairs, triplets or scored pairs."""
+    _doubt_header(table)
     known = known_columns(table, request)
     if len(known.texts) == 1:
         raise UserError("--data.text-columns needs two columns here: the query's, and then the passage's.")
