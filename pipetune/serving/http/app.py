@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pipetune.serving.http import bodies, describing, openapi, predicting, reranking
+from pipetune.serving.http import bodies, describing, embedding, openapi, predicting, reranking
 from pipetune.serving.http.refusals import Refusal
 from pipetune.serving.http.route import TRUNCATED_HEADER, Reply, Route
 from pipetune.serving.http.service import Service
@@ -28,9 +28,11 @@ _CALLER_LEFT = 499  # nginx's status for it, which only the metrics and the log 
 
 def model_routes(service: Service) -> list[Route]:
     """Returns the routes that the model can serve, with its main one first."""
+    if service.embedder:
+        return [*embedding.routes(), *reranking.routes()]
     if service.model.task == "ranking":
         return [*reranking.routes(), *predicting.routes(service)]
-    return [*predicting.routes(service), *(reranking.routes() if reranking.can_rerank(service) else [])]
+    return [*predicting.routes(service), *(reranking.routes() if reranking.score_column(service) else [])]
 
 
 def _response(route: Route, reply: Reply) -> Response:

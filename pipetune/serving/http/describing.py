@@ -13,7 +13,7 @@ from typing import Any, Dict, List, Literal
 import prometheus_client
 from typing_extensions import TypedDict
 
-from pipetune.serving.http.reranking import can_rerank
+from pipetune.serving.http.reranking import LOGIT_COLUMN, score_column
 from pipetune.serving.http.route import Reply, Route
 from pipetune.serving.http.service import Service
 from pipetune.utilities.version import __version__
@@ -63,14 +63,13 @@ class ModelList(TypedDict):
 
 def _model_type(service: Service) -> dict[str, dict[str, Any]]:
     """text-embeddings-inference knows three types. Any model whose route is `/predict` counts as a classifier."""
-    inference: Any = service.model.inference
-    if service.model.task == "embedding":
-        return {"embedding": {"pooling": inference.pooling}}
+    if service.embedder:
+        return {"embedding": {"pooling": service.embedder.pooling, "dimensions": service.embedder.dimensions}}
     labels = {
         "id2label": {str(index): name for index, name in enumerate(service.label_names)},
         "label2id": {name: index for index, name in enumerate(service.label_names)},
     }
-    return {"reranker" if can_rerank(service) else "classifier": labels}
+    return {"reranker" if score_column(service) == LOGIT_COLUMN else "classifier": labels}
 
 
 async def _health(service: Service, body: None) -> Reply:

@@ -32,7 +32,7 @@ class Metrics:
             "pipetune_batch_inputs", "The texts or pairs of each batch.", buckets=_INPUTS, registry=registry
         )
         self.batch_tokens = Histogram(
-            "pipetune_batch_tokens", "The tokens of each batch, before any are cut.", buckets=_TOKENS, registry=registry
+            "pipetune_batch_tokens", "The tokens of each batch.", buckets=_TOKENS, registry=registry
         )
         self.truncated_inputs = Counter(
             "pipetune_truncated_inputs", "Inputs that were longer than the model reads.", registry=registry

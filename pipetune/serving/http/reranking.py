@@ -14,10 +14,13 @@ from typing_extensions import Annotated, NotRequired, TypedDict
 
 from pipetune.serving.http.route import Body, Reply, Route, Texts, TruncatingBody
 from pipetune.serving.http.service import Input, Result, Service
+from pipetune.serving.relevance import relevant_column
+from pipetune.utilities.errors import UserError
 
+LOGIT_COLUMN = "prediction"  # of a cross-encoder with one output
 _QUERY = "Where is my parcel?"
 _DOCUMENTS = ["We accept all major cards.", "Parcels arrive within three days."]
-_RAW_SCORES = "true for the model's own scores, or false for their sigmoid, from 0 to 1"
+_RAW_SCORES = "true for a cross-encoder's logits, or false for their sigmoid, from 0 to 1"
 
 
 class RerankingBody(TruncatingBody):
@@ -77,20 +80,44 @@ class CohereReply(TypedDict):
     results: List[CohereResult]
 
 
-def _best_first(results: Sequence[Result], *, raw_scores: bool) -> list[tuple[int, float]]:
+def score_column(service: Service) -> str | None:
+    """Returns the column of predictions that tells how well two texts match, if the model has one."""
+    if service.model.task not in ("classification", "ranking") or service.model.inference.text_count == 1:
+        return None
+    if isinstance(service.sample_row["prediction"], float):
+        return LOGIT_COLUMN
+    try:
+        return relevant_column(service.sample_row)
+    except UserError:
+        return None
+
+
+async def _scores(
+    service: Service, query: str, texts: Sequence[str], may_truncate: bool
+) -> tuple[np.ndarray, list[Result]]:
+    """Returns the scores of `Predictor.rank`, and the results that they came from."""
+    if service.embedder is None:
+        results = await service.results([Input((query, text)) for text in texts], may_truncate=may_truncate)
+        column = str(score_column(service))
+        return np.array([result.row[column] for result in results]), results
+    (asked,) = await service.results([Input((query,), "query")], may_truncate=may_truncate)
+    results = await service.results([Input((text,), "document") for text in texts], may_truncate=may_truncate)
+    (scores,) = service.embedder.similarities(np.array([asked.values]), np.array([each.values for each in results]))
+    return scores, [result._replace(is_cut=result.is_cut or asked.is_cut) for result in results]
+
+
+def _best_first(service: Service, scores: np.ndarray, *, raw_scores: bool) -> list[tuple[int, float]]:
     """Returns each index with its score. The order is that of the raw scores, since a sigmoid can make ties."""
-    scores = np.array([result.row["prediction"] for result in results])
     order = np.argsort(-scores, kind="stable")
-    if not raw_scores:
+    if not raw_scores and score_column(service) == LOGIT_COLUMN:
         scores = np.exp(-np.logaddexp(0, -scores))
     return list(zip(order.tolist(), scores[order].tolist()))
 
 
 async def _rerank(service: Service, body: RerankingBody) -> Reply:
-    inputs = [Input((body.query, text)) for text in body.texts]
-    results = await service.results(inputs, may_truncate=body.may_truncate)
+    scores, results = await _scores(service, body.query, body.texts, body.may_truncate)
     ranks: list[Rank] = []
-    for index, score in _best_first(results, raw_scores=body.raw_scores):
+    for index, score in _best_first(service, scores, raw_scores=body.raw_scores):
         ranks.append({"index": index, "score": score})
         if body.return_text:
             ranks[-1]["text"] = body.texts[index]
@@ -99,24 +126,17 @@ async def _rerank(service: Service, body: RerankingBody) -> Reply:
 
 async def _rerank_as_cohere(service: Service, body: CohereBody) -> Reply:
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    results = await service.results([Input((body.query, text)) for text in texts])
+    scores, results = await _scores(service, body.query, texts, may_truncate=True)
     ranks: list[CohereResult] = []
-    for index, score in _best_first(results, raw_scores=body.raw_scores)[: body.top_n]:
+    for index, score in _best_first(service, scores, raw_scores=body.raw_scores)[: body.top_n]:
         ranks.append({"index": index, "relevance_score": score})
         if body.return_documents:
             ranks[-1]["document"] = {"text": texts[index]}
     return Reply({"id": str(uuid.uuid4()), "results": ranks}, results)
 
 
-def can_rerank(service: Service) -> bool:
-    """Tells whether the model gives one score to a pair of texts."""
-    inference = service.model.inference
-    gives_a_number = service.model.task in ("classification", "ranking") and inference.gives_plain_predictions
-    return gives_a_number and inference.text_count != 1
-
-
 def routes() -> list[Route]:
-    """Returns the routes of a cross-encoder."""
+    """Returns the routes of a model that can rank."""
     summary = "Order documents by their relevance to a query"
     plain = Route("/rerank", summary, _rerank, List[Rank], RerankingBody, {"query": _QUERY, "texts": _DOCUMENTS})
     example = {"query": _QUERY, "documents": _DOCUMENTS}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import shlex
 import socket
 import threading
@@ -20,6 +21,8 @@ from pipetune.serving.http.connections import TimedProtocol
 from pipetune.serving.http.service import Service
 from pipetune.serving.model import Model
 from pipetune.utilities.errors import TrainingError
+
+log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 75  # beyond the 60 of common load balancers, which must be the ones to close
 _POLL_SECONDS = 0.01
@@ -86,6 +89,7 @@ def running(options: ServeOptions) -> Iterator[Running]:
         model = Model(options)
         engine = stack.enter_context(contextlib.closing(model.start()))
         service = stack.enter_context(contextlib.closing(Service(model, options, engine)))
-        service.warm_up()
+        if service.embedder and service.embedder.needs_kind:
+            log.warning('This model has prefixes. Callers should send "prompt_name": "query" or "document"')
         thread = stack.enter_context(_uvicorn_thread(App(service, api_key), listener, options))
         yield Running(url, _curl_line(service, url, has_key=api_key is not None), thread)

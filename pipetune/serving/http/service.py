@@ -18,6 +18,7 @@ from pipetune.serving.http.metrics import Metrics
 from pipetune.serving.http.refusals import Refusal, too_many_inputs
 from pipetune.serving.http.turns import tokens_per_round
 from pipetune.serving.model import Model
+from pipetune.tasks.task import EmbedsTexts
 from pipetune.tasks.truncation import TRUNCATED
 from pipetune.utilities.wording import counted
 
@@ -26,8 +27,9 @@ _QUICK_CHARACTERS = 4096
 _QUICK_INPUTS = 16
 _COUNTING_THREADS = 2
 _SPECIAL_TOKENS = 2  # as most models put around a text
+_TOKENIZED_PER_COMPUTED = 50  # about so many tokens are tokenized in the time that a small model takes for one
 _GENERATIONS_AT_ONCE = 2  # a short output then need not wait for a long one
-_WARM_UP_BATCHES = (1, 8)  # the kernels for a lone text are other ones
+_WARM_UP_INPUTS = 8
 
 
 class Input(NamedTuple):
@@ -61,19 +63,21 @@ class Service:
         self.metrics = Metrics()
         self.max_batch_tokens = options.max_batch_tokens or tokens_per_round(engine.batching)
         self.counting_threads = _COUNTING_THREADS
+        self.embedder = model.inference if isinstance(model.inference, EmbedsTexts) else None
         self.label_names = _label_names(model)
-        self._engine = engine
         self._tokenizer = model.pretrained.tokenizer
         self._counting = ThreadPoolExecutor(_COUNTING_THREADS, thread_name_prefix="pipetune-count")
         batches_at_once = _GENERATIONS_AT_ONCE if model.task == "text_to_text" else 1
         self._batcher = Batcher(self._compute, engine, self.metrics, self.max_batch_tokens, batches_at_once)
         self._has_warned_of_cuts = False
+        self.sample_row = self._warm_up(engine)  # shows the columns of the model's predictions
 
-    def warm_up(self) -> None:
-        """Compiles the kernels, so that the first caller does not wait for that."""
+    def _warm_up(self, engine: InferenceEngine) -> dict[str, Any]:
+        """Compiles the kernels, so that the first caller does not wait for that. Returns a row of predictions."""
         sample = Input(("Hello.",) * (self.model.inference.text_count or 1))
-        for size in _WARM_UP_BATCHES:
-            self._compute([sample] * size, self._engine)
+        self._compute([sample] * _WARM_UP_INPUTS, engine)
+        (alone,) = self._compute([sample], engine)  # which takes other kernels
+        return alone.row
 
     async def results(self, inputs: Sequence[Input], *, may_truncate: bool = True) -> list[Result]:
         """Checks a request's inputs against the limits, queues them, and returns their results in order."""
@@ -119,7 +123,11 @@ class Service:
         """Takes one text at a time, since a list would wait for the tokenizer's pool, which a long text may hold."""
         distinct = {text for each in inputs for text in each.texts}
         lengths = {text: len(self._tokenizer.encode([text])[0]) for text in distinct}
-        return [_SPECIAL_TOKENS + sum(lengths[text] for text in each.texts) for each in inputs]
+        counts = [_SPECIAL_TOKENS + sum(lengths[text] for text in each.texts) for each in inputs]
+        if self.embedder:  # it has no windows, so the rest of a long text costs only its tokenizing
+            limit = self.model.inference.workload.max_length
+            return [min(count, max(limit, count // _TOKENIZED_PER_COMPUTED)) for count in counts]
+        return counts
 
     def _compute(self, inputs: Sequence[Input], engine: InferenceEngine) -> list[Result]:
         """One call of the model takes only single texts or only pairs, and one prefix."""
@@ -127,11 +135,14 @@ class Service:
         for index, each in enumerate(inputs):
             groups[len(each.texts), each.kind].append(index)
         results: dict[int, Result] = {}
-        for indices in groups.values():
+        for (_, kind), indices in groups.items():
             columns = [list(column) for column in zip(*(inputs[index].texts for index in indices))]
             if not self.model.inference.gives_offsets:  # cleaned as `Predictor` does it
                 columns = [list(map(normalize_cell, column)) for column in columns]
-            results.update(zip(indices, self._predict(columns, engine)))
+            if self.embedder:
+                results.update(zip(indices, self._embed(columns[0], kind, engine)))
+            else:
+                results.update(zip(indices, self._predict(columns, engine)))
         return [results[index] for index in range(len(inputs))]
 
     def _predict(self, columns: list[list[str]], engine: InferenceEngine) -> list[Result]:
@@ -140,6 +151,12 @@ class Service:
         has_row_logits = self.model.task in ("classification", "ranking")
         logits = answers.logits if has_row_logits and answers.logits is not None else [None] * len(ids)
         return [Result(row, values, bool(row.get(TRUNCATED))) for row, values in zip(answers.rows, logits)]
+
+    def _embed(self, texts: list[str], kind: str | None, engine: InferenceEngine) -> list[Result]:
+        assert self.embedder
+        vectors, token_counts, are_cut = self.embedder.embeddings(texts, engine, kind)
+        by_text = zip(vectors, are_cut.tolist(), token_counts.tolist())
+        return [Result({}, vector, is_cut, tokens) for vector, is_cut, tokens in by_text]
 
     def close(self) -> None:
         """Waits for the work that has begun. The engine stays open."""

@@ -42,6 +42,22 @@ def _write_token_model(folder, purpose, make_blocks, **config):
     return str(folder)
 
 
+def _write_embedder(folder):
+    """As Sentence Transformers saves one that has prompts, and does not normalise."""
+    kit.write_small_bert(folder)
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    files = {
+        "modules.json": [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (path, kind) in enumerate(modules)
+        ],
+        "config_sentence_transformers.json": {"prompts": {"query": "sings ", "document": "the paper "}},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return kit.as_sentence_encoder(folder)
+
+
 def write_models(folder):
     """Returns the folder of each kind of model."""
     tags = dict(enumerate(["O", "B-colour", "I-colour", "B-place", "I-place"]))
@@ -60,6 +76,8 @@ def write_models(folder):
             folder / "tagger", "TokenClassification", lambda config: token_heads.tagger_blocks(config, 5), id2label=tags
         ),
         "question answering": _write_token_model(folder / "qa", "QuestionAnswering", token_heads.answer_blocks),
+        "embedder": _write_embedder(folder / "embedder"),
+        "entailment": _write_classifier(folder / "entailment", ["contradiction", "entailment", "neutral"]),
         "t5": kit.write_small_t5(folder / "t5", flan=False),
     }
 

@@ -1,6 +1,10 @@
 """The real clients of Hugging Face, OpenAI and Cohere, pointed at our server."""
 
+import base64
+from functools import partial
+
 import cohere
+import numpy as np
 import openai
 import pytest
 from huggingface_hub import InferenceClient
@@ -71,10 +75,12 @@ def test_hugging_face_generates(models):
         assert hugging_face(client).translation(TEXTS[0]).translation_text == row["prediction"]
 
 
-@pytest.mark.parametrize("name", ["cross-encoder", "ranker"])
+@pytest.mark.parametrize("name", ["cross-encoder", "ranker", "entailment", "embedder"])
 def test_cohere_and_the_plain_route_rerank(models, name):
-    scores = [row["prediction"] for row in predicted(models[name], [QUERY] * 9, TEXTS[:9])]
-    order = sorted(range(9), key=lambda index: -scores[index])
+    with pipetune.load(models[name]) as predictor:
+        scores = {row["index"]: row["score"] for row in predictor.rank(QUERY, TEXTS[:9])}
+    order = list(scores)
+    shown = expit if name in ("cross-encoder", "ranker") else float
     with served(models[name], api_key=KEY) as client:
         first_version = cohere.Client(KEY, base_url=url_of(client))
         second_version = cohere.ClientV2(KEY, base_url=url_of(client))
@@ -88,9 +94,13 @@ def test_cohere_and_the_plain_route_rerank(models, name):
         plain = answer(client, "/rerank", query=QUERY, texts=TEXTS[:9])
         as_cohere = answer(client, "/rerank", query=QUERY, documents=TEXTS[:9], top_n=1)
     assert [(each.index, each.document.text) for each in whole] == [(index, TEXTS[index]) for index in order]
-    assert [each.relevance_score for each in whole] == pytest.approx([expit(scores[index]) for index in order])
+    assert [each.relevance_score for each in whole] == pytest.approx(
+        [shown(scores[index]) for index in order], abs=1e-6
+    )
     assert [each.index for each in best] == order[:3]
-    assert raw == [{"index": index, "score": pytest.approx(scores[index]), "text": TEXTS[index]} for index in order]
+    assert raw == [
+        {"index": index, "score": pytest.approx(scores[index], abs=1e-6), "text": TEXTS[index]} for index in order
+    ]
     assert plain == [{"index": each.index, "score": each.relevance_score} for each in whole]
     assert as_cohere["results"] == [{"index": order[0], "relevance_score": whole[0].relevance_score}]
 
@@ -106,3 +116,38 @@ def test_openai_lists_the_model_and_reads_errors(models):
         with pytest.raises(openai.NotFoundError) as refusal:
             openai.OpenAI(api_key=KEY, base_url=base_url).embeddings.create(model="any", input="red")
     assert "serves POST /predict" in refusal.value.body["message"]
+
+
+def unit_vectors(model, texts, kind=None, dimensions=None):
+    with pipetune.load(model) as predictor:
+        vectors = predictor.embed(texts, kind)[:, :dimensions]
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def test_openai_embeds_in_floats_and_in_base64(models):
+    expected = unit_vectors(models["embedder"], TEXTS[:5])
+    with served(models["embedder"], api_key=KEY) as client:
+        embeddings = openai.OpenAI(api_key=KEY, base_url=f"{url_of(client)}/v1").embeddings
+        create = partial(embeddings.create, model="any", input=TEXTS[:5])
+        floats = create(encoding_format="float")
+        decoded_by_the_client = create()
+        encoded = create(encoding_format="base64")
+        short = create(input=TEXTS[0], dimensions=4, extra_body={"prompt_name": "document"})
+        with pytest.raises(openai.UnprocessableEntityError, match="not token ids"):
+            create(input=[[1, 2, 3]])
+    for reply in (floats, decoded_by_the_client):
+        assert [each.index for each in reply.data] == [0, 1, 2, 3, 4]
+        np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=1e-6)
+    decoded = [np.frombuffer(base64.b64decode(each.embedding), "<f4").tolist() for each in encoded.data]
+    assert decoded == [each.embedding for each in floats.data]
+    assert floats.usage.prompt_tokens == floats.usage.total_tokens == sum(len(text.split()) + 2 for text in TEXTS[:5])
+    expected = unit_vectors(models["embedder"], TEXTS[0], "document", 4)
+    np.testing.assert_allclose([short.data[0].embedding], expected, atol=1e-6)
+    assert short.usage.prompt_tokens == len(TEXTS[0].split()) + 4
+
+
+@pytest.mark.parametrize("path", ["", "/embed"])
+def test_hugging_face_embeds(models, path):
+    with served(models["embedder"], api_key=KEY) as client:
+        vectors = hugging_face(client, path).feature_extraction(TEXTS[:3], prompt_name="query", truncate=True)
+    np.testing.assert_allclose(vectors, unit_vectors(models["embedder"], TEXTS[:3], "query"), atol=1e-6)

@@ -9,14 +9,14 @@ from hypothesis_jsonschema import from_schema
 from tests.serving.http.servers import served
 
 KEY = "test-key"
-KINDS = ["classifier", "ranker", "tagger", "question answering", "t5"]
+KINDS = ["classifier", "ranker", "tagger", "question answering", "t5", "embedder"]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
     max_leaves=5,
 )
 # What a body that fits the schema may still be refused for.
-BEYOND_THE_SCHEMA = ("is empty", "This model reads", "`truncate` is false")
+BEYOND_THE_SCHEMA = ("is empty", "This model reads", "`truncate` is false", "`dimensions` is more")
 
 
 def schema_of(described, document):
