@@ -15,7 +15,7 @@ from pipetune.utilities.wording import listed
 
 _PROBABILITY = "prob_"
 _RELEVANT_CLASSES = frozenset({"relevant", "entailment", "match", "duplicate", "equivalent", "true", "yes"})
-_SECOND_OF_TWO = frozenset({"1", "label1", "positive"})
+_SECOND_OF_TWO = frozenset({"1", "label1"})  # and not "positive", which is a sentiment
 
 
 class Relevance(NamedTuple):
@@ -26,7 +26,7 @@ class Relevance(NamedTuple):
     are_logits: bool  # as opposed to probabilities or similarities
 
 
-def _relevant_column(row: Mapping[str, Any]) -> str:
+def relevant_column(row: Mapping[str, Any]) -> str:
     """Returns the column of a classifier's predictions that has the probability of a match."""
     classes = [column[len(_PROBABILITY) :] for column in row if column.startswith(_PROBABILITY)]
     known = _RELEVANT_CLASSES | _SECOND_OF_TWO if len(classes) == 2 else _RELEVANT_CLASSES
@@ -50,5 +50,5 @@ def relevance_scores(inference: Inference, query: str, documents: Sequence[str],
     ids = list(map(str, range(len(documents))))
     answers = inference.answers(Split("The documents", ids, [[query] * len(documents), list(documents)], None), engine)
     are_logits = isinstance(answers.rows[0]["prediction"], float)
-    column = "prediction" if are_logits else _relevant_column(answers.rows[0])
+    column = "prediction" if are_logits else relevant_column(answers.rows[0])
     return Relevance(np.array([row[column] for row in answers.rows]), answers.cut, are_logits)
