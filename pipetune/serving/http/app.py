@@ -7,7 +7,7 @@ import hmac
 import logging
 import time
 import traceback
-from typing import Any, Coroutine, Dict
+from typing import Any, Awaitable, Dict
 
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
@@ -55,7 +55,7 @@ def _as_refusal(error: Exception) -> Refusal:
     return Refusal(500, "The server failed on this request. Its log says where.", "Backend")
 
 
-async def _unless_caller_leaves(work: Coroutine[Any, Any, Reply], upload: bodies.Upload) -> Reply:
+async def _unless_caller_leaves(work: Awaitable[Reply], upload: bodies.Upload) -> Reply:
     working = asyncio.ensure_future(work)
     leaving = asyncio.ensure_future(upload.disconnection())
     try:

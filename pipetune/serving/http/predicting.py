@@ -27,9 +27,9 @@ _PARAMETERS = "an object of the pipeline's parameters"
 class ClassifyingParameters(Body):
     """What `InferenceClient.text_classification` may add."""
 
-    top_k: Optional[PositiveInt] = Field(None, description="the number of labels to give, above 0")
+    top_k: Optional[PositiveInt] = Field(default=None, description="the number of labels to give, above 0")
     function_to_apply: Optional[Literal["none"]] = Field(
-        None, description='"none" for logits, or left out for the probabilities of the model'
+        default=None, description='"none" for logits, or left out for the probabilities of the model'
     )
 
 
@@ -40,23 +40,23 @@ class ClassifyingBody(TruncatingBody):
         description='a text, one pair as ["a", "b"], or a batch as [["a"], ["b"]] or [["a", "b"], ["c", "d"]]'
     )
     raw_scores: bool = Field(False, description="true for logits, or false for probabilities")
-    parameters: Optional[ClassifyingParameters] = Field(None, description=_PARAMETERS)
+    parameters: Optional[ClassifyingParameters] = Field(default=None, description=_PARAMETERS)
 
 
 class TaggingParameters(Body):
     """What `InferenceClient.token_classification` may add."""
 
     aggregation_strategy: Optional[Literal["simple", "first"]] = Field(
-        None, description='"simple" or "first", which both give whole entities as the model decodes them'
+        default=None, description='"simple" or "first", which both give whole entities as the model decodes them'
     )
-    ignore_labels: Optional[Texts] = Field(None, description="a list of the entity types to leave out")
+    ignore_labels: Optional[Texts] = Field(default=None, description="a list of the entity types to leave out")
 
 
 class TaggingBody(TruncatingBody):
     """Texts to find entities in."""
 
     inputs: Union[str, Texts, _Batch] = Field(description="a text or a list of texts")
-    parameters: Optional[TaggingParameters] = Field(None, description=_PARAMETERS)
+    parameters: Optional[TaggingParameters] = Field(default=None, description=_PARAMETERS)
 
 
 class Question(Body):
@@ -69,7 +69,7 @@ class Question(Body):
 class AnsweringParameters(Body):
     """What `InferenceClient.question_answering` may add."""
 
-    top_k: Optional[int] = Field(None, ge=1, le=1, description="1, since only the best answer is given")
+    top_k: Optional[int] = Field(default=None, ge=1, le=1, description="1, since only the best answer is given")
 
 
 class AnsweringBody(TruncatingBody):
@@ -78,7 +78,7 @@ class AnsweringBody(TruncatingBody):
     inputs: Union[Question, Annotated[List[Question], Field(fail_fast=True)], _TextOrPair, _Batch] = Field(
         description='{"question": "...", "context": "..."} or a list of those'
     )
-    parameters: Optional[AnsweringParameters] = Field(None, description=_PARAMETERS)
+    parameters: Optional[AnsweringParameters] = Field(default=None, description=_PARAMETERS)
 
 
 class GeneratingParameters(Body):
@@ -89,8 +89,8 @@ class GeneratingBody(TruncatingBody):
     """Source texts."""
 
     inputs: Union[str, Texts, _Batch] = Field(description="a text or a list of texts")
-    parameters: Optional[GeneratingParameters] = Field(None, description=_PARAMETERS)
-    stream: Optional[Literal[False]] = Field(None, description="false, since a reply comes whole")
+    parameters: Optional[GeneratingParameters] = Field(default=None, description=_PARAMETERS)
+    stream: Optional[Literal[False]] = Field(default=None, description="false, since a reply comes whole")
 
 
 class Label(TypedDict):

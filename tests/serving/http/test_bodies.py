@@ -91,3 +91,10 @@ def test_stalled_requests_are_refused_and_closed(models):
         assert [connection.recv(1) for connection in (in_the_body, in_the_head, silent)] == [b""] * 3
         assert metric(client, "pipetune_requests_in_progress") == 0
         answer(client, "/predict", inputs="red")
+
+
+def test_a_head_without_end_is_refused(client):
+    with connect(client) as connection:
+        connection.sendall(b"POST /predict HTTP/1.1\r\nText: ".ljust(2**20 + 1, b"a"))
+        assert connection.recv(12) == b"HTTP/1.1 400"
+    answer(client, "/predict", inputs="red")
