@@ -42,7 +42,7 @@ class Backend(Protocol):
     capabilities: Capabilities = Capabilities()
 
     def is_available(self, options: Options) -> bool:
-        """Whether `backend: auto` may pick it."""
+        """Returns whether `backend: auto` may pick it."""
 
     def prepare(self, options: Options) -> Mapping[str, Any]:
         """Called first, before anything loads a framework. Returns the options that the environment sets."""
@@ -60,7 +60,7 @@ class Backend(Protocol):
         return None
 
     def estimates(self, plan: Plan, options: Options, workload: Workload) -> tuple[dict[str, list[str]], str]:
-        """For the log: more columns for the table of stages, and the text to put below it."""
+        """Returns more columns for the log's table of stages, and the text to put below it."""
 
     def start(self, plan: Plan, job: Job, cluster: Cluster) -> Engine:
         """Loads the framework, and builds the model on the plan's devices."""
@@ -79,5 +79,5 @@ class Backend(Protocol):
         return engine, plan.headline
 
     def runs_int8(self) -> bool:
-        """Whether `start_inference` takes `Quantised` weights."""
+        """Returns whether `start_inference` takes `Quantised` weights."""
         return False

@@ -57,7 +57,7 @@ def sum_names(loss: LossFunction | None) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Job:
-    """What an engine needs beside its plan. Without a loss and rates, it only predicts."""
+    """What an engine needs beside its plan. Without a loss and learning rates, it only predicts."""
 
     options: Options
     filler: MicroBatch  # has no example, and shows the arrays' ranks and types
@@ -133,7 +133,7 @@ class Engine(InferenceEngine, Protocol):
         """Sets the `WEIGHTS`, or one of the optimizer's moments."""
 
     def tensors(self, group: str) -> Iterator[tuple[str, np.ndarray]]:
-        """The same, read back. They may be views, which the next update changes."""
+        """Yields a group's tensors by name. They may be views, which the next update changes."""
 
     def counters(self) -> dict[str, float]:
         """The optimizer's scalars: `applied_updates`, and the loss scale's state where it has any."""
@@ -158,7 +158,7 @@ class Engine(InferenceEngine, Protocol):
         """Makes the updates from `start` up to `stop`."""
 
     def gradients(self, micro_batches: ByReplica) -> Gradients:
-        """Those of one update. No state changes."""
+        """Returns the gradients of one update, and changes no state."""
 
     def any_worker(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any process of the run has set it. All of them must call this at the same point."""
+        """Returns, for each flag, whether any process has set it. All must call this at the same point."""

@@ -164,7 +164,7 @@ def _check_batch(options: Options) -> None:
 
 
 def written_replicas(options: Options, cluster: Cluster) -> int:
-    """Those on each host, as `layout: exact` runs them on CPUs, GPUs and TPUs."""
+    """Returns the number of replicas on each host, as `layout: exact` runs them on CPUs, GPUs and TPUs."""
     if cluster.poprun_replicas:
         raise UserError(f"poprun is for IPUs, but the back end is {options.backend}. Use TF_CONFIG for several hosts.")
     asked = options.global_batch.replicas
@@ -177,7 +177,7 @@ def written_replicas(options: Options, cluster: Cluster) -> int:
 
 
 def noting_departures(plan: _Plan, options: Options, devices: str) -> _Plan:
-    """With a note, if `layout: auto` has chosen for these `devices` other than the options spell out."""
+    """Returns the plan, with a note if `layout: auto` has departed from what the options spell out."""
     batch, written = options.global_batch, written_layout(options, plan.blocks)
     asked = []
     if written.device_mapping and written.device_mapping != plan.device_mapping:

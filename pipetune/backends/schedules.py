@@ -31,7 +31,7 @@ def in_flight(schedule: str, stage: int, stages: int, micro_batches: int) -> int
 
 
 def steps(schedule: str, stage: int, stages: int, micro_batches: int) -> list[Step]:
-    """Both passes of every micro-batch, in the order in which this stage runs them."""
+    """Returns both passes of every micro-batch, in the order in which this stage runs them."""
     if schedule == "fill_drain":
         forward = [Step(FORWARD, index) for index in range(micro_batches)]
         return forward + [Step(BACKWARD, index) for index in reversed(range(micro_batches))]
@@ -50,7 +50,7 @@ def _source(stage: int, step: Step) -> int:
 
 
 def in_order(schedule: str, stages: int, micro_batches: int) -> Iterator[tuple[int, Step]]:
-    """(stage, step) for all stages, in turns, such that each comes after the one whose result it needs."""
+    """Yields every stage's steps as (stage, step), each after the one whose result it needs."""
     waiting = [steps(schedule, stage, stages, micro_batches)[::-1] for stage in range(stages)]
     done: set[tuple[int, Step]] = set()
     while any(waiting):

@@ -24,24 +24,24 @@ def _exact_gelu(x: tf.Tensor) -> Any:
     return x * cdf, gradient
 
 
-def _layer_norm(x: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, epsilon: float) -> tf.Tensor:
+def _layer_norm(x: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor, epsilon: float) -> tf.Tensor:
     """Layer norm of x [tokens, width], with a gradient that keeps one tensor where the derived one keeps three."""
 
     @tf.custom_gradient
-    def apply(x: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor) -> Any:
+    def apply(x: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor) -> Any:
         centred = x - tf.reduce_mean(x, 1, keepdims=True)
         inverse_stddev = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), 1, keepdims=True) + epsilon)
         normalised = centred * inverse_stddev
 
         def gradient(upstream: tf.Tensor) -> Any:
-            scaled = upstream * gain
+            scaled = upstream * weight
             projection = tf.reduce_mean(scaled * normalised, 1, keepdims=True)
             inner = scaled - tf.reduce_mean(scaled, 1, keepdims=True) - normalised * projection
             return inner * inverse_stddev, tf.reduce_sum(upstream * normalised, 0), tf.reduce_sum(upstream, 0)
 
-        return tf.nn.bias_add(normalised * gain, bias), gradient
+        return tf.nn.bias_add(normalised * weight, bias), gradient
 
-    return apply(x, gain, bias)
+    return apply(x, weight, bias)
 
 
 class TensorFlowOps(Ops):
@@ -95,8 +95,8 @@ class TensorFlowOps(Ops):
         return tf.matmul(a, b, transpose_b=transpose_b)
 
     def linear(self, x: tf.Tensor, matrix: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
-        product = tf.matmul(x, matrix, transpose_b=True)
-        return product if bias is None else tf.nn.bias_add(product, bias)
+        output = tf.matmul(x, matrix, transpose_b=True)
+        return output if bias is None else tf.nn.bias_add(output, bias)
 
     def embed(self, table: tf.Tensor, ids: tf.Tensor, is_vocabulary: bool = False) -> tf.Tensor:
         return tf.gather(table, ids)
@@ -114,9 +114,9 @@ class TensorFlowOps(Ops):
         inner = math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * tf.square(wide))
         return tf.cast(0.5 * wide * (1 + tf.tanh(inner)), x.dtype)
 
-    def layer_norm(self, x: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, epsilon: float) -> tf.Tensor:
-        wide, gain, bias = (tf.cast(tensor, tf.float32) for tensor in (x, gain, bias))
-        return tf.cast(_layer_norm(wide, gain, bias, epsilon), x.dtype)
+    def layer_norm(self, x: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor, epsilon: float) -> tf.Tensor:
+        wide, weight, bias = (tf.cast(tensor, tf.float32) for tensor in (x, weight, bias))
+        return tf.cast(_layer_norm(wide, weight, bias, epsilon), x.dtype)
 
     def dropout(self, x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
         dropped_values = min(round(rate * _DRAW_VALUES), _DRAW_VALUES - 1)

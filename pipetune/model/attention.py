@@ -20,7 +20,7 @@ _CHUNK = 512  # queries
 
 
 class Attending(NamedTuple):
-    """How a layer's tokens attend to each other."""
+    """The settings of a layer's attention."""
 
     heads: int
     scale: float  # of the products in a score
@@ -39,7 +39,7 @@ class Relative(NamedTuple):
 
 
 class _Tokens(NamedTuple):
-    """The same places of every row."""
+    """The tokens at some positions, which are the same in every row."""
 
     places: Array  # [count]
     segments: Array  # [rows, count]
@@ -112,7 +112,7 @@ def _relative_scores(ops: Ops, queries: Array, keys: Array, offsets: Array, scal
 
 
 def queries_at_once(length: int) -> int:
-    """Those of a row whose scores are in memory together, where `attend` may go in chunks."""
+    """Returns how many of a row's queries have their scores in memory together, if `attend` goes in chunks."""
     return length if length <= 2 * _CHUNK else _CHUNK
 
 

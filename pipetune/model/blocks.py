@@ -25,9 +25,9 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     kind: Literal["matrix", "table", "bias", "gain"]
-    in_head: bool = False  # may be absent from a pretrained checkpoint, and learns at the head's rate
-    trainable: bool = True  # a frozen weight is used and exported, but has no gradient and no moments
-    is_adapter: bool = False  # is in no pretrained checkpoint, and an export merges it into its matrix
+    in_head: bool = False  # may be absent from a pretrained checkpoint, and learns at the head's learning rate
+    trainable: bool = True  # a frozen weight is used and saved, but has no gradient and no moments
+    is_adapter: bool = False  # is in no pretrained checkpoint, and a saved model merges it into its matrix
     has_effect: bool = True  # False for a frozen bias that the forward pass may leave out
     zeroed: bool = False  # starts at zero, whatever the checkpoint holds
     stddev: float | None = None  # of its random values, where that is not the model's
@@ -71,7 +71,7 @@ class Block:
 
     @property
     def is_layer(self) -> bool:
-        """Whether it is one of the transformer's layers, which have nearly all of a model's arithmetic."""
+        """Returns whether it is one of the transformer's layers, which have nearly all of a model's arithmetic."""
         return self.kind in ("hid", "enc", "dec")
 
     @property
@@ -84,7 +84,7 @@ class Block:
         return [*self.outputs, "seed"]
 
     def weights_from(self, by_name: Mapping[str, Array]) -> dict[str, Array]:
-        """Those that the forward pass uses, by role."""
+        """Returns the weights that the forward pass uses, by role."""
         return {role: by_name[parameter.name] for role, parameter in self.parameters.items() if parameter.has_effect}
 
     def apply(
@@ -120,7 +120,7 @@ def forward(
 
 
 def with_backward_pass(blocks: Sequence[Block]) -> list[Block]:
-    """Those that have a trainable weight, or read what depends on one."""
+    """Returns the blocks that have a trainable weight, or that read what depends on one."""
     found = []
     depending: set[str] = set()
     for block in blocks:
@@ -136,7 +136,7 @@ def parameters_of(blocks: Iterable[Block]) -> list[Parameter]:
 
 
 def frozen_parameters(blocks: Iterable[Block]) -> list[Parameter]:
-    """Those that are used and not trained."""
+    """Returns the parameters that are used but not trained."""
     return [parameter for parameter in parameters_of(blocks) if parameter.has_effect and not parameter.trainable]
 
 

@@ -19,7 +19,7 @@ from pipetune.model.scope import Scope, flatten, unflatten
 
 KERNEL_MEANS = (-0.9, -0.7, -0.5, -0.3, -0.1, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
 KERNEL_WIDTHS = (0.1,) * 10 + (0.001,)
-_NARROWEST_KERNEL = 5e-4  # a width of 0.001 that is trained at a rate of 0.001 would otherwise reach zero
+_NARROWEST_KERNEL = 5e-4  # a width of 0.001 that is trained at a learning rate of 0.001 would otherwise reach zero
 BINS = 11
 NGRAMS, FILTERS, BEST_MATCHES = (1, 2, 3), 32, 2
 _PACRR_WIDTH, _DRMM_WIDTH = 32, 5

@@ -1,8 +1,8 @@
 """A head that reads the mean of a text's tokens, as sentence encoders were pretrained to be read.
 
-Hugging Face's classifiers read the first token. So that they load such a model all the same, its export has one more
+Hugging Face's classifiers read the first token. So that they load such a model all the same, it is saved with one more
 encoder layer, which attends to all tokens alike and so puts their mean into the first. `mean_pooler` is what that layer
-and the export's pooler compute. The weights of both are constants.
+and the saved model's pooler compute. The weights of both are constants.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _POOLER_GAIN = 0.25  # tanh is nearly straight over normalised values times this
 
 
 def was_pretrained_with_mean(source: ModelSource) -> bool:
-    """By the file in which sentence-transformers records a model's pooling."""
+    """Returns whether the model's sentence-transformers files say that it was pretrained with mean pooling."""
     pooling = source.minor_json("1_Pooling/config.json")
     return bool(pooling.get("pooling_mode_mean_tokens") or pooling.get("pooling_mode") == "mean")
 
@@ -41,8 +41,8 @@ def _pooler_bias(config: EncoderConfig) -> float:
 def mean_pooler(scope: Scope[EncoderConfig], hidden: Array, segments: Array, slots: Array) -> Array:
     """[rows, length, width] -> [rows, slots, width]"""
     ops, config = scope.ops, scope.config
-    shares = mean_shares(ops, segments, slots) + first_tokens(ops, segments, slots) / _GAIN**2
-    x = flatten(ops, ops.matmul(shares, ops.astype(hidden, "float32")))
+    token_weights = mean_shares(ops, segments, slots) + first_tokens(ops, segments, slots) / _GAIN**2
+    x = flatten(ops, ops.matmul(token_weights, ops.astype(hidden, "float32")))
     x = x - ops.mean(x, -1, keepdims=True)
     x = x * ops.rsqrt(ops.mean(ops.square(x), -1, keepdims=True) + config.epsilon / _GAIN**4)
     pooled = activate(ops, config.pooler_activation, x * _POOLER_GAIN + _pooler_bias(config))
@@ -50,14 +50,14 @@ def mean_pooler(scope: Scope[EncoderConfig], hidden: Array, segments: Array, slo
 
 
 def mean_classifier_blocks(config: EncoderConfig, outputs: int, *, grouped: bool = False) -> list[Block]:
-    """As `classifier_blocks`, with the same names for stages."""
+    """Returns the blocks of a classifier with mean pooling, under the same names as `classifier_blocks` gives."""
     head = classifier_blocks(config, outputs, grouped=grouped)[-1]
     pool = Block("pool", "pool", mean_pooler, config, ("hidden", "segments", "slots"), ("pooled",), width=config.width)
     return [*encoder_blocks(config), pool, head]
 
 
 def exported_constants(longer: EncoderConfig) -> Iterator[tuple[str, np.ndarray]]:
-    """The last layer and the pooler of the export. `longer` is its config, with the layer that is added."""
+    """The last layer and the pooler of the saved model. `longer` is its config, with the layer that is added."""
     *_, layer, pooler, _ = classifier_blocks(longer, 1)
     identity = np.eye(longer.width, dtype=np.float32)
     for role, parameter in layer.parameters.items():
@@ -70,7 +70,7 @@ def exported_constants(longer: EncoderConfig) -> Iterator[tuple[str, np.ndarray]
 
 
 def added_tensors(source: ModelSource) -> list[str]:
-    """The names of those constants, if this is such an export and no other trainer has changed them."""
+    """The names of those constants, if this is such a saved model and no other trainer has changed them."""
     config = source.config() if source.find("config.json") else {}
     if (config.get(SETTINGS_KEY) or {}).get("pooling") != "mean":
         return []

@@ -85,10 +85,10 @@ class NumpyOps(CompositeOps):
 
         return x * special.ndtr(x)
 
-    def layer_norm(self, x: Array, gain: Array, bias: Array, epsilon: float) -> Array:
+    def layer_norm(self, x: Array, weight: Array, bias: Array, epsilon: float) -> Array:
         x = x - x.mean(1, keepdims=True)
         x /= np.sqrt(np.square(x).mean(1, keepdims=True) + epsilon)
-        return x * gain + bias
+        return x * weight + bias
 
     def dropout(self, x: Array, rate: float, seed: Array) -> Array:
         first, second = seed.astype(np.uint32)[:, None]

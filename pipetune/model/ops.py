@@ -79,7 +79,7 @@ class Ops(CompositeOps, Protocol):
 
     def gelu(self, x: Array, approximate: bool = False) -> Array: ...
 
-    def layer_norm(self, x: Array, gain: Array, bias: Array, epsilon: float) -> Array:
+    def layer_norm(self, x: Array, weight: Array, bias: Array, epsilon: float) -> Array:
         """x is [tokens, width]. The statistics are float32, since BERT's epsilon is zero in float16."""
 
     def dropout(self, x: Array, rate: float, seed: Array) -> Array:

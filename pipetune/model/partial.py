@@ -46,7 +46,7 @@ def partly_trained(config: EncoderConfig, below: Sequence[Block], layers: Sequen
 
 
 def merged(tensors: Tensors, config: EncoderConfig) -> Iterator[tuple[str, np.ndarray]]:
-    """The same model without adapters."""
+    """Yields the model's tensors with the adapters merged into their matrices."""
     by_name = dict(tensors)
     for name, value in by_name.items():
         module = name.rpartition(".")[0]
@@ -58,7 +58,7 @@ def merged(tensors: Tensors, config: EncoderConfig) -> Iterator[tuple[str, np.nd
 
 
 def _peft_heads(config: EncoderConfig) -> dict[str, tuple[str, list[str]]]:
-    """By architecture: PEFT's name for the task, and each whole module that holds a part of the head."""
+    """Returns, by architecture, PEFT's name for the task and each module that holds a part of the head."""
     family = config.family
     in_classifier = [
         name if name.startswith(family.prefix) else name.partition(".")[0]
@@ -75,7 +75,7 @@ def _peft_heads(config: EncoderConfig) -> dict[str, tuple[str, list[str]]]:
 def write_adapter(
     folder: Path, tensors: Mapping[str, np.ndarray], config: EncoderConfig, base: Mapping[str, Any], architecture: str
 ) -> None:
-    """In PEFT's format, for that class of transformers if it has one of our heads, and otherwise for the bare encoder.
+    """Writes a PEFT adapter for `architecture` if that has one of our heads, and otherwise for the bare encoder.
 
     `base` has PEFT's keys for the model that training started from.
     """

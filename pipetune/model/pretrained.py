@@ -39,7 +39,7 @@ _MOST_SPARE_ROWS = 128  # word tables are padded to a multiple of up to this
 
 
 def _saved_weights(path: str) -> ModelSource | Path:
-    """A Hugging Face folder (an export and a checkpoint both are one), or the prefix of a TensorFlow checkpoint."""
+    """A Hugging Face folder (a saved model and a checkpoint both are one), or the prefix of a TensorFlow checkpoint."""
     given = Path(os.path.expanduser(path))
     checkpoints = [*given.glob("checkpoints/update-*[0-9]"), *given.glob("update-*[0-9]")]
     folders = [given, given / "model", *sorted(checkpoints, reverse=True)]
@@ -53,7 +53,7 @@ def _saved_weights(path: str) -> ModelSource | Path:
         refuse_partial_checkpoint(folder, f"--pretrained-ckpt-path {path}")
     raise UserError(
         f"--pretrained-ckpt-path {path} {'holds no weights' if given.exists() else 'does not exist'}. "
-        "Give a run folder, a checkpoint, an export or a TensorFlow checkpoint."
+        "Give a run folder, a checkpoint, a saved model or a TensorFlow checkpoint."
     )
 
 
@@ -70,7 +70,7 @@ class Pretrained:
     ) -> None:
         """`open_keras_checkpoint` is passed in because it needs TensorFlow.
 
-        With `as_trained`, an export lacks what was added to it for mean pooling.
+        With `as_trained`, a saved model lacks what was added to it for mean pooling.
         """
         self._options, self._open_keras_checkpoint, self._as_trained = options, open_keras_checkpoint, as_trained
         self._saved = _saved_weights(options.pretrained_ckpt_path) if options.pretrained_ckpt_path else None
@@ -136,9 +136,9 @@ class Pretrained:
 
     @property
     def usual_pooling(self) -> Pooling:
-        """As these weights were trained to be read."""
+        """Returns the pooling that these weights were trained with."""
         source, config = self._saved or self._source, self._config_for_the_run()
-        # An adapter is for the pretrained model, which lacks the layer that an export would add.
+        # An adapter is for the pretrained model, which lacks the layer that a saved model would add.
         can_export = config.family.mean_pooling == "setting" or (config.family.mean_pooling and not config.lora_rank)
         if can_export and isinstance(source, ModelSource) and mean_pooling.was_pretrained_with_mean(source):
             return "mean"
@@ -171,7 +171,7 @@ class Pretrained:
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """What pipetune noted when it exported this model."""
+        """What pipetune noted when it saved this model."""
         return self.config.get(SETTINGS_KEY) or {}
 
     @property
@@ -182,7 +182,7 @@ class Pretrained:
         return {} if self._saved else self.config
 
     def has_head_for(self, purpose: str) -> bool:
-        """By the end of the class's name in transformers, such as TokenClassification."""
+        """Returns whether the model's class in transformers ends in `purpose`, such as TokenClassification."""
         return any(str(name).endswith(purpose) for name in self.head_config.get("architectures") or ())
 
     @property
@@ -251,15 +251,15 @@ class Pretrained:
     def _write_adapter(
         self, folder: Path, tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> None:
-        """As much as PEFT can add to the model that training started from, and get what the export computes."""
+        """Writes what PEFT must add to the starting model to get the saved one, as far as PEFT can."""
         options, source, encoder = self._options, self._saved or self._source, self._config_for_the_run()
         if not (isinstance(source, ModelSource) and options.use_qkv_bias and options.use_projection_bias):
-            log.info("The export has no adapter for PEFT: transformers has no model like the one that was adapted")
+            log.info("The saved model has no adapter for PEFT: transformers has no model like the one that was adapted")
             return
         exported_pooling = encoder.saved_pooling({**self.head_config, **config})
         has_other_pooling = "pooling" in settings or exported_pooling != encoder.saved_pooling(self.head_config)
         architecture = "" if has_other_pooling or self._added_tensors(source) else config["architectures"][0]
-        # A folder is not named, so that the export can be published.
+        # A folder is not named, so that the saved model can be published.
         on_the_hub = {"base_model_name_or_path": hub.split_name(source.name)[0], "revision": source.commit}
         base = {} if source.folder else on_the_hub
         partial.write_adapter(folder / partial.ADAPTER_FOLDER, tensors, encoder, base, architecture)
@@ -286,7 +286,7 @@ class Pretrained:
         write_json(folder / "config.json", {**kept, **config, **ours})
         if self._options.lora.rank and self._options.task in ENCODER_TASKS:
             by_name = dict(tensors)
-            if by_name:  # a checkpoint's export has no weights
+            if by_name:  # a checkpoint's model folder has no weights
                 self._write_adapter(folder, by_name, config, settings)
             tensors = partial.merged(by_name.items(), self._config_for_the_run())
         if is_bare:

@@ -37,12 +37,12 @@ class Scope(Generic[_Config]):
     def dense(self, role: str, x: Array) -> Array:
         """x is [tokens, inputs]; the result has its dtype."""
         bias = self.weight(f"{role}_bias", x.dtype) if f"{role}_bias" in self.weights else None
-        product = self.ops.linear(x, self.weight(f"{role}_weight", x.dtype), bias)
+        output = self.ops.linear(x, self.weight(f"{role}_weight", x.dtype), bias)
         if f"{role}_down" not in self.weights:
-            return product
+            return output
         config: Any = self.config  # an encoder's, as only those have adapters
         low_rank = self.ops.linear(x, self.weight(f"{role}_down", x.dtype)) * config.lora_scale
-        return product + self.ops.linear(low_rank, self.weight(f"{role}_up", x.dtype))
+        return output + self.ops.linear(low_rank, self.weight(f"{role}_up", x.dtype))
 
     def layer_norm(self, role: str, x: Array, epsilon: float) -> Array:
         weight = self.weights[f"{role}_weight"]

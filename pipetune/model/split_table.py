@@ -31,10 +31,11 @@ def whole_name(parameter: Parameter) -> str:
 
 def _look_up(scope: Scope[range], token_ids: Array, words: Array | None = None) -> Array:
     """Adds the rows of the ids in the range `scope.config` to the `words` [rows, length, width] found so far."""
-    ops, own = scope.ops, scope.config
-    is_own = (token_ids >= own.start) & (token_ids < own.stop)
-    rows = unflatten(ops, scope.embed("piece", ops.where(is_own, token_ids - own.start, 0)), token_ids)
-    rows = rows * ops.astype(is_own, rows.dtype)[:, :, None]
+    ops = scope.ops
+    ids = scope.config
+    is_in_piece = (token_ids >= ids.start) & (token_ids < ids.stop)
+    rows = unflatten(ops, scope.embed("piece", ops.where(is_in_piece, token_ids - ids.start, 0)), token_ids)
+    rows = rows * ops.astype(is_in_piece, rows.dtype)[:, :, None]
     return rows if words is None else words + rows
 
 
@@ -43,22 +44,24 @@ def _rest_of_embeddings(scope: Scope, words: Array, token_ids: Array, type_ids: 
 
 
 def splittable_table(blocks: Sequence[Block]) -> Parameter | None:
-    """T5 has none: both its sides read its table, and so may its head."""
+    """Returns the word table if it can be split. T5's cannot: both its sides read it, and so may its head."""
     return blocks[0].parameters["word"] if blocks[0].function is embeddings else None
 
 
 def with_split_table(blocks: Sequence[Block], count: int) -> list[Block]:
-    """The same model, with the same dropout masks. The pieces differ in size by a row at most."""
+    """Returns the blocks with the word table in `count` near-equal pieces. The dropout masks stay the same."""
     table = splittable_table(blocks)
     if table is None or count == 1:
         return list(blocks)
-    (rows, width), pieces = table.shape, []
+    rows, width = table.shape
+    pieces = []
     for index in range(count):
-        own = range(rows * index // count, rows * (index + 1) // count)
-        name, shape = f"{table.name}#{index}", (len(own), width)
-        piece = Piece(name, shape, "table", trainable=table.trainable, table=table.name, start=own.start)
+        ids = range(rows * index // count, rows * (index + 1) // count)
+        name = f"{table.name}#{index}"
+        shape = (len(ids), width)
+        piece = Piece(name, shape, "table", trainable=table.trainable, table=table.name, start=ids.start)
         inputs = ["token_ids", "words"] if index else ["token_ids"]
-        block = Block(f"words_{index}", "word table piece", _look_up, own, inputs, ["words"], {"piece": piece})
+        block = Block(f"words_{index}", "word table piece", _look_up, ids, inputs, ["words"], {"piece": piece})
         pieces.append(replace(block, flops_per_token=2 * width, width=width, seeds=0))
     others = {role: parameter for role, parameter in blocks[0].parameters.items() if parameter is not table}
     rest = replace(blocks[0], function=_rest_of_embeddings, inputs=("words", *blocks[0].inputs), parameters=others)
@@ -70,15 +73,15 @@ def _pieces(blocks: Iterable[Block]) -> list[Piece]:
 
 
 def in_pieces(blocks: Iterable[Block], tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
-    """Whole tensors, as `blocks` hold them."""
+    """Yields the tensors as `blocks` hold them, with a split table in its pieces."""
     pieces = _pieces(blocks)
     for name, value in tensors:
-        own = [(piece.name, value[piece.start :][: piece.shape[0]]) for piece in pieces if piece.table == name]
-        yield from own or [(name, value)]
+        parts = [(piece.name, value[piece.start :][: piece.shape[0]]) for piece in pieces if piece.table == name]
+        yield from parts or [(name, value)]
 
 
 def joined(blocks: Iterable[Block], tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
-    """The inverse of `in_pieces`."""
+    """Yields the tensors with the pieces of a split table joined, which undoes `in_pieces`."""
     pieces = {piece.name: piece for piece in _pieces(blocks)}
     found = {}
     for name, value in tensors:

@@ -82,7 +82,7 @@ def balance(
 
     @lru_cache(maxsize=None)
     def best(stage: int, start: int) -> tuple[float, float, float, tuple[int, ...]]:
-        """(worst excess, worst cost, sum of squared costs, ends of stages) for the units from `start` on"""
+        """Returns (worst excess, worst cost, sum of squared costs, ends of stages) from the unit `start` on."""
         if stage == count:
             return 0, 0, 0, ()
         last_end = len(units) - (count - stage - 1)

@@ -37,7 +37,7 @@ _blocks = functools.lru_cache(maxsize=8)(t5_blocks)
 
 
 def _scopes(ops: Ops, weights: Weights, decoding: Decoding) -> dict[str, Scope[T5Config]]:
-    """By the block's name."""
+    """Returns each block's `Scope`, by the block's name."""
     return {
         block.name: Scope(
             ops, decoding.t5, {role: weights[p.name] for role, p in block.parameters.items()}, decoding.dtype
@@ -89,5 +89,5 @@ def decode_step(
 def take_rows(
     ops: Ops, weights: Weights, decoding: Decoding, groups: Sequence[Sequence[Array]], rows: Array
 ) -> list[tuple[Array, ...]]:
-    """Those rows of some parts of a cache."""
+    """Returns the given rows of some parts of a cache."""
     return [tuple(ops.take(array, rows) for array in group) for group in groups]

@@ -50,12 +50,12 @@ def answer_blocks(config: EncoderConfig) -> list[Block]:
 
 
 def output_count(head: Block) -> int:
-    """For each token, over all its outputs."""
+    """Returns how many logits the head gives for each token, over all its outputs."""
     return head.parameters["output_bias"].size
 
 
 def output_names(head: Block) -> list[str]:
-    """Those of the head's last layer, which a model for another purpose may have in the same shape."""
+    """Returns the names of the last layer's weights, which a model for another task may have in the same shape."""
     return [parameter.name for role, parameter in head.parameters.items() if role.startswith("output_")]
 
 

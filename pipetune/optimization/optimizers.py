@@ -74,7 +74,7 @@ def apply_update_to_pieces(
     options: OptimizerOptions,
     states: Sequence[Sequence[Array]],
     gradients: Sequence[Any],
-    rate: Array,
+    learning_rate: Array,
     count: Array,
     decays: bool,
 ) -> list[list[Array]]:
@@ -84,20 +84,26 @@ def apply_update_to_pieces(
     weights = [state[0] for state in states]
     if options.name == "LAMB" and decays:
         weight_norm, direction_norm = _joint_norm(ops, weights), _joint_norm(ops, [step[0] for step in steps])
-        rate = rate * trust_ratio(ops, weight_norm, direction_norm)
-    # The tensor comes before the rate, since an IPU runs a product where its first operand is.
-    return [[weight - direction * rate, *moments] for weight, (direction, *moments) in zip(weights, steps)]
+        learning_rate = learning_rate * trust_ratio(ops, weight_norm, direction_norm)
+    # The tensor comes before the learning rate, since an IPU multiplies where its first operand is.
+    return [[weight - direction * learning_rate, *moments] for weight, (direction, *moments) in zip(weights, steps)]
 
 
 def apply_update(
-    ops: Ops, options: OptimizerOptions, state: Sequence[Array], gradient: Any, rate: Array, count: Array, decays: bool
+    ops: Ops,
+    options: OptimizerOptions,
+    state: Sequence[Array],
+    gradient: Any,
+    learning_rate: Array,
+    count: Array,
+    decays: bool,
 ) -> list[Array]:
     """The next `state`, which is a weight and then its moments. `count` numbers the updates not skipped, from 1.
 
-    Biases and norm gains do not decay, and under LAMB they are not scaled by a trust ratio either. The rows that a
+    Biases and norm weights do not decay, and under LAMB they are not scaled by a trust ratio either. The rows that a
     `SparseGradient` lacks still decay and move, as under a dense gradient.
     """
-    return apply_update_to_pieces(ops, options, [state], [gradient], rate, count, decays)[0]
+    return apply_update_to_pieces(ops, options, [state], [gradient], learning_rate, count, decays)[0]
 
 
 def clip_factor(norm: Any, max_norm: float | None, minimum: Callable[..., Any] = min) -> Any:

@@ -13,7 +13,7 @@ _UP_DOWN_FLOOR = 1e-7  # Graphcore's, so that the first and last updates are not
 
 
 def schedule(name: str, peak: float, updates: int, warmup: int) -> np.ndarray:
-    """The rate of each update."""
+    """Returns the learning rate of each update."""
     t = np.arange(updates, dtype=np.float64)
     decaying = max(1, updates - warmup)
     if name == "up_down":
@@ -32,7 +32,7 @@ def schedule(name: str, peak: float, updates: int, warmup: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class LearningRates:
-    """The encoder's rate at each update of a run. The head's is `head_factor` times that."""
+    """The encoder's learning rate at each update of a run. The head's is `head_factor` times that."""
 
     encoder: np.ndarray  # [updates]
     head_factor: float

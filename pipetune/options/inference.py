@@ -29,7 +29,7 @@ from pipetune.options.training import LogLevel, LongTexts, Options, Pooling, Pre
 
 
 class _Model(Section):
-    model: str = Recipe(..., "An export, a run folder, a hub name or an ONNX folder.", group="Model")
+    model: str = Recipe(..., "A saved model, a run folder, a hub name or an ONNX folder.", group="Model")
     problem: Optional[Problem] = Recipe(
         None, "The kind of labels, for a model whose config does not say.", tasks=["classification"]
     )
@@ -91,7 +91,7 @@ class LoadOptions(_Model):
 
 
 class EvaluateOptions(LoadOptions, _Input):
-    """As for `load`, with the data to apply the model to."""
+    """The options of `evaluate`: those of `load`, and the data to apply the model to."""
 
     target_file: OneOrMore = TextToText(list, "For evaluate, the references of a file of one source a line.")
 
@@ -104,7 +104,7 @@ class ExportOptions(_Model, _Input):
 
 
 class PredictOptions(EvaluateOptions):
-    """As for `evaluate`, with a place for the predictions, and texts in place of a file."""
+    """The options of `predict`: those of `evaluate`, a place for the predictions, and texts in place of a file."""
 
     output: Optional[str] = Output(
         None, "The .csv, .tsv or .jsonl file, or the TREC run, to write. Unset: standard output.", group="Predict"

@@ -19,7 +19,7 @@ _Model = TypeVar("_Model", bound=Section)
 
 
 def nearest_option(name: str, known: list[str]) -> str:
-    """Also finds a key that is spelt right but stands at the wrong level."""
+    """Returns a sentence that offers the nearest option, also for a key that only stands at the wrong level."""
     last = name.rpartition(".")[2].replace("-", "_")
     misplaced = [option for option in known if option.rpartition(".")[2] == last]
     ending = [option for option in known if option.endswith("_" + last)]
@@ -34,7 +34,7 @@ def nearest_option(name: str, known: list[str]) -> str:
 
 
 def _describe(error: Mapping[str, Any], model: type[Section]) -> tuple[str, str]:
-    """(the option, what is wrong with it)"""
+    """Returns the name of the option that an error is about, and what is wrong with it."""
     options = {leaf.name: leaf for leaf in leaves(model)}
     parts = [str(part) for part in error["loc"]]
     place = ".".join(parts)

@@ -28,7 +28,7 @@ class Axis:
 
     @classmethod
     def covering(cls, values: Sequence[float], start: float, end: float, *, whole: bool = False) -> Axis:
-        """From one round tick to another."""
+        """Returns an axis that covers the values, from one round tick to another."""
         low, high = min(values), max(values)
         span = high - low or abs(high) or 1
         power = 10 ** math.floor(math.log10(span / 5))

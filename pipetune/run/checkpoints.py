@@ -1,4 +1,4 @@
-"""Resumable state. A checkpoint is an export of the model, plus the optimizer's moments and state.json.
+"""Resumable state. A checkpoint is a saved model, plus the optimizer's moments and state.json.
 
 Where some weights are frozen, it holds only the others, and a resume reads the rest from where the run began.
 Tensors are float32 under their Hugging Face names, so any layout and back end can read them.
@@ -55,7 +55,7 @@ def _tensor_file(folder: Path, group: str) -> Path:
 
 
 def _frozen_checksum(setup: Setup) -> int:
-    """Of the values that the run started from, since an engine may have rounded its own."""
+    """Returns a checksum of the frozen weights as the run started, since an engine may have rounded its own."""
     frozen = {parameter.name for parameter in frozen_parameters(setup.workload.blocks)}
     return checksum_of(entry for entry in setup.task.initial_weights() if entry[0] in frozen)
 
@@ -106,7 +106,7 @@ class Checkpoint:
         return "frozen_checksum" in self.state
 
     def tensors(self, group: str, parameters: Sequence[Parameter]) -> Iterator[tuple[str, np.ndarray]]:
-        """Without the frozen ones, if it `is_partial`."""
+        """Yields a group's stored tensors. A partial checkpoint lacks the frozen ones."""
         files = [_tensor_file(self.folder, TRAINED_PART if group == WEIGHTS and self.is_partial else group)]
         if group == WEIGHTS and _tensor_file(self.folder, _AS_TRAINED).name in self.state["files"]:
             files.append(_tensor_file(self.folder, _AS_TRAINED))  # a later file's tensor replaces an earlier one's
@@ -146,7 +146,7 @@ class CheckpointManager:
         return sorted(self.folder.glob("update-" + "[0-9]" * 8), reverse=True)
 
     def prepare(self) -> None:
-        """Before training, while the model's files are as the run found them and the activations take no memory."""
+        """Notes the frozen weights' checksum before training, while the files are unchanged and memory is free."""
         if frozen_parameters(self._setup.workload.blocks):
             self._of_frozen_weights = {"frozen_checksum": _frozen_checksum(self._setup)}
 

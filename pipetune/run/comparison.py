@@ -87,7 +87,7 @@ class Group:
         return list(self.runs[0].scores.get(split, ()))
 
     def scores(self, split: str, metric: str) -> list[Score]:
-        """Those that are defined."""
+        """Returns the runs' scores that are defined."""
         scores = [run.scores[split][metric] for run in self.runs if metric in self.metrics(split)]
         return [score for score in scores if math.isfinite(score.value)]
 

@@ -50,7 +50,7 @@ class CrossFitter:
 
     @property
     def is_possible(self) -> bool:
-        """Whether there are other rows to choose on."""
+        """Returns whether there are other rows to choose on."""
         return bool(self._folds.any())
 
     def add(self, update: int, outcomes: np.ndarray) -> None:

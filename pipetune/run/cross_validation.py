@@ -28,7 +28,7 @@ _OUT_OF_FOLD = "out_of_fold.csv"
 
 
 def is_wanted(setup: Setup) -> bool:
-    """Whether this run has folds to train, as opposed to having none or being one."""
+    """Returns whether this run has folds to train, as opposed to having none or being one."""
     return setup.task.folds is not None and not setup.options.fold
 
 

@@ -1,7 +1,7 @@
 """Whether two groups of runs differ by more than the noise of the scored rows and of training.
 
 The variance that rows cause comes from a bootstrap, which is paired wherever runs were scored on the same rows. The
-variance that training causes comes from the spread between seeds. docs/comparing.md has the error rates.
+variance that training causes comes from the spread between seeds. docs/benchmarks.md has the error rates.
 """
 
 from __future__ import annotations

@@ -160,7 +160,7 @@ class Trainer:
             return checksum_of(self._engine.tensors(WEIGHTS))
 
     def _save_what_is_left(self) -> None:
-        """After a worker's death. Devices that were in the middle of an update may have nothing to give."""
+        """Saves after a worker's death. Devices that were in the middle of an update may have nothing to give."""
         state = self._state
         if not (self._setup.cluster.is_chief and state.update):
             return
@@ -199,7 +199,7 @@ class Trainer:
         return minutes is not None and time.perf_counter() - self._saved_at >= 60 * minutes
 
     def _may_pass(self, done: int) -> bool:
-        """Whether nothing needs the weights, or can stop the run, after `done` updates."""
+        """Returns whether nothing needs the weights, or can stop the run, after `done` updates."""
         options, is_alone = self._options, self._setup.cluster.size == 1
         periods = [options.validation.every, options.checkpoint.every_updates]
         if self._users_callbacks or not is_alone:  # callbacks may use the model, and workers vote on stopping
@@ -271,7 +271,7 @@ class Trainer:
         self._callbacks.call("on_train_batch_end", state.update, record)
 
     def _validate(self, ends_phase: bool) -> bool:
-        """Whether the model is the best so far."""
+        """Returns whether the model is the best so far."""
         setup, state = self._setup, self._state
         self._callbacks.call("on_test_begin", {})
         with self._off_the_clock():

@@ -1,4 +1,4 @@
-"""`pipetune.train`: checks, trains, scores and exports."""
+"""`pipetune.train`: checks, trains, scores and saves."""
 
 from __future__ import annotations
 

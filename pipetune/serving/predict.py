@@ -98,7 +98,7 @@ def _write_predictions(options: PredictOptions) -> int:
 
 
 def _keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a Python call, as the options take them. Options for reading files may have their names in `train`."""
+    """Returns a Python call's keywords as the options take them. Reading options may have their names in `train`."""
     values = with_tables_named({TRAINING_NAMES.get(name, name): value for name, value in given.items()})
     inputs = values["input"] if isinstance(values["input"], list) else []
     if values.get("datafiles") and any(isinstance(each, MemoryTable) for each in inputs):
@@ -139,7 +139,7 @@ def evaluate_model(options: EvaluateOptions) -> dict[str, Any]:
 
 
 def predict_command(options: PredictOptions) -> None:
-    """For the command line: `--output`, or else a table for `--text`, and CSV or a TREC run for a file."""
+    """Writes `--output`, or else prints a table for `--text`, and CSV or a TREC run for a file."""
     with terminal.logging_to(sys.stderr, options.logging):
         if options.output:
             _write_predictions(options)

@@ -237,7 +237,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def load(model: PathLike, **options: Any) -> Predictor:
-    """`model` is a run folder, an export, a Hub name or an ONNX folder."""
+    """`model` is a run folder, a saved model, a Hub name or an ONNX folder."""
     checked = validate(LoadOptions, {"model": model, **options})
     with terminal.logging_to(sys.stderr, checked.logging):
         return Predictor(Model(checked))

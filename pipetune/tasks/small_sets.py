@@ -1,4 +1,8 @@
-"""The recipe for a new head that reads every token, on a small training set. docs/benchmarks.md has the trials."""
+"""The recipe for a new head that reads every token, on a small training set.
+
+Under the recipe of large sets, such a head makes too few updates to learn: on 90 sentences of WikiGold, DistilBERT then
+reached an F1 of 0, against 0.61 with this one. A model that already has a head keeps the usual recipe.
+"""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ class WindowedEncoder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """By the names of the options."""
+        """Returns the window's length and overlap, under the names of their options."""
         return {"max_seq_length": self.max_length, "doc_stride": self.overlap}
 
     def encode(self, texts: Sequence[str], questions: Sequence[str] | None = None) -> Windows:

@@ -15,7 +15,7 @@ from pipetune.utilities.wording import listed
 
 log = logging.getLogger(__name__)
 
-SETTINGS_KEY = "pipetune"  # in an export's config.json
+SETTINGS_KEY = "pipetune"  # in a saved model's config.json
 TRAINED_PART = "trained"  # a checkpoint has this file in place of the model's, if some weights are frozen
 VALIDATION_TEXTS = "validation_texts.jsonl"  # in a run folder, beside its model
 GRAPH = "model.onnx"
@@ -63,7 +63,7 @@ class ModelSource:
 
     @property
     def folder(self) -> Path | None:
-        """The local folder, if it is one. A run folder stands for its export."""
+        """The local folder, if it is one. A run folder stands for its saved model."""
         path = Path(os.path.expanduser(self.name))
         if path.is_dir():
             is_run = not (path / "config.json").exists() and (path / "model").is_dir()
@@ -104,7 +104,7 @@ class ModelSource:
         )
 
     def check_cached(self, filename: str) -> None:
-        """For a needed file that was not found. Offline, that does not mean that the model lacks it."""
+        """Explains a needed file's absence when offline, where it does not mean that the model lacks the file."""
         if not self.folder and hub.is_offline():
             raise self._unavailable(filename, f"{hub.NOT_CACHED}. Unset that for one run")
 

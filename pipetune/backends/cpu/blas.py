@@ -51,7 +51,7 @@ class _Limits:
         _set_threads(min([count, *self._open]) for count in self._users_own)
 
     def forget_other_threads(self) -> None:
-        """Their calls never end in a forked child."""
+        """Drops the other threads' calls, which never end in a forked child."""
         self._lock = threading.RLock()
         self._open = []
 

@@ -168,14 +168,16 @@ class CpuEngine(Engine):
         gradients = self._gradients(micro_batches)
         drained = max((span.end for span in self._pipeline.spans), default=started)
         norm = self._optimizer.norm(gradients)
-        rate = float(rates.encoder[update])
-        self._update_outfeed.enqueue({"learning_rate": rate, "grad_norm": norm})
+        learning_rate = float(rates.encoder[update])
+        self._update_outfeed.enqueue({"learning_rate": learning_rate, "grad_norm": norm})
         # Summed over the workers before any weight changes, so that a worker's death leaves a state that can be saved.
         report = UpdateReport.from_outfeeds(self._loss_sums(), self._update_outfeed.dequeue(), loss_scale=1.0)
         if math.isfinite(norm):
             self._applied_updates += 1
             clip = optimizers.clip_factor(norm, self._job.options.optimizer_opts.max_grad_norm)
-            by_weight = [rate * rates.head_factor if parameter.in_head else rate for parameter in self._trained]
+            by_weight = [
+                learning_rate * rates.head_factor if parameter.in_head else learning_rate for parameter in self._trained
+            ]
             self._optimizer.apply(gradients, clip, by_weight, self._applied_updates)
         tokens = sum(batch.real_tokens for batches in micro_batches for batch in batches)
         if tokens >= _TYPICAL_SHARE * self._timeline_tokens:  # an epoch's short last update is not typical

@@ -62,7 +62,7 @@ class Planner:
         )
 
     def _candidates(self) -> Iterator[CpuPlan]:
-        """From the fastest to the one that needs least memory."""
+        """Yields the possible plans, from the fastest to the one that needs least memory."""
         chosen = self.options.enable_recomputation
         for recomputation in (False, True) if chosen is None else (chosen,):
             for mapping, replicas in self._arrangements():
@@ -85,7 +85,7 @@ class Planner:
         return [most, most // 2, most // 4, 0]
 
     def _arrangements(self) -> list[tuple[list[int], int]]:
-        """(device mapping, replicas on this host)"""
+        """Returns the possible pairs of a device mapping and a number of replicas on this host."""
         if self.exact:
             return [(self.written.device_mapping or [0], self.written_replicas)]
         # A block that has work but no weights, as a ranker's similarities have, leaves that work to NumPy.

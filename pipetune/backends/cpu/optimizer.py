@@ -37,13 +37,13 @@ class Optimizer:
 
     def apply(self, gradients: Mapping[str, Any], factor: float, rates: Sequence[float], count: int) -> None:
         """`factor` clips the gradients, and `rates` has a learning rate for each parameter."""
-        for parameter, rate in zip(self.parameters, rates):
+        for parameter, learning_rate in zip(self.parameters, rates):
             gradient = gradients[parameter.name]
             clipped = values_of(gradient) * factor
             clipped = gradient._replace(values=clipped) if isinstance(gradient, SparseGradient) else clipped
             state = self.states[parameter.name]
             changed = optimizers.apply_update(
-                self.ops, self.options, state, clipped, np.float32(rate), np.float32(count), parameter.decays
+                self.ops, self.options, state, clipped, np.float32(learning_rate), np.float32(count), parameter.decays
             )
             for array, value in zip(state, changed):
                 array[...] = value

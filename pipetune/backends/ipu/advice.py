@@ -45,7 +45,7 @@ def _keeping_the_batch(options: Options) -> Changes:
 
 
 def _untried(options: Options, workload: Workload) -> Iterator[Changes]:
-    """Only the last changes the recipe."""
+    """Yields the changes that would save memory. Only the last one changes the recipe."""
     values = options.model_dump()
     for name, saving in _SAVINGS.items():
         if nested.get(values, name) not in (None, saving):

@@ -64,7 +64,7 @@ class IpuEngine(Engine):
         self._compile()
 
     def _compile(self) -> None:
-        """For training and prediction alike. Compiling again discards every executable."""
+        """Compiles the model for both training and prediction. Compiling again discards every executable."""
         training = {"optimizer": self._optimizer, "loss": self._loss} if self._loss else {}
         with self._strategy.scope():
             self.model.compile(steps_per_execution=self._depth * self._updates_per_execution, **training)
@@ -117,7 +117,7 @@ class IpuEngine(Engine):
         return distributed.allgather(tf.constant(values, tf.float32)).numpy().reshape(-1, *values.shape).sum(0)
 
     def _reports(self) -> list[UpdateReport]:
-        """Both queues have an axis for the enqueues and, with several replicas, one for those."""
+        """Returns an execution's reports. Each queue has an axis for its enqueues, and one for any replicas."""
         count = self._updates_per_execution
         steps, updates = self._step_outfeed.dequeue(), self._update_outfeed.dequeue()
         names = sorted(steps)

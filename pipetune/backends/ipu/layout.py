@@ -139,7 +139,7 @@ def _sum_dtypes(options: Options, precision: str) -> list[str]:
 
 
 def _candidates(options: Options, workload: Workload, cluster: Cluster) -> Iterator[IpuPlan]:
-    """From the fewest IPUs to the most. They have no depth yet."""
+    """Yields the possible plans, from the fewest IPUs to the most. They have no pipeline depth yet."""
     written = written_layout(options, workload.blocks)
     blocks = with_split_table(workload.blocks, _pieces(options, workload.blocks))
     fastest = "float32" if workload.float16_objection else "float16"

@@ -27,7 +27,7 @@ def _moment_bytes(trained: Sequence[Parameter], plan: IpuPlan, options: Options)
 
 
 def least_bytes(blocks: Sequence[Block], plan: IpuPlan, options: Options) -> int:
-    """Of an IPU that runs these blocks."""
+    """Returns a lower bound on the memory of an IPU that runs these blocks."""
     weight_dtype, arithmetic_dtype = DTYPES[plan.precision]
     parameters, shape = parameters_of(blocks), plan.batching.shape
     need = _BYTES[weight_dtype] * sum(parameter.size for parameter in parameters)

@@ -25,14 +25,14 @@ class IpuOps(TensorFlowOps):
             return ipu.rand_ops.dropout(x, rate=rate, seed=seed)
         return tf.nn.dropout(x, rate)  # the portable form needs 16-bit integers, which the SDK does not document
 
-    def layer_norm(self, x: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, epsilon: float) -> tf.Tensor:
+    def layer_norm(self, x: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor, epsilon: float) -> tf.Tensor:
         if not self._replaces:
-            return super().layer_norm(x, gain, bias, epsilon)
+            return super().layer_norm(x, weight, bias, epsilon)
         # The operation behind the add-ons' LayerNormalization. A layer norm keeps no statistics between calls, so
         # the training form also serves inference.
         normalised, _, _ = gen_popnn_ops.popnn_group_norm_training(
             inputs=tf.cast(x, tf.float32),
-            gamma=tf.cast(gain, tf.float32),
+            gamma=tf.cast(weight, tf.float32),
             beta=tf.cast(bias, tf.float32),
             data_format="NCHW",
             epsilon=epsilon,

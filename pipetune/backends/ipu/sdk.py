@@ -22,7 +22,7 @@ HOW_TO_ENABLE = (
 
 
 def sdk_is_installed() -> bool:
-    """Without importing TensorFlow. Graphcore's build has this package, and a stock one has not."""
+    """Looks for a package that only Graphcore's TensorFlow has, without importing TensorFlow."""
     tensorflow = importlib.util.find_spec("tensorflow")
     folders = (tensorflow.submodule_search_locations or []) if tensorflow else []
     is_graphcores = any(Path(folder, "python", "ipu").is_dir() for folder in folders)

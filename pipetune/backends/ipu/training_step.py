@@ -54,7 +54,7 @@ class OutfeedLoss(keras.losses.Loss):
 
 
 def _key(variable: tf.Variable) -> str:
-    """The same for a mirrored variable and for the component of it that an update is handed."""
+    """Returns a name that a mirrored variable shares with the component that an update is handed."""
     return variable.name.partition(":")[0].partition("/")[0]
 
 
@@ -97,26 +97,26 @@ class RecipeOptimizer(OptimizerV2):
         squares = {key: tf.reduce_sum(tf.square(tf.cast(tf.abs(total), tf.float32))) for key, total in sums.items()}
         norm = tf.sqrt(tf.add_n(list(squares.values()))) / self._loss_scale
         update = tf.cast(self.iterations, tf.int32)
-        # A table of the host's own rates: Keras would hand a schedule its step in float16.
+        # A table of the host's learning rates: Keras would hand a schedule its step in float16.
         table = tf.constant(self._rates.encoder, tf.float32)
-        rate = tf.gather(table, tf.minimum(update, len(self._rates.encoder) - 1))
+        learning_rate = tf.gather(table, tf.minimum(update, len(self._rates.encoder) - 1))
         applies = tf.math.is_finite(norm) & (update < self.stop)
         count = tf.cast(self.applied_updates + 1, tf.float32)
         with tf.control_dependencies([count]):
             self.applied_updates.assign_add(tf.cast(applies, tf.int32))
-        self._outfeed.enqueue({"learning_rate": rate, "grad_norm": norm})
+        self._outfeed.enqueue({"learning_rate": learning_rate, "grad_norm": norm})
         gradients = {key: tf.cast(total, tf.float32) for key, total in sums.items()}
         if self.gradient_outfeed is not None:
             self.gradient_outfeed.enqueue({self._parameters[key].name: value for key, value in gradients.items()})
 
         factor = optimizers.clip_factor(norm, self._options.max_grad_norm, tf.minimum) / self._loss_scale
         clipped = [(gradients[_key(variable)] * factor, variable) for _, variable in pairs]
-        self._next_states = self._states_after(clipped, rate, count)
+        self._next_states = self._states_after(clipped, learning_rate, count)
         # The first condition follows from the second. It is there to put the result on the weight's own IPU.
         self._applies = {key: tf.math.is_finite(square) & applies for key, square in squares.items()}
         return clipped
 
-    def _states_after(self, pairs: Pairs, rate: tf.Tensor, count: tf.Tensor) -> dict[str, list[tf.Tensor]]:
+    def _states_after(self, pairs: Pairs, learning_rate: tf.Tensor, count: tf.Tensor) -> dict[str, list[tf.Tensor]]:
         wholes: dict[str, list[tuple[tf.Tensor, tf.Variable]]] = {}
         for gradient, variable in pairs:
             wholes.setdefault(whole_name(self._parameters[_key(variable)]), []).append((gradient, variable))
@@ -125,9 +125,9 @@ class RecipeOptimizer(OptimizerV2):
             gradients, weights = zip(*pieces)
             parameter = self._parameters[_key(weights[0])]
             states = [[tf.cast(tf.convert_to_tensor(v), tf.float32) for v in self._variables(w)] for w in weights]
-            own_rate = rate * self._rates.head_factor if parameter.in_head else rate
+            weight_learning_rate = learning_rate * self._rates.head_factor if parameter.in_head else learning_rate
             states = optimizers.apply_update_to_pieces(
-                _OPS, self._options, states, gradients, own_rate, count, parameter.decays
+                _OPS, self._options, states, gradients, weight_learning_rate, count, parameter.decays
             )
             after.update(zip(map(_key, weights), states))
         return after

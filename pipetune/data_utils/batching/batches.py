@@ -50,7 +50,7 @@ class Collator(Protocol):
     def collate(
         self, rows: Sequence[Row], weights: Mapping[int, float], shape: Shape | None, seed: UpdateSeed | None = None
     ) -> MicroBatch:
-        """Without a shape the arrays are as small as they can be. No rows make a micro-batch of filler.
+        """Returns the rows as a micro-batch of `shape`, or of the smallest shape. No rows give one of filler.
 
         `seed` is for whatever training draws at random, such as tokens to mask. In prediction it is None.
         """
@@ -67,11 +67,11 @@ class Batching:
     most_rows: int | None = None
     most_tokens: int | None = None
     attention_scale: float = 1536  # see `fit_rows`
-    prediction_tokens: int = 1280  # per micro-batch of free shape: enough for fast products, and still in cache
+    prediction_tokens: int = 1280  # per micro-batch of free shape: enough for fast matmuls, and still in cache
 
     @property
     def description(self) -> str:
-        """Of its fixed shapes, if it has any."""
+        """Describes the fixed shapes, if there are any."""
         return f"micro-batches of {self.shape.rows} x {self.shape.length} tokens" if self.shape else ""
 
     def shaped(self, sizes_in: SizesIn) -> tuple[Shape | None, list[list[Row]]]:
@@ -119,7 +119,7 @@ class TrainingFeed:
         return self.shaped(update)[1]
 
     def micro_batches(self, update: int, replicas: Sequence[int]) -> list[list[MicroBatch]]:
-        """Those of each of `replicas`, which may get none in a short update."""
+        """Returns the micro-batches of each of `replicas`, which may get none in a short update."""
         examples = self.order.examples(update)
         weights: dict[int, float] = {}
         for example, weight in zip(examples.tolist(), self.collator.loss_weights(examples).tolist()):

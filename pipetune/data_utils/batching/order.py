@@ -92,7 +92,7 @@ class Order:
         return self._starts[-1]
 
     def _locate(self, update: int) -> tuple[int, int, int, int]:
-        """(phase, epoch, start, end), the last two within the epoch's examples"""
+        """Returns an update's phase and epoch, and its start and end within that epoch's examples."""
         index = bisect_right(self._starts, update) - 1
         phase = self.phases[index]
         epoch, step = divmod(update - self._starts[index], phase.updates_per_epoch)

@@ -96,7 +96,7 @@ def fit_rows(pieces: Sequence[PackedSegment], attention_scale: float, most_rows:
 
 
 def pack_free(sizes: Sizes, count: int, attention_scale: float, most_rows: int | None = None) -> list[list[Row]]:
-    """At most `count` micro-batches with nearly equal numbers of tokens, each in the shape that suits it."""
+    """Packs into at most `count` micro-batches of nearly equal token counts, each in the shape that suits it."""
     examples = list(sizes)
     groups = _partition([sum(sizes[example]) for example in examples], count)
     pieces = [_pieces(sizes, [examples[index] for index in group]) for group in groups]
@@ -121,14 +121,14 @@ def pack_evenly(sizes: Sizes, count: int, rows: int, slots: int) -> list[list[Ro
 
 
 def one_per_row(sizes: Sizes, count: int) -> list[list[Row]]:
-    """At most `count` micro-batches of unpacked rows, with similar lengths together."""
+    """Returns at most `count` micro-batches of unpacked rows, with similar lengths together."""
     examples = sorted(sizes, key=lambda example: -max(sizes[example]))
     step = ceil_div(len(examples), count)
     return [[[piece] for piece in _pieces(sizes, examples[i : i + step])] for i in range(0, len(examples), step)]
 
 
 def pack_fixed(sizes: Sizes, shape: Shape) -> list[list[Row]]:
-    """As few micro-batches of `shape` as first-fit decreasing finds."""
+    """Packs into as few micro-batches of `shape` as first-fit decreasing finds."""
     batches: list[list[Row]] = []
     for example in sorted(sizes, key=lambda example: -sum(sizes[example])):
         pieces = sorted(_pieces(sizes, [example]), reverse=True)

@@ -23,7 +23,7 @@ class TaggedFileError(UserError):
 
 
 class Span(NamedTuple):
-    """From `start` to before `end`, in characters or in words."""
+    """A labelled part of a text, from `start` to before `end`, in characters or in words."""
 
     start: int
     end: int

@@ -53,7 +53,7 @@ def cuts_a_word(text: str, span: tuple[int, int]) -> bool:
 
 
 def occurrences(text: str, part: str) -> list[tuple[int, int]]:
-    """Those that are whole words, if there are any; and exact ones before those in another case or spacing."""
+    """Returns the spans of `part` in `text`. Whole words are preferred, and then an exact case and spacing."""
     inside_words: list[tuple[int, int]] = []
     for pattern in (re.escape(part), _loosely(part)):
         found = [match.span() for match in re.finditer(pattern, text)]

@@ -125,7 +125,7 @@ def _are_examples(above: _Grid, body: _Grid) -> bool:
         # Where every value of a column recurs, they are classes, and an example shares its class with another row.
         classes = [column for column, values in enumerate(columns) if min(Counter(values).values(), default=0) > 1]
         has_class = all(cells[column].strip() in _column(others, column, cells) for column in classes)
-        # Above amounts, one phrase with a number is more often their mean than one of them.
+        # Above regression targets, one phrase with a number is more often their mean than one of them.
         is_mean = len(above) == 1 and any((as_number(value) or 0) % 1 for value in chain(*columns))
         if has_class and not is_mean and _evidence(cells, others) <= -_CLEAR:
             return True

@@ -152,7 +152,7 @@ def _names(first: Rows, labels: LabelCounts, label_format: LabelFormat, meta: Me
     if len(names) > MAX_CLASSES:
         raise UserError(
             f"{first.source}: {listed(first.label_columns)} has {len(names):,} different labels; the limit is "
-            f"{MAX_CLASSES:,}. Check --data.label-column, or pass --data.problem regression for amounts."
+            f"{MAX_CLASSES:,}. Check --data.label-column, or pass --data.problem regression for numbers."
         )
     return distinct_names(names)
 

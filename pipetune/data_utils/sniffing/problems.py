@@ -165,7 +165,7 @@ def _format_with_commas(labels: LabelCounts, problem: Problem | None) -> LabelFo
     if cells and not problem and all(map(_AMOUNT.fullmatch, cells)):
         # Amounts with a unit are classes only if they are few and recur, as the bands of a price list do.
         if len(counts) > _FEW_CLASSES or sum(counts.values()) < _ROWS_OF_A_CLASS * len(counts):
-            problem_text = "looks like an amount. To learn amounts, save them as plain numbers"
+            problem_text = "looks like a formatted number. To learn regression targets, save them as plain numbers"
             labels.doubt(cells[0], problem_text, {"If they are classes": {"problem": "single_label"}})
         return LabelFormat("single_label", "names")
     if cells and problem in (None, "regression") and all(map(_THOUSANDS.fullmatch, cells)):
@@ -198,8 +198,11 @@ def _are_amounts(labels: LabelCounts) -> bool:
     if len(values) > _FEW_CLASSES and not (are_numbered_classes or are_codes):
         labels.doubt(
             next(iter(counts)),
-            f"is one of {len(values):,} different whole numbers, which could be classes or amounts",
-            {"If they are classes": {"problem": "single_label"}, "If they are amounts": {"problem": "regression"}},
+            f"is one of {len(values):,} different whole numbers, which could be classes or regression targets",
+            {
+                "If they are classes": {"problem": "single_label"},
+                "If they are regression targets": {"problem": "regression"},
+            },
         )
     return False
 

@@ -64,7 +64,7 @@ def _tag_column(table: Table, columns: Sequence[Sequence[str]]) -> int | None:
 
 
 def _word_column(table: Table, columns: Sequence[Sequence[str]], tag: int | None) -> int:
-    """Before the words there may be their numbers, and those of their sentence or document."""
+    """Returns the column of the words. Numbers of words, sentences or documents may stand before it."""
     if table.spec.text_columns:
         return table.find_all(table.spec.text_columns[:1], "--data.text-columns")[0]
     named = first_named(table, WORD_NAMES + ranked("text"))

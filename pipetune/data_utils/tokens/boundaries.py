@@ -19,7 +19,7 @@ def _attaches(character: str) -> bool:
 
 
 def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """Without outer spaces, and with the accents of its last letter. Spaces alone leave nothing, at their end."""
+    """Returns the span without outer spaces, and with its last letter's accents. Spaces alone leave it empty."""
     while start < end and text[start].isspace():
         start += 1
     while start < end and text[end - 1].isspace():

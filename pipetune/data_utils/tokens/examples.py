@@ -52,7 +52,7 @@ class Examples:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Examples]) -> Examples:
-        """With offsets only if every part has them."""
+        """Joins the parts' examples. The result has offsets only if every part has them."""
         parts = parts or [cls.from_segments([], [])]
         offsets = [part.offsets for part in parts if part.offsets is not None]
         return cls(

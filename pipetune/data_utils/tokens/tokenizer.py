@@ -42,7 +42,7 @@ class Template:
         return ids, types
 
     def fill_offsets(self, texts: Sequence[list[tuple[int, int]]]) -> list[tuple[int, int, int]]:
-        """(text, start, end) for each token that `fill` gives, and -1s for the special ones."""
+        """Returns (text, start, end) for each token that `fill` gives, and -1s for the special ones."""
         offsets, *gaps = ([(-1, -1, -1)] * len(ids) for ids, _ in self.gaps)
         for index, (spans, gap) in enumerate(zip(texts, gaps)):
             offsets += [(index, start, end) for start, end in spans] + gap
@@ -91,7 +91,7 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def offsets(self, texts: Sequence[str]) -> Iterator[list[tuple[int, int]]]:
-        """For each text, the start and end character of each token that `encode` gives."""
+        """Yields, for each text, the start and end character of each token that `encode` gives."""
         for text, encoding in zip(texts, self._encodings(_valid_unicode(texts), with_offsets=True)):
             # The tokenizer saw each pair of surrogates as one character, where the text has two.
             pairs = [pair.start() - earlier for earlier, pair in enumerate(_SURROGATE_PAIR.finditer(text))]

@@ -17,11 +17,11 @@ from pipetune.utilities.model_source import SETTINGS_KEY, ModelSource, read_json
 
 log = logging.getLogger(__name__)
 
-# Among an export's settings. The first release took tokenizer.json as written, and its exports are still read so.
+# Among a saved model's settings. Version 0.1.0 took tokenizer.json as written, and its models are still read so.
 FOLLOWS_TRANSFORMERS = "tokens_follow_transformers"
 
 _EXTRA_TOKENS = "extra_special_tokens", "additional_special_tokens"  # in transformers 5 and 4
-# They describe the last call or other files, or repeat what the exported tokenizer.json holds.
+# They describe the last call or other files, or repeat what the saved tokenizer.json holds.
 _NOT_EXPORTED = (
     *("max_length", "stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id"),
     *("name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file", "auto_map"),
@@ -55,7 +55,7 @@ def _vocabulary_file(source: ModelSource, class_name: str) -> Path:
 
 
 def _special_tokens(settings: Json) -> list[Any]:
-    """In the order in which they get ids, if the vocabulary lacks them."""
+    """Returns the special tokens, in the order in which they get ids if the vocabulary lacks them."""
     others = [name for name in settings if name.endswith("_token") and name not in NAMED_TOKENS]
     named = [settings[name] for name in (*NAMED_TOKENS, *others) if isinstance(settings.get(name), (str, dict))]
     extra = next(filter(None, map(settings.get, _EXTRA_TOKENS)), None)
@@ -90,7 +90,7 @@ def _warn_of_lost_case(source: ModelSource, written: Json, settings: Json) -> No
 
 
 def _as_written(path: Path, settings: Json) -> tuple[tokenizers.Tokenizer, Json]:
-    """With settings under which transformers takes the file as written too, and knows its padding token."""
+    """Returns the file's tokenizer, and settings under which transformers also takes it as written, and pads."""
     tokenizer = tokenizers.Tokenizer.from_file(str(path))
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     usual = [(name, kind.defaults.get(name)) for kind in classes.CLASSES.values() for name in NAMED_TOKENS]
@@ -119,7 +119,7 @@ def _build(source: ModelSource, path: Path, class_name: str, given: Json) -> tup
     if kind is None or kind.model != classes.model_kind(written):
         if class_name:
             log.warning(
-                "The tokenizer.json of %s is used as it is written, here and in the export. transformers would "
+                "The tokenizer.json of %s is used as it is written, here and in the saved model. transformers would "
                 "rebuild it as a %s, whose tokens may differ",
                 *(source.name, class_name),
             )

@@ -17,10 +17,10 @@ from pipetune.utilities.errors import UserError, suggestion
 _SCHEDULE = "--optimizer-opts.learning-rate.schedule-name"
 _RESUME = "Every run saves checkpoints: see --checkpoint.every-updates and --resume."
 _UNSCORED = "update", "learning_rate", "grad_norm", "throughput", "num_samples"  # in every record of training
-# The optimizer is not a Keras object, so callbacks cannot reach its rate or its state.
+# The optimizer is not a Keras object, so callbacks cannot reach its learning rate or its state.
 _REFUSED = {
     "LearningRateScheduler": f"The schedule is part of the recipe: choose it with {_SCHEDULE}.",
-    "ReduceLROnPlateau": f"Let the rate fall with {_SCHEDULE}, and stop on a plateau with --validation.patience.",
+    "ReduceLROnPlateau": f"Decay the learning rate with {_SCHEDULE}, and stop early with --validation.patience.",
     "SwapEMAWeights": "The optimizer keeps no average of the weights. --validation.every picks the best ones.",
     "BackupAndRestore": _RESUME,
     "OrbaxCheckpoint": _RESUME,
@@ -41,12 +41,12 @@ class Logged(NamedTuple):
 
 
 def _stock_names(callback: Any) -> set[str]:
-    """Those of its classes that are Keras's own."""
+    """Returns the names of the callback's classes that are Keras's own."""
     return {kind.__name__ for kind in type(callback).__mro__ if "keras" in kind.__module__.split(".")}
 
 
 def _refusal(callback: Any) -> tuple[str, str] | None:
-    """(what cannot be used, what to use instead)"""
+    """Returns what cannot be used and what to use instead, or None if the callback is supported."""
     names = _stock_names(callback)
     for name in names & set(_REFUSED):
         return name, _REFUSED[name]
@@ -63,7 +63,7 @@ def _may_add_to_logs(callback: Any) -> bool:
 
 
 def _check_gets(callback: Any, verb: str, name: str, logged: Logged, others_may_log: bool) -> None:
-    """Without a value that it reads, a callback would do nothing, act on other weights' score, or fail in mid-run."""
+    """Refuses a callback that reads a value which is not logged, since it would do nothing, mislead or fail."""
     lead = f"{type(callback).__name__} {verb} '{name}', which"
     if name in logged.validation and getattr(callback, "save_freq", "epoch") != "epoch":
         raise UserError(f"{lead} is not logged with updates. Pass save_freq='epoch'.")

@@ -25,7 +25,7 @@ class Family:
     Loading and saving share these names.
     """
 
-    architecture: str  # the class that loads an export
+    architecture: str  # the class that loads a saved model
     prefix: str  # of the encoder's tensors
     block: str  # of the tensors of block {}
     block_names: Mapping[str, str]  # our role -> Hugging Face's module
@@ -37,7 +37,7 @@ class Family:
     embedding_norm: str = "LayerNorm"
     has_position_table: bool = True
     adapted_roles: tuple[str, ...] = ("query", "value")  # the matrices that get low-rank adapters
-    # How an export can read the mean of the tokens: through one more layer, by a setting, or not at all.
+    # How a saved model can read the mean of the tokens: through one more layer, by a setting, or not at all.
     mean_pooling: Literal["layer", "setting", None] = "layer"
     answer_head: str = "qa_outputs"
     tagger_has_head_dropout: bool = True  # or else that of the hidden states

@@ -197,8 +197,8 @@ def global_layer(scope: Scope[ModernBertConfig], hidden: Array, segments: Array,
 
 def _pooler(scope: Scope[ModernBertConfig], hidden: Array, segments: Array, slots: Array) -> Array:
     ops, config = scope.ops, scope.config
-    shares = (mean_shares if config.pooling == "mean" else first_tokens)(ops, segments, slots)
-    x = ops.astype(flatten(ops, ops.matmul(shares, ops.astype(hidden, "float32"))), scope.dtype)
+    token_weights = (mean_shares if config.pooling == "mean" else first_tokens)(ops, segments, slots)
+    x = ops.astype(flatten(ops, ops.matmul(token_weights, ops.astype(hidden, "float32"))), scope.dtype)
     return unflatten(ops, config.token_head_features(scope, x), slots)
 
 

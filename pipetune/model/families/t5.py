@@ -29,7 +29,7 @@ LM_HEAD = "lm_head.weight"
 class T5Config:
     """T5's sizes and settings, read from its config.json."""
 
-    architecture: ClassVar[str] = "T5ForConditionalGeneration"  # the class that loads an export
+    architecture: ClassVar[str] = "T5ForConditionalGeneration"  # the class that loads a saved model
     usual_feed_forward: ClassVar[str] = "relu"
     may_scale_output: ClassVar[bool] = True
 
@@ -179,7 +179,7 @@ def lm_head(scope: Scope[T5Config], x: Array) -> Array:
 
 
 def _embeddings(scope: Scope[T5Config], source_ids: Array, target_ids: Array) -> list[Array]:
-    """For each side, its embeddings and its stack's position bias."""
+    """Returns the embeddings and the position bias of the encoder, and then those of the decoder."""
     outputs = []
     for ids, stack in ((source_ids, "encoder"), (target_ids, "decoder")):
         length = scope.ops.shape(ids)[1]

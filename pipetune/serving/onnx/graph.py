@@ -39,7 +39,7 @@ class Symbol:
         return self.graph.node("Not", self)
 
     def __getitem__(self, index: Any) -> Symbol:
-        """Only to add axes."""
+        """Adds axes, which is the only indexing that the models need."""
         parts = list(index) if isinstance(index, tuple) else [index]
         assert all(part in (None, ..., slice(None)) for part in parts), index
         if ... in parts:
@@ -79,7 +79,7 @@ class Graph:
         return self._results[key]
 
     def nodes(self, operator: str, count: int, *arguments: Symbol | np.ndarray, **attributes: Any) -> list[Symbol]:
-        """For an operator of `count` outputs. ONNX itself works out their types and shapes."""
+        """Adds an operator and returns its `count` outputs. ONNX itself works out their types and shapes."""
         inputs = [each if isinstance(each, Symbol) else self._constant(each) for each in arguments]
         key = operator, *(each.name for each in inputs), repr(attributes)
         if key not in self._results:
@@ -111,7 +111,7 @@ class Graph:
         return nodes[::-1], [constant for name, constant in self._constants.items() if name in needed]
 
     def save(self, path: Path, outputs: Mapping[str, Symbol]) -> None:
-        """With its index. Weights that are too large for one file go into a second, as Optimum names it."""
+        """Writes the graph and its index. Weights too large for one file go into a second, as Optimum names it."""
         named = [helper.make_node("Identity", [symbol.name], [name], name) for name, symbol in outputs.items()]
         results = [Symbol(self, name, symbol.dtype, symbol.shape).described for name, symbol in outputs.items()]
         inputs = [symbol.described for symbol in self.inputs]

@@ -32,7 +32,7 @@ def _integers(values: Any) -> np.ndarray:
 
 
 class OnnxOps(CompositeOps):
-    """Its arrays are `Symbol`s, and constants stay NumPy's until a node reads them."""
+    """The `ops` that write an ONNX graph. Arrays are `Symbol`s, and constants stay NumPy's until a node reads them."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._node = graph, graph.node
@@ -66,7 +66,7 @@ class OnnxOps(CompositeOps):
         return self._free_sizes[name]
 
     def _known(self, size: int | Symbol) -> int | str | None:
-        """As `Symbol.shape` has it."""
+        """Returns a size as `Symbol.shape` holds it: a number, a name or None."""
         if isinstance(size, Symbol):
             return next((name for name, symbol in self._free_sizes.items() if symbol is size), None)
         return size if size > 0 else None
@@ -140,8 +140,8 @@ class OnnxOps(CompositeOps):
         # ONNX Runtime knows this pattern, and makes one operation of it.
         levels, step, zero = self._graph.nodes("DynamicQuantizeLinear", 3, x)
         sums = self.astype(self._node("MatMulInteger", levels, matrix.values, zero), "float32")
-        product = sums * (step * matrix.scales)
-        return product if bias is None else product + bias
+        output = sums * (step * matrix.scales)
+        return output if bias is None else output + bias
 
     def embed(self, table: Symbol | Int8Weight, ids: Symbol, is_vocabulary: bool = False) -> Symbol:
         if isinstance(table, Symbol):
@@ -157,8 +157,8 @@ class OnnxOps(CompositeOps):
             return x * (self._node("Tanh", (x + 0.044715 * x * x * x) * math.sqrt(2 / math.pi)) + 1) * 0.5
         return x * (self._node("Erf", x / math.sqrt(2)) + 1) * 0.5
 
-    def layer_norm(self, x: Symbol, gain: Symbol, bias: Symbol, epsilon: float) -> Symbol:
-        return self._node("LayerNormalization", x, gain, bias, epsilon=float(epsilon))
+    def layer_norm(self, x: Symbol, weight: Symbol, bias: Symbol, epsilon: float) -> Symbol:
+        return self._node("LayerNormalization", x, weight, bias, epsilon=float(epsilon))
 
     def checkpoint(self, x: Symbol) -> Symbol:
         return x

@@ -115,5 +115,5 @@ class RuntimeEngine(InferenceEngine):
 
     @released_afterwards()
     def close(self) -> None:
-        """Its weights are many small blocks, which the allocator would keep."""
+        """Frees the session. Its weights are many small blocks, which the allocator would keep."""
         self._session = None

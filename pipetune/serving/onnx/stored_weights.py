@@ -52,7 +52,7 @@ def write_index(graph: Path, places: Mapping[str, Place]) -> None:
 
 
 def is_transposed(parameter: Parameter, dtype: str) -> bool:
-    """ONNX's product of integers wants its matrix as [inputs, outputs]."""
+    """ONNX's integer matmul wants its matrix as [inputs, outputs]."""
     return parameter.kind == "matrix" and dtype == "int8"
 
 
@@ -87,7 +87,7 @@ class StoredWeights:
 
 
 def find(graph: Path, blocks: Sequence[Block]) -> StoredWeights | None:
-    """None unless the graph is just as `pipetune export` wrote it for these blocks."""
+    """Returns the graph's weights, or None unless it is just as `pipetune export` wrote it for these blocks."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         index = json.loads(graph.with_name(INDEX).read_text(encoding="utf-8"))
         places = {name: Place(Path(file).name, *rest) for name, (file, *rest) in index["tensors"].items()}

@@ -1,4 +1,4 @@
-"""A reader's mistakes as highlighted text."""
+"""A question-answering model's mistakes as highlighted text."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from pipetune.data_utils.schemas.questions import Question
 from pipetune.tasks.highlighting import highlighted
 from pipetune.tasks.question_answering import metrics
-from pipetune.tasks.question_answering.reader import Answer
+from pipetune.tasks.question_answering.model import Answer
 from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, Table
 from pipetune.utilities.wording import shortened
 

@@ -1,4 +1,4 @@
-"""Answers questions with any fine-tuned Hugging Face reader of the supported families."""
+"""Answers questions with any fine-tuned Hugging Face model of the supported families."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from pipetune.model.weights import InitialWeights
 from pipetune.options.inference import EvaluateOptions, LoadOptions, PredictOptions
 from pipetune.tasks.question_answering import metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator
-from pipetune.tasks.question_answering.reader import (
+from pipetune.tasks.question_answering.model import (
     PURPOSE,
     USUAL_ANSWER_LENGTH,
     USUAL_LENGTH,
-    Reader,
+    AnsweringModel,
     encode,
     warn_of_blank_answers,
 )
@@ -47,9 +47,9 @@ class AnsweringInference(Inference):
         )
         longest = options.max_answer_length or settings.get("max_answer_length", USUAL_ANSWER_LENGTH)
         given = options.no_answer_threshold
-        self._reader = Reader(encoder, longest, settings.get("no_answer_threshold") if given is None else given)
+        self._model = AnsweringModel(encoder, longest, settings.get("no_answer_threshold") if given is None else given)
         self.workload, self.collator = (
-            encoder.workload(self._reader.blocks),
+            encoder.workload(self._model.blocks),
             AnsweringCollator(Examples.concatenate([])),
         )
 
@@ -58,20 +58,20 @@ class AnsweringInference(Inference):
         return pretrained.has_head_for(PURPOSE)
 
     def weights(self) -> InitialWeights:
-        return self._reader.encoder.trained_weights(self.workload.blocks)
+        return self._model.encoder.trained_weights(self.workload.blocks)
 
     def open(self, options: EvaluateOptions) -> Input:
         labels: Labels = "ignored" if isinstance(options, PredictOptions) else "required"
-        reading = Reading.of_model(options, self._reader.encoder.pretrained.settings)
+        reading = Reading.of_model(options, self._model.encoder.pretrained.settings)
         questions = read_questions(options.input, reading, None, labels)
         chunks = in_chunks(questions, lambda each: len(each.question) + len(each.context))
         return Input(None, partial(self._predictions, chunks), partial(self._scores, chunks))
 
     def _answers(self, questions: Sequence[Question], engine: InferenceEngine) -> Answers:
-        reader = self._reader
-        windows = encode(reader.encoder, questions)
-        logits = reader.logits(windows, engine)
-        answers = map(reader.answer, questions, reader.candidates(questions, windows, logits))
+        model = self._model
+        windows = encode(model.encoder, questions)
+        logits = model.logits(windows, engine)
+        answers = map(model.answer, questions, model.candidates(questions, windows, logits))
         rows = outputs.prediction_rows(questions, answers, windows.is_question_cut)
         return Answers(list(rows), windows.cut_questions, logits)
 
@@ -105,7 +105,7 @@ class AnsweringInference(Inference):
             all_scores.append(metrics.row_scores(row["prediction"], question.answers or ()))
             has_answer.append(bool(question.answers))
             is_blank.append(question.is_blank)
-        rows = self._reader.scored_rows(is_blank)
+        rows = self._model.scored_rows(is_blank)
         warn_of_blank_answers(len(is_blank) - len(rows), "The input")
         scores = np.array(all_scores)[rows]
         return {"rows": len(rows), **metrics.score(scores), **metrics.details(scores, np.array(has_answer)[rows])}

@@ -25,7 +25,7 @@ def _f1(predicted: list[str], true: list[str]) -> float:
 
 
 def row_scores(prediction: str, answers: Sequence[str]) -> tuple[float, float]:
-    """In the order of `NAMES`, against the answer that suits each best. With no answers, an empty text is right."""
+    """Returns F1 and exact match, each against its best answer. With no answers, an empty text is right."""
     predicted, accepted = _words(prediction), [words for words in map(_words, answers) if words] or [[]]
     return max(_f1(predicted, true) for true in accepted), float(predicted in accepted)
 

@@ -6,7 +6,7 @@ import logging
 from typing import Any, Iterable, Iterator, Mapping, Sequence, TextIO
 
 from pipetune.data_utils.schemas.questions import Question
-from pipetune.tasks.question_answering.reader import Answer
+from pipetune.tasks.question_answering.model import Answer
 from pipetune.tasks.truncation import TRUNCATED
 from pipetune.utilities.writing import to_json, write_rows
 

@@ -13,7 +13,7 @@ from pipetune.data_utils.tokens.windows import Windows
 
 
 class Targets(NamedTuple):
-    """For the windows of some questions."""
+    """The training targets of some questions' windows."""
 
     answers: np.ndarray  # int32 [windows, 2]: the first and the last token, or 0 and 0 for none
     usable: (

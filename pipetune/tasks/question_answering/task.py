@@ -23,13 +23,13 @@ from pipetune.tasks import checks, small_sets
 from pipetune.tasks.question_answering import analysis, metrics, outputs
 from pipetune.tasks.question_answering.collator import AnsweringCollator, answering_loss
 from pipetune.tasks.question_answering.loading import clusters, load_questions, question_keys
-from pipetune.tasks.question_answering.reader import (
+from pipetune.tasks.question_answering.model import (
     PURPOSE,
     USUAL_ANSWER_LENGTH,
     USUAL_LENGTH,
     Answer,
+    AnsweringModel,
     Candidate,
-    Reader,
     encode,
     warn_of_blank_answers,
 )
@@ -74,11 +74,11 @@ class AnsweringTask(Task):
         longest = options.max_answer_length or max(needed, stored.get("max_answer_length", USUAL_ANSWER_LENGTH))
         self._learns_to_abstain = not all(each.answers for each in data.train)
         threshold = (0.0 if self._learns_to_abstain else None) if data.train else stored.get("no_answer_threshold")
-        self._reader = Reader(encoder, longest, threshold)
+        self._model = AnsweringModel(encoder, longest, threshold)
 
         self.name, self.splits, self.metric_names = data.name, list(data.held_out), metrics.NAMES
-        self.workload = encoder.workload(self._reader.blocks, list(self._windows.values()))
-        self.initial_weights = partial(encoder.initial_weights, self._reader.blocks, keeps_head=keeps_head)
+        self.workload = encoder.workload(self._model.blocks, list(self._windows.values()))
+        self.initial_weights = partial(encoder.initial_weights, self._model.blocks, keeps_head=keeps_head)
         self.loss, self.collator = answering_loss, AnsweringCollator(train.examples, targets.answers)
         self.samplers = [ShuffleSampler(targets.usable)] if data.train else []
         self.token_lengths = np.array(list(map(len, train.tokens)), np.int64)
@@ -100,7 +100,7 @@ class AnsweringTask(Task):
     def describe(self) -> None:
         if not self._windows:
             return
-        data, encoder = self._data, self._reader.encoder
+        data, encoder = self._data, self._model.encoder
         encoder.describe(self.name, self._windows, [each.context for each in data.train])
         self._tally.report()
         cut = sum(windows.cut_questions for windows in self._windows.values())
@@ -117,7 +117,7 @@ class AnsweringTask(Task):
             if labelled and not any(each.is_blank for each in labelled):
                 warn_of_blank_answers(sum(each.is_blank for each in questions), name)
             has_unanswerable = not all(each.answers for each in labelled)
-            if has_unanswerable and self._reader.threshold is None:
+            if has_unanswerable and self._model.threshold is None:
                 log.warning("%s has questions without an answer, but this model has not learnt to give none", name)
             shared = sum((each.question, each.context) in trained for each in questions)
             checks.warn_of_shared_count(name, shared, len(questions))
@@ -137,13 +137,13 @@ class AnsweringTask(Task):
         if split.startswith("test") and not any(each.answers for each in questions):
             return []
         rows = [row for row, each in enumerate(questions) if each.answers is not None]
-        return [rows[index] for index in self._reader.scored_rows([questions[row].is_blank for row in rows])]
+        return [rows[index] for index in self._model.scored_rows([questions[row].is_blank for row in rows])]
 
     def _labelled_questions(self, split: str) -> list[Question]:
         return [self._data.held_out[split][row] for row in self._labelled_rows(split)]
 
     def _answers(self, split: str, candidates: list[Candidate]) -> list[Answer]:
-        return list(map(self._reader.answer, self._data.held_out[split], candidates))
+        return list(map(self._model.answer, self._data.held_out[split], candidates))
 
     def scorer(self, split: str) -> AnsweringScorer:
         questions = self._labelled_questions(split)
@@ -158,8 +158,8 @@ class AnsweringTask(Task):
 
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         windows = self._windows[split]
-        logits = self._reader.logits(windows, engine)
-        candidates = self._reader.candidates(self._data.held_out[split], windows, logits)
+        logits = self._model.logits(windows, engine)
+        candidates = self._model.candidates(self._data.held_out[split], windows, logits)
         questions = self._labelled_questions(split)
         if not questions:
             return Evaluation(len(candidates), {}, candidates)
@@ -172,8 +172,8 @@ class AnsweringTask(Task):
         self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
     ) -> tuple[Evaluation | None, Findings]:
         findings = Findings()
-        if self._reader.threshold is not None:
-            findings.recorded["no_answer_threshold"] = self._reader.threshold
+        if self._model.threshold is not None:
+            findings.recorded["no_answer_threshold"] = self._model.threshold
         return validation, findings
 
     def analyse(self, split: str, evaluation: Evaluation) -> ErrorAnalysis:
@@ -191,11 +191,11 @@ class AnsweringTask(Task):
                 outputs.write(stream, rows, suffix)
 
     def export(self, folder: Path, tensors: Tensors) -> None:
-        reader = self._reader
+        model = self._model
         settings = {
             "task": "question_answering",
-            "max_answer_length": reader.max_answer_length,
-            "no_answer_threshold": reader.threshold,
+            "max_answer_length": model.max_answer_length,
+            "no_answer_threshold": model.threshold,
             **self._data.reading.as_settings(),
         }
-        reader.encoder.export(folder, tensors, PURPOSE, ["start", "end"], settings)
+        model.encoder.export(folder, tensors, PURPOSE, ["start", "end"], settings)

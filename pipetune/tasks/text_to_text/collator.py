@@ -26,7 +26,7 @@ class TextPairCollator:
     start_id: int
 
     def measure_sides(self) -> Sides:
-        """With the proportion at which the pairs take the least room, counting both sides."""
+        """Measures the pairs at the ratio of target to source length at which they take the least room."""
         sources, targets = self.sources.lengths, self.targets.lengths
 
         def room(percent: int) -> float:
@@ -39,7 +39,7 @@ class TextPairCollator:
         return self.sources.segment(example, 0)[0], self.targets.segment(example, 0)[0]
 
     def _proportion(self, shape: Shape) -> tuple[int, int]:
-        """(source, target): as the shape has it from the data, or else as the two limits are."""
+        """Returns the ratio of source to target length: the shape's own, or else that of the two limits."""
         if isinstance(shape, UpdateShape) and shape.target_percent:
             return 100, shape.target_percent
         return self.max_source, self.max_target

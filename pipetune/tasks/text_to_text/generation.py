@@ -87,7 +87,7 @@ def greedy_search(decoder: Decoder, count: int, max_length: int) -> list[list[in
 
 
 def beam_search(decoder: Decoder, count: int, max_length: int, beams: int) -> list[list[int]]:
-    """As transformers' `generate` does it by default: the mean log-probability ranks finished texts."""
+    """Searches as transformers' `generate` does by default: the mean log-probability ranks finished texts."""
     finished: list[list[tuple[float, list[int]]]] = [[] for _ in range(count)]
     sources, end_id = np.arange(count), decoder.config.end_id
     decoder.keep(sources.repeat(beams))
@@ -161,7 +161,7 @@ def generate(
     return [outputs[row] for row in range(len(sources))]
 
 
-def rehearse(engine: InferenceEngine, config: T5Config, lengths: Sequence[int], limit: int, beams: int) -> None:
+def compile_ahead(engine: InferenceEngine, config: T5Config, lengths: Sequence[int], limit: int, beams: int) -> None:
     """Two steps of each program that `generate` would compile for sources of these lengths."""
     runners = engine.runners()
     shapes = [(1, 1)]  # (rows, length)

@@ -33,7 +33,7 @@ _MOST_TARGET_TOKENS = 1024
 _FEWEST_TARGET_TOKENS = 128
 PRETRAINED_LENGTH = 512  # of the sequences that T5 was pretrained on
 
-SETTINGS = "prefix", "max_seq_length", "max_target_length", "long_texts", "num_beams"  # that an export stores
+SETTINGS = "prefix", "max_seq_length", "max_target_length", "long_texts", "num_beams"  # that a saved model stores
 _FLOAT16_OBJECTION = (
     "T5's feed-forward outputs exceed float16's range and turn into NaN, which no loss scale can prevent. "
     "Use --precision float32, or mixed_bfloat16 on a CPU, GPU or TPU."

@@ -137,7 +137,7 @@ class TextToTextTask(Task):
         model = self._model
         splits = [self._sources[name].lengths.tolist() for name in self.splits]
         for lengths in splits or [[self.workload.max_length] * generation.MOST_ROWS]:
-            generation.rehearse(engine, model.config, lengths, model.max_target_length, model.num_beams)
+            generation.compile_ahead(engine, model.config, lengths, model.max_target_length, model.num_beams)
 
     def evaluate(self, split: str, engine: Engine) -> Evaluation:
         rows = self._splits[split]

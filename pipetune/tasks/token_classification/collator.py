@@ -20,7 +20,7 @@ UNTAGGED = -1
 
 @dataclass(frozen=True)
 class TaggingCollator:
-    """Its targets and weights are [rows, length], and its examples [rows, slots]."""
+    """Makes a tagger's micro-batches. Targets and weights are [rows, length], and examples [rows, slots]."""
 
     examples: Examples
     targets: np.ndarray | None = None  # int32 [all tokens]

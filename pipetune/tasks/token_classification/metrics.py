@@ -38,7 +38,7 @@ class Comparison:
         return precision_recall_fscore_support(self._true, self._predicted, **settings)
 
     def score(self, rows: np.ndarray | None = None) -> dict[str, float]:
-        """Of all texts, or of these, which may repeat."""
+        """Returns the scores of all texts, or of these rows, which may repeat."""
         counts = np.ones(self.rows) if rows is None else np.bincount(rows, minlength=self.rows)
         weights = counts[self._rows]
         precision, recall, f1, _ = self._scores("micro", weights) if weights.any() else (0, 0, 0, None)

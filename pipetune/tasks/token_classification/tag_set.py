@@ -14,7 +14,7 @@ from pipetune.utilities.model_source import SETTINGS_KEY
 
 @dataclass(frozen=True)
 class TagSet:
-    """With `per_word`, each word has a plain tag of its own, as with parts of speech."""
+    """A tagger's tags. With `per_word`, each word has a plain tag of its own, as with parts of speech."""
 
     names: tuple[str, ...]
     per_word: bool = False
@@ -35,7 +35,7 @@ class TagSet:
         return cls(tuple(names), per_word)
 
     def can_learn(self, wanted: TagSet) -> bool:
-        """Whether a head for these tags can go on to learn the `wanted` ones."""
+        """Returns whether a head for these tags can go on to learn the `wanted` ones."""
         is_iob2 = self.per_word or all(name == OUTSIDE or name.startswith(("B-", "I-")) for name in self.names)
         return is_iob2 and self.per_word == wanted.per_word and set(wanted.names) <= set(self.names)
 

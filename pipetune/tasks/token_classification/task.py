@@ -135,7 +135,7 @@ class TaggingTask(Task):
             self.why_last_weights = small_sets.why_last_weights(windows, entities, "entity", "entities")
 
     def before_training(self, engine: Engine, start: InitialWeights, on_host: HostEngine) -> None:
-        """From equal logits, the first updates would bend the whole encoder towards the commonest tag."""
+        """Starts a new head from the tags' priors, or early updates would bend the encoder to the commonest tag."""
         bias = self.workload.blocks[-1].parameters["output_bias"]
         if self._starts_from_priors and bias.name in start.new:
             log.info("The head starts from how common each tag is")

@@ -64,7 +64,7 @@ def test_a_comma_between_digits_is_never_settled_in_silence(tmp_path, caplog):
         (["1.5", "2.5", "n/a"], "line 4: the label 'n/a' is not a number"),
         (["1.5", "2.5", "1e300"], "line 4: the label '1e300'"),
         (["950", "1,200"], "could mark thousands"),
-        (range(100, 4000, 100), "could be classes or amounts"),
+        (range(100, 4000, 100), "could be classes or regression targets"),
         (["a", "a"], "every row has the label 'a'"),
         (["", ""], "is empty in every row"),
         ([f"class{number}" for number in range(10_001)], "the limit is 10,000"),
@@ -91,7 +91,7 @@ def test_the_problem_is_printed_and_can_be_overridden(tmp_path, caplog):
 @pytest.mark.parametrize("form", ["${},299.00", "{},299 USD", "{},5 %", "R$ {}.299,90", "-{},5 €"])
 def test_amounts_with_a_unit_are_no_lists(tmp_path, form):
     path = save_labels(tmp_path, [form.format(number) for number in (1, 2, 1, 2)])
-    assert "looks like an amount" in refusal(path)
+    assert "looks like a formatted number" in refusal(path)
     assert set(load(path, problem="single_label").labels.names) == {form.format(1), form.format(2)}
 
 

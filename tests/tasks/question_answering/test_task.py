@@ -15,7 +15,7 @@ from pipetune.data_utils.schemas.questions import Question
 from pipetune.options.training import DEFAULT_READER
 from pipetune.run.setup import set_up
 from pipetune.tasks.question_answering import metrics
-from pipetune.tasks.question_answering.reader import encode
+from pipetune.tasks.question_answering.model import encode
 from tests import kit
 from tests.data_utils.schemas.test_tagging import lines_of, saved
 
@@ -54,7 +54,7 @@ def test_answers_have_offsets_and_can_be_written_as_squad_has_them(run, tmp_path
 
 
 def test_the_best_span_is_chosen_across_windows_and_never_in_the_question(options, tmp_path):
-    reader = set_up(options(**kit.answering(tmp_path / "data"), max_answer_length=3)).task._reader
+    reader = set_up(options(**kit.answering(tmp_path / "data"), max_answer_length=3)).task._model
     question = Question("a", "here", "red", " ".join(["stone"] * 30 + ["red cold blue", "a a a green"]))
     windows = encode(reader.encoder, [question])
     ids = windows.examples.token_ids

@@ -14,7 +14,7 @@ from pipetune.backends.cpu.kernels.epilogue import finish
 from pipetune.backends.cpu.kernels.functions import DropoutMask, exp_of_negative
 from pipetune.backends.cpu.kernels.language import INT32, Code, Matrix, Value, Variable
 from pipetune.backends.cpu.kernels.packing import SPARE_ROWS, pack
-from pipetune.backends.cpu.kernels.steps import Task
+from pipetune.backends.cpu.kernels.steps import WorkItem
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.backends.cpu.kernels.tiles import FLOAT32, Format
 from pipetune.utilities.arithmetic import round_up
@@ -24,7 +24,7 @@ _MASKED = -1e30
 _MATRICES = 6  # in scratch memory: so many with a row for each key, so many of scores, and so many for the queries
 
 
-class Span(NamedTuple):
+class SegmentRows(NamedTuple):
     """A segment's queries and keys, as rows of their matrices. The queries are the last of the keys' tokens."""
 
     first_query: Any
@@ -57,7 +57,7 @@ class Variant(NamedTuple):
 class _Head:
     """One task, and what both passes do with it. It reads the arguments that they share, as `Recorder` lists them."""
 
-    def __init__(self, code: Code, task: Task, arguments: Arguments, variant: Variant) -> None:
+    def __init__(self, code: Code, task: WorkItem, arguments: Arguments, variant: Variant) -> None:
         self.code = code
         self.variant = variant
         self.width = variant.padded_width(code.target)
@@ -66,8 +66,8 @@ class _Head:
         heads = arguments.read(Value)
         self.number = task.number % heads
         self.column = self.number * variant.head_width
-        words = spans + task.number // heads * len(Span._fields)
-        self.span = span = Span(*(words[index] for index in range(len(Span._fields))))
+        words = spans + task.number // heads * len(SegmentRows._fields)
+        self.span = span = SegmentRows(*(words[index] for index in range(len(SegmentRows._fields))))
         self.queries = arguments.read(Matrix).corner(span.first_query, self.column)
         self.keys = arguments.read(Matrix).corner(span.first_key, self.column)
         self.values = arguments.read(Matrix).corner(span.first_key, self.column)
@@ -214,7 +214,7 @@ def _clear(code: Code, matrix: Matrix, rows: Any, width: Any) -> None:
             matrix.at(row).store(column, code.filled(0), lanes)
 
 
-def attend(code: Code, task: Task, arguments: Arguments, *, variant: Variant) -> None:
+def attend(code: Code, task: WorkItem, arguments: Arguments, *, variant: Variant) -> None:
     head = _Head(code, task, arguments, variant)
     epilogue = arguments.read(Integers)
     values = head.packed(head.values, head.span.keys, variant.head_width, from_rows=False, to_rows=False)
@@ -226,7 +226,7 @@ def attend(code: Code, task: Task, arguments: Arguments, *, variant: Variant) ->
         head.weighted_sum(weights, values, epilogue)
 
 
-def attend_backward(code: Code, task: Task, arguments: Arguments, *, variant: Variant) -> None:
+def attend_backward(code: Code, task: WorkItem, arguments: Arguments, *, variant: Variant) -> None:
     head = _Head(code, task, arguments, variant)
     span = head.span
     upstream = arguments.read(Matrix).corner(span.first_query, head.column)

@@ -15,7 +15,7 @@ from pipetune.backends.cpu.kernels.compiling import Integers
 from pipetune.backends.cpu.kernels.epilogue import finish
 from pipetune.backends.cpu.kernels.language import BYTE, INT32, Code, Matrix, Pointer, Value, Variable
 from pipetune.backends.cpu.kernels.packing import ELEMENTS, SPARE_ROWS, pack
-from pipetune.backends.cpu.kernels.steps import Task
+from pipetune.backends.cpu.kernels.steps import WorkItem
 from pipetune.backends.cpu.kernels.target import Target
 from pipetune.backends.cpu.kernels.tiles import INT8, FloatTile, Format
 from pipetune.utilities.arithmetic import ceil_div, round_up
@@ -91,7 +91,7 @@ def _dequantise(code: Code, sums: Matrix, height: Value, ranges: Matrix, scales:
 
 def matmul(
     code: Code,
-    task: Task,
+    task: WorkItem,
     rows: Value,
     columns: Value,
     depth: Value,

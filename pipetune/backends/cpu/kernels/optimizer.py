@@ -8,7 +8,7 @@ from typing import Any
 
 from pipetune.backends.cpu.kernels.compiling import Arguments, Floats, Integers
 from pipetune.backends.cpu.kernels.language import BYTE, Code, Pointer, Value, Variable
-from pipetune.backends.cpu.kernels.steps import Task
+from pipetune.backends.cpu.kernels.steps import WorkItem
 from pipetune.optimization import optimizers
 from pipetune.options.training import OptimizerOptions
 
@@ -18,7 +18,7 @@ SCALARS = 4  # of a step: the factor on the gradient, the learning rate, and the
 _SMALLEST_MOMENT = 1e-35
 
 
-def sum_of_squares(code: Code, task: Task, size: Value, values: Floats, sums: Floats) -> None:
+def sum_of_squares(code: Code, task: WorkItem, size: Value, values: Floats, sums: Floats) -> None:
     """Writes one sum for each task."""
     first = task.number * VALUES_PER_TASK
     total = Variable(code.filled(0))
@@ -30,7 +30,7 @@ def sum_of_squares(code: Code, task: Task, size: Value, values: Floats, sums: Fl
 
 def step(
     code: Code,
-    task: Task,
+    task: WorkItem,
     rows: Value,
     width: Value,
     rows_per_task: Value,
@@ -50,7 +50,7 @@ def step(
         square=lambda x: x * x, sqrt=lambda x: code.function("sqrt", x), zeros_like=lambda x: code.filled(0)
     )
     state = [arguments.read(Floats) for _ in range(1 + len(options.moment_names))]
-    factor, rate, *corrections = (scalars[index] for index in range(SCALARS))
+    factor, learning_rate, *corrections = (scalars[index] for index in range(SCALARS))
     sums = [Variable(code.filled(0)), Variable(code.filled(0))]
 
     def update(row: Value, gradient: Pointer | None) -> Value:
@@ -65,7 +65,7 @@ def step(
                 for total, vector in zip(sums, (before[0], direction)):
                     total.value = code.multiply_add(vector, vector, total.value)
                 continue
-            state[0].store(place, before[0] - direction * rate, lanes)
+            state[0].store(place, before[0] - direction * learning_rate, lanes)
             for array, moment in zip(state[1:], moments):
                 size = code.function("fabs", moment)
                 array.store(place, code.where(size < _SMALLEST_MOMENT, 0, moment), lanes)
@@ -88,7 +88,7 @@ def step(
                         for column, lanes in code.vectors(width):
                             weight = state[0].vector(row * width + column, lanes)
                             state[0].store(
-                                row * width + column, weight - options.weight_decay_rate * weight * rate, lanes
+                                row * width + column, weight - options.weight_decay_rate * weight * learning_rate, lanes
                             )
 
     first = task.number * rows_per_task

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pipetune.backends.cpu.kernels.language import FLOAT, INT16, INT32, Code, Matrix, Pointer, Value
-from pipetune.backends.cpu.kernels.steps import Task
+from pipetune.backends.cpu.kernels.steps import WorkItem
 from pipetune.backends.cpu.kernels.tiles import Format
 from pipetune.utilities.arithmetic import ceil_div
 
@@ -83,7 +83,7 @@ def pack_tasks(count: int) -> int:
 
 def pack_left(
     code: Code,
-    task: Task,
+    task: WorkItem,
     count: Value,
     depth: Value,
     source: Matrix,
@@ -102,7 +102,15 @@ def pack_left(
 
 
 def pack_panels(
-    code: Code, task: Task, count: Value, depth: Value, source: Matrix, out: Matrix, *, form: Format, from_rows: bool
+    code: Code,
+    task: WorkItem,
+    count: Value,
+    depth: Value,
+    source: Matrix,
+    out: Matrix,
+    *,
+    form: Format,
+    from_rows: bool,
 ) -> None:
     """Packs a weight for good, as [panels, words, tile columns]. A task is a panel, and a row of `out`."""
     width = code.target.tile_columns

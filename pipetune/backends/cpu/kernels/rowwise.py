@@ -10,7 +10,7 @@ from pipetune.backends.cpu.kernels.epilogue import finish
 from pipetune.backends.cpu.kernels.functions import ROUNDER, exp_of_negative
 from pipetune.backends.cpu.kernels.language import BYTE, INT32, Code, Matrix, Pointer, Value, Variable
 from pipetune.backends.cpu.kernels.packing import ELEMENTS, load_floats
-from pipetune.backends.cpu.kernels.steps import Task
+from pipetune.backends.cpu.kernels.steps import WorkItem
 from pipetune.utilities.arithmetic import ceil_div
 
 ROWS_PER_TASK = 16
@@ -18,7 +18,7 @@ COLUMNS_PER_TASK = 128
 NORM_PARTS = 16  # the tasks of a norm's backward pass, each of which sums the weight's gradient over its own rows
 
 
-def _rows_of(code: Code, task: Task, rows: Value) -> ContextManager[Value]:
+def _rows_of(code: Code, task: WorkItem, rows: Value) -> ContextManager[Value]:
     first = task.number * ROWS_PER_TASK
     return code.loop(first, code.minimum(rows, first + ROWS_PER_TASK))
 
@@ -36,7 +36,7 @@ def _mean(code: Code, width: Value, term: Callable[[Value, Value | None], Value]
     return _sum(code, width, term) / width.to_float()
 
 
-def elementwise(code: Code, task: Task, rows: Value, width: Value, epilogue: Integers) -> None:
+def elementwise(code: Code, task: WorkItem, rows: Value, width: Value, epilogue: Integers) -> None:
     """Runs an epilogue that follows no other kernel."""
     with _rows_of(code, task, rows) as row:
         finish(code, epilogue, Matrix(task.scratch, 0), row, 1, 0, width)
@@ -58,7 +58,15 @@ def _standardise(code: Code, x: Matrix, row: Value, width: Value, epsilon: Value
 
 
 def normalize(
-    code: Code, task: Task, rows: Value, width: Value, x: Matrix, epsilon: Real, epilogue: Integers, *, centred: bool
+    code: Code,
+    task: WorkItem,
+    rows: Value,
+    width: Value,
+    x: Matrix,
+    epsilon: Real,
+    epilogue: Integers,
+    *,
+    centred: bool,
 ) -> None:
     """Is a layer norm if `centred`, and otherwise an RMS norm. The epilogue applies the weight and the bias."""
     with _rows_of(code, task, rows) as row:
@@ -68,7 +76,7 @@ def normalize(
 
 def normalize_backward(
     code: Code,
-    task: Task,
+    task: WorkItem,
     rows: Value,
     width: Value,
     x: Matrix,
@@ -102,7 +110,7 @@ def normalize_backward(
 
 
 def cross_entropy(
-    code: Code, task: Task, rows: Value, width: Value, x: Matrix, labels: Integers, epilogue: Integers
+    code: Code, task: WorkItem, rows: Value, width: Value, x: Matrix, labels: Integers, epilogue: Integers
 ) -> None:
     """Gives each row's loss, as a column."""
     with _rows_of(code, task, rows) as row:
@@ -119,7 +127,7 @@ def cross_entropy(
 
 def cross_entropy_backward(
     code: Code,
-    task: Task,
+    task: WorkItem,
     rows: Value,
     width: Value,
     x: Matrix,
@@ -140,7 +148,7 @@ def cross_entropy_backward(
 
 def rotate(
     code: Code,
-    task: Task,
+    task: WorkItem,
     rows: Value,
     width: Value,
     x: Matrix,
@@ -164,14 +172,14 @@ def rotate(
 
 
 def take_rows(
-    code: Code, task: Task, rows: Value, width: Value, x: Matrix, indices: Integers, epilogue: Integers
+    code: Code, task: WorkItem, rows: Value, width: Value, x: Matrix, indices: Integers, epilogue: Integers
 ) -> None:
     with _rows_of(code, task, rows) as row:
         finish(code, epilogue, x.corner(indices[row]), row, 1, 0, width)
 
 
 def scatter_rows(
-    code: Code, task: Task, rows: Value, width: Value, x: Matrix, indices: Integers, out_rows: Value, out: Matrix
+    code: Code, task: WorkItem, rows: Value, width: Value, x: Matrix, indices: Integers, out_rows: Value, out: Matrix
 ) -> None:
     """Adds the rows of `x` into zeros, at `indices`. A task is a strip of columns, so that indices may repeat."""
     first = task.number * COLUMNS_PER_TASK
@@ -185,7 +193,9 @@ def scatter_rows(
             total.store(column, total.vector(column, lanes) + x.at(row, first).vector(column, lanes), lanes)
 
 
-def sum_rows(code: Code, task: Task, rows: Value, width: Value, x: Matrix, epilogue: Integers, *, dtype: str) -> None:
+def sum_rows(
+    code: Code, task: WorkItem, rows: Value, width: Value, x: Matrix, epilogue: Integers, *, dtype: str
+) -> None:
     """Gives one row. A task is a strip of columns."""
     first = task.number * COLUMNS_PER_TASK
     columns = code.minimum(width - first, COLUMNS_PER_TASK)
@@ -200,7 +210,7 @@ def sum_rows(code: Code, task: Task, rows: Value, width: Value, x: Matrix, epilo
     finish(code, epilogue, Matrix(total, 0), 0, 1, first, columns)
 
 
-def quantise(code: Code, task: Task, rows: Value, width: Value, x: Matrix, out: Matrix, ranges: Matrix) -> None:
+def quantise(code: Code, task: WorkItem, rows: Value, width: Value, x: Matrix, out: Matrix, ranges: Matrix) -> None:
     """Writes bytes such that x = lowest + step * byte. `ranges` [rows, 2] gets each row's own step and lowest.
 
     So one token's outliers cost the others no precision, and no answer depends on its batch.

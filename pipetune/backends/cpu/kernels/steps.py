@@ -33,7 +33,7 @@ _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + CONTEXT_VALUES))
 
 
-class Task(NamedTuple):
+class WorkItem(NamedTuple):
     """The part of a step that one call of its kernel does."""
 
     number: Value

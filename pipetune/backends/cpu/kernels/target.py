@@ -40,7 +40,7 @@ class Target:
 
     @property
     def multiplies_bytes(self) -> bool:
-        """Whether it has VNNI, which the int8 matmul needs."""
+        """Returns whether it has VNNI, which the int8 matmul needs."""
         return self.has("avx512vnni") or (self.lanes == 8 and self.has("avxvnni"))
 
 

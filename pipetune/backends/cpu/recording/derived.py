@@ -32,7 +32,7 @@ def _paired_runs(segments: np.ndarray, key_segments: np.ndarray) -> np.ndarray:
 
 
 def spans(segments: np.ndarray, key_segments: np.ndarray, heads: int) -> np.ndarray:
-    """Returns a row for each `Span` of the attention kernel."""
+    """Returns a row for each `SegmentRows` of the attention kernel."""
     runs = _runs(segments) * 2 if key_segments is segments else _paired_runs(segments, key_segments)
     length = segments.shape[1]
     key_length = key_segments.shape[1]

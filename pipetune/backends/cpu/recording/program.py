@@ -18,7 +18,7 @@ from pipetune.backends.cpu.recording.packed import PackedMatrix
 from pipetune.backends.cpu.recording.recorded_ops import RecordedOps
 from pipetune.backends.cpu.recording.recorder import Recorder
 from pipetune.backends.cpu.recording.symbols import HostArray, Seed, Symbol
-from pipetune.backends.cpu.recording.tables import RESERVED_SLOTS, SAVED, TABLE, TEMPORARY, Layout, Pass, Table
+from pipetune.backends.cpu.recording.tables import RESERVED_SLOTS, SAVED, TABLE, TEMPORARY, CallTable, Layout, Pass
 
 _MOST_PLANS = 512  # that a program keeps, one for each set of sizes
 
@@ -56,7 +56,7 @@ class Workspace:
         self.derived: dict[Hashable, tuple[np.ndarray, int, Any]] = {}  # each with its address, and its operands
         self._temporary = Memory(0)
 
-    def run(self, table: Table, addresses: list[int], threads: int) -> None:
+    def run(self, table: CallTable, addresses: list[int], threads: int) -> None:
         if self._temporary.size < table.temporary_bytes:
             self._temporary = Memory(table.temporary_bytes + table.temporary_bytes // 2)
         words = np.empty_like(table.offsets)
@@ -74,8 +74,8 @@ class Workspace:
 
 
 class _Plan(NamedTuple):
-    forward: Table
-    backward: Table
+    forward: CallTable
+    backward: CallTable
     saved_bytes: int
     output_shapes: list[tuple[int, ...]]
 

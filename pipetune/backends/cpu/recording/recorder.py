@@ -169,7 +169,7 @@ class Recorder:
         return self._elementwise("dropout", x, arguments=[seed.slot, *DropoutMask.words(seed.offsets, rate), x.columns])
 
     def sum_to(self, x: Symbol, shape: Sequence[Size]) -> Symbol:
-        """Only a single row is ever broadcast."""
+        """Sums `x` over its rows, which undoes the only broadcast that occurs: that of a single row."""
         if x.rows == 1 or any(size != 1 for size in shape[:-1]):
             return x
         source = self._matrix(self._converted.get(x.view, x.view))
@@ -219,8 +219,8 @@ class Recorder:
     def linear(self, x: Symbol, matrix: Symbol, bias: Symbol | None = None) -> Symbol:
         form = matrix.packed_as or self.form
         layout = "panels" if matrix.packed_as else "rows"
-        product = self._matmul(*self._left(x, form), matrix.view, (x.rows, matrix.shape[0], x.columns), form, layout)
-        return product if bias is None else product + bias
+        output = self._matmul(*self._left(x, form), matrix.view, (x.rows, matrix.shape[0], x.columns), form, layout)
+        return output if bias is None else output + bias
 
     def matmul(self, a: Symbol, b: Symbol) -> Symbol:
         return self._matmul(*self._left(a, self.form), b.view, (a.rows, b.columns, a.columns), self.form, "columns")

@@ -23,7 +23,7 @@ _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
 _WORK_PER_THREAD = 2**21  # less is done before another thread has joined
 
 
-class Table(NamedTuple):
+class CallTable(NamedTuple):
     """One pass for one set of sizes."""
 
     offsets: np.ndarray
@@ -117,7 +117,7 @@ class Layout:
                 words.append(epilogues.pop(0) if kind is Epilogue else self.value(argument))
         return step_words(step.kernel, self._target, self.value(step.tasks), words, after)
 
-    def table(self, steps: Pass) -> Table:
+    def table(self, steps: Pass) -> CallTable:
         temporary_bytes = self._place_temporaries(steps)
         words: list[int] = []
         ends = [0]
@@ -132,4 +132,4 @@ class Layout:
         slots = np.maximum(array >> _SLOT_SHIFT, _PLAIN_NUMBER)
         threads = max(1, sum(self.value(step.work) for step, _ in steps.steps) // _WORK_PER_THREAD)
         scratch = max((self.value(step.scratch) for step, _ in steps.steps), default=0)
-        return Table(array - (slots << _SLOT_SHIFT), slots.astype(np.int16), threads, scratch, temporary_bytes)
+        return CallTable(array - (slots << _SLOT_SHIFT), slots.astype(np.int16), threads, scratch, temporary_bytes)

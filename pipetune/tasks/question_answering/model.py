@@ -22,7 +22,8 @@ from pipetune.utilities.wording import counted
 log = logging.getLogger(__name__)
 
 PURPOSE = "QuestionAnswering"
-USUAL_LENGTH, USUAL_ANSWER_LENGTH = 384, 30
+USUAL_LENGTH = 384
+USUAL_ANSWER_LENGTH = 30
 
 
 class Candidate(NamedTuple):
@@ -31,7 +32,7 @@ class Candidate(NamedTuple):
     start: int
     end: int
     probability: float  # of its start, times that of its end, within its window
-    doubt: float  # the logits of no answer, less its own
+    null_answer_margin: float  # the logits of no answer, less the span's
     probability_of_none: float
 
 
@@ -48,12 +49,12 @@ _NOTHING = Candidate(0, 0, 0.0, np.inf, 1.0)  # of a context without tokens
 
 
 @dataclass(frozen=True)
-class Reader:
+class AnsweringModel:
     """A span's logits are those of its start and its end, summed. A window's first token stands for no answer."""
 
     encoder: WindowedEncoder
     max_answer_length: int
-    threshold: float | None  # of `doubt`; with None there is always an answer
+    threshold: float | None  # of `null_answer_margin`; with None there is always an answer
 
     @property
     def blocks(self) -> list[Block]:
@@ -63,7 +64,7 @@ class Reader:
         return self.encoder.logits(windows, AnsweringCollator(windows.examples), self.blocks[-1], engine)
 
     def _best_span(self, logits: np.ndarray) -> tuple[float, int, int]:
-        """(its logits, its first token, its last), from [tokens, 2]"""
+        """Returns the best span's summed logits, first token and last token, from logits [tokens, 2]."""
         longest = min(self.max_answer_length, len(logits))
         ends = np.pad(logits[:, 1], (0, longest - 1), constant_values=-np.inf)
         sums = logits[:, :1] + np.lib.stride_tricks.sliding_window_view(ends, longest)  # [first, length - 1]
@@ -75,12 +76,12 @@ class Reader:
         if not len(tokens):
             return _NOTHING
         for window in windows.by_text[number]:
-            own = logits[windows.examples.span(window.example, 0)]
-            probabilities, lead = NumpyOps().softmax(own.T), window.lead
-            total, first, last = self._best_span(own[lead : lead + len(window.tokens)])
+            window_logits = logits[windows.examples.span(window.example, 0)]
+            probabilities, lead = NumpyOps().softmax(window_logits.T), window.lead
+            total, first, last = self._best_span(window_logits[lead : lead + len(window.tokens)])
             probability = probabilities[0, lead + first] * probabilities[1, lead + last]
             spans.append((total, window.tokens[first], window.tokens[last], float(probability)))
-            nones.append((float(own[0].sum()), float(probabilities[:, 0].prod())))
+            nones.append((float(window_logits[0].sum()), float(probabilities[:, 0].prod())))
         # A window that lacks the answer rightly says none, so the one that is least sure of none counts.
         (total, first, last, probability), (none, probability_of_none) = max(spans), min(nones)
         start, end = trimmed(context, int(tokens[first, 0]), int(tokens[last, 1]))
@@ -95,8 +96,8 @@ class Reader:
         return [row for row, blank in enumerate(is_blank) if not (blank and skips_blanks)]
 
     def answer(self, question: Question, candidate: Candidate) -> Answer:
-        start, end, probability, doubt, probability_of_none = candidate
-        if start == end or (self.threshold is not None and doubt > self.threshold):
+        start, end, probability, null_answer_margin, probability_of_none = candidate
+        if start == end or (self.threshold is not None and null_answer_margin > self.threshold):
             return Answer("", None, None, round(probability_of_none, 6))
         return Answer(question.context[start:end], start, end, round(probability, 6))
 
