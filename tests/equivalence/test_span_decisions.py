@@ -24,14 +24,16 @@ TOKENIZERS = [
 ]
 
 
-def each_runtime(page):
-    """Yields the names that a page's code defines: first for transformers, and then for ONNX Runtime."""
-    section = (kit.ROOT / "docs" / page).read_text().partition("## In transformers and ONNX Runtime")[2]
-    for_transformers, for_onnx = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+def each_runtime(heading):
+    """Yields the names that a section's code defines: first for transformers, and then for ONNX Runtime."""
+    page = (kit.ROOT / "docs/transformers.md").read_text()
+    section = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    *_, for_transformers, for_onnx = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    export = re.search(r"pipetune (export .*)", section)[1]
     names = {}
     exec(for_transformers, names)
     yield names
-    assert cli.main(["export", "--model", "runs/RUN", "--output", "served"]) == 0
+    assert cli.main(export.split()) == 0
     exec(for_onnx, names)
     yield names
 
@@ -43,8 +45,8 @@ def train_a_tagger(options, tokenizer):
     changes = {**kit.tagging(Path("data").resolve(), training_rows=4), "max_seq_length": 48, "head_start": "random"}
     changes["optimizer_opts.learning_rate.max_learning_rate"] = 1e-6
     changes["seed"] = 1  # with some others, the random head finds no entity at all
-    pipetune.train(options(**changes, model=model, tokenizer=tokenizer, run_dir="runs/RUN"))
-    rows = pipetune.predict("runs/RUN", text=TEXTS)
+    pipetune.train(options(**changes, model=model, tokenizer=tokenizer, run_dir="runs/tagger"))
+    rows = pipetune.predict("runs/tagger", text=TEXTS)
     found = [[{key: each[key] for key in ("label", "start", "end")} for each in row["entities"]] for row in rows]
     assert sum(map(len, found)) > 10
     return found
@@ -55,7 +57,7 @@ def train_a_tagger(options, tokenizer):
 def test_the_manuals_code_finds_a_taggers_entities(options, tmp_path, monkeypatch, tokenizer):
     monkeypatch.chdir(tmp_path)
     expected = train_a_tagger(options, tokenizer)
-    for names in each_runtime("token_classification.md"):
+    for names in each_runtime("Entities"):
         assert names["tokenizer"].model_max_length == 48
         assert list(map(names["find_entities"], TEXTS)) == expected
 
@@ -65,7 +67,7 @@ def test_the_manuals_code_finds_a_taggers_entities(options, tmp_path, monkeypatc
 def test_the_pipeline_finds_a_taggers_entities_with_wordpiece(options, tmp_path, monkeypatch, tokenizer):
     monkeypatch.chdir(tmp_path)
     expected = train_a_tagger(options, tokenizer)
-    pipeline = transformers.pipeline("token-classification", "runs/RUN/model", aggregation_strategy="first")
+    pipeline = transformers.pipeline("token-classification", "runs/tagger/model", aggregation_strategy="first")
     for found, own in zip(pipeline(TEXTS), expected):
         assert [{"label": each["entity_group"], "start": each["start"], "end": each["end"]} for each in found] == own
 
@@ -75,10 +77,10 @@ def test_the_manuals_code_gives_a_runs_answers(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = kit.answering(tmp_path / "data")
     learns = {"num_epochs": 8, "optimizer_opts.learning_rate.max_learning_rate": 0.01}
-    pipetune.train(options(**data, **learns, run_dir="runs/RUN"))
-    expected = json.loads(Path("runs/RUN/predictions/validation.json").read_text())
+    pipetune.train(options(**data, **learns, run_dir="runs/answers"))
+    expected = json.loads(Path("runs/answers/predictions/validation.json").read_text())
     assert 0 < sum(map(bool, expected.values())) < len(expected)
     rows = kit.read_rows(data["data.validation_file"])
-    for names in each_runtime("question_answering.md"):
+    for names in each_runtime("Answers"):
         assert names["tokenizer"].model_max_length == data["max_seq_length"]
         assert {row["id"]: names["find_answer"](row["question"], row["context"]) for row in rows} == expected
