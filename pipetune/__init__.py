@@ -27,11 +27,12 @@ __all__ = [
     "load",
     "load_options",
     "predict",
+    "serve",
     "train",
 ]
 
 if TYPE_CHECKING:
-    from pipetune.api import compare, evaluate, export, inspect, load, predict, train
+    from pipetune.api import compare, evaluate, export, inspect, load, predict, serve, train
     from pipetune.options.loading import load_options
     from pipetune.options.training import Options
     from pipetune.serving.predictor import Predictor

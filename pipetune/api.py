@@ -11,6 +11,7 @@ from pipetune.options.arguments import are_texts, check_callback_list, run_folde
 from pipetune.options.inference import ExportOptions, InspectOptions
 from pipetune.options.loading import validate
 from pipetune.options.memory_tables import with_tables_named
+from pipetune.options.serving import ServeOptions
 from pipetune.utilities.errors import UserError
 
 if TYPE_CHECKING:
@@ -138,6 +139,23 @@ def load(model: ModelLike, **options: Any) -> Predictor:
     from pipetune.serving import predictor
 
     return predictor.load(run_folder_or_itself(model), **options)
+
+
+def serve(model: ModelLike, **options: Any) -> None:
+    """Serves a model over HTTP until Ctrl-C or SIGTERM. It needs the extra `pipetune[serve]`.
+
+    Args:
+        model: As for `predict`.
+        **options: Such as `host`, `port`, `api_key` and `threads`.
+
+    Example:
+        >>> pipetune.serve(run, port=8080)
+    """
+    checked = validate(ServeOptions, {"model": run_folder_or_itself(model), **options})
+
+    from pipetune.serving.http import command
+
+    command.serve_command(checked)
 
 
 def export(model: ModelLike, output: PathLike, **options: Any) -> str:

@@ -1,21 +1,30 @@
 """Runs the manual's commands and Python snippets as they are written, with tiny models in place of the Hub's."""
 
+import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
+from unittest import mock
 
 from pipetune import cli
 from pipetune.options import training
+from pipetune.serving.http import command
+from pipetune.serving.http.server import running
 from tests import kit
 
 # A real shell expands each command. It then hands pipetune's arguments to this process, which spares Python's start.
+# Nothing is installed: `make` only plans its target, and `pip` only checks that the extra exists.
 _SHELL_FUNCTIONS = """
 set -e
 pipetune() { printf '%s\\0' "$@" >&$REQUESTS; echo >&$REQUESTS; read -r status <&$REPLIES; return "$status"; }
 python() { test "$1" = run_seq_classification.py; pipetune train "${@:2}"; }
 make() { command make --dry-run --directory "$ROOT" "$@" >/dev/null; }
+pip() { extra=${2#*[}; grep -q "^${extra%]} = " "$ROOT/pyproject.toml"; }
+curl() { command curl --fail --silent --noproxy '*' "$@"; }
 """
+_TICKETS_KEPT = 48
 _LAYERS_OF_ENCODER = {
     training.DEFAULT_MODEL: 6,
     training.DEFAULT_TAGGER: 2,
@@ -46,15 +55,18 @@ def write_models(folder):
 
 def prepare_folder(folder, models):
     """Gives an empty folder what the manual takes for granted: a clone's configs, and a user's Graphcore config."""
-    for path in [kit.ROOT / "configs", *models.iterdir()]:
+    for path in models.iterdir():
         (folder / path.name).symlink_to(path)
+    shutil.copytree(kit.ROOT / "configs", folder / "configs")
+    tickets = folder / "configs/samples/tickets/train.csv"
+    kit.write_rows(tickets, kit.read_rows(tickets)[:_TICKETS_KEPT])
     (folder / ".venv/bin").mkdir(parents=True)
     (folder / ".venv/bin/activate").touch()
     (folder / "glue_tiny_test.json").write_text(json.dumps(kit.graphcore_config("runs")))
 
 
-def run_shell(script, run_command=cli.main):
-    """Runs a script in bash, and its `pipetune` commands through `run_command`. Any failure fails the test."""
+def run_shell(script):
+    """Runs a script in bash, and its `pipetune` commands in this process. Any failure fails the test."""
     request_reader, request_writer = os.pipe()
     reply_reader, reply_writer = os.pipe()
     environment = {**os.environ, "REQUESTS": str(request_writer), "REPLIES": str(reply_reader), "ROOT": str(kit.ROOT)}
@@ -64,7 +76,7 @@ def run_shell(script, run_command=cli.main):
             os.close(descriptor)
         with open(request_reader) as requests, open(reply_writer, "w", buffering=1) as replies:
             for request in requests:
-                print(run_command(request.split("\0")[:-1]), file=replies)
+                print(cli.main(request.split("\0")[:-1]), file=replies)
     assert shell.returncode == 0, script
 
 
@@ -75,12 +87,25 @@ def commands_in(language, source):
     return "\n".join(re.findall(r"(?m)^\$ ((?:.*\\\n)*.*)", source))
 
 
-def run_blocks(found, run_command=cli.main):
-    """Runs blocks of code in order, and returns the names that the Python ones define."""
+def run_blocks(found):
+    """Runs blocks of code in order, and returns the names that the Python ones define.
+
+    A server starts in the background on a free port, and the blocks after it get that address.
+    """
     names = {}
-    for language, source in found:
-        if language == "python":
-            exec(source, names)
-        else:
-            run_shell(commands_in(language, source), run_command)
+    urls = {}
+    with contextlib.ExitStack() as stack:
+
+        def serve_in_the_background(options):
+            server = stack.enter_context(running(options.model_copy(update={"port": 0})))
+            urls[f"http://{options.host}:{options.port}"] = server.url
+
+        stack.enter_context(mock.patch.object(command, "serve_command", serve_in_the_background))
+        for language, source in found:
+            code = source if language == "python" else commands_in(language, source)
+            code = re.sub(r"http://[\w.:]+", lambda match: urls[match[0]], code)
+            if language == "python":
+                exec(code, names)
+            else:
+                run_shell(code)
     return names

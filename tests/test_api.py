@@ -159,6 +159,7 @@ def test_file_names_are_still_files(run, in_empty_folder):
         (lambda run: pipetune.predict(None, TEXTS), "model"),
         (lambda run: pipetune.evaluate(run, TEXTS), "red river stone"),
         (lambda run: pipetune.export(run, None), "output"),
+        (lambda run: pipetune.serve(run, port="any"), "port"),
         (lambda run: pipetune.inspect([]), "nothing to inspect"),
         (lambda run: pipetune.compare(), "nothing to compare"),
         (lambda run: pipetune.compare(run, 3), "Give run folders"),

@@ -48,7 +48,13 @@ def test_a_page_runs(page):
 
 @pytest.mark.parametrize(
     "script",
-    ["pipetune inspect absent.csv\ntrue", "pipetune train --no-such-flag", "make no-such-target", "python absent.py"],
+    [
+        "pipetune inspect absent.csv\ntrue",
+        "pipetune train --no-such-flag",
+        "make no-such-target",
+        "python absent.py",
+        "pip install 'pipetune[absent]'",
+    ],
 )
 def test_a_command_that_fails_is_noticed(script):
     with pytest.raises(AssertionError):
