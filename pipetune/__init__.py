@@ -21,6 +21,7 @@ __all__ = [
     "TrainingError",
     "UserError",
     "compare",
+    "embed",
     "evaluate",
     "export",
     "inspect",
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from pipetune.api import compare, evaluate, export, inspect, load, predict, serve, train
+    from pipetune.api import compare, embed, evaluate, export, inspect, load, predict, serve, train
     from pipetune.options.loading import load_options
     from pipetune.options.training import Options
     from pipetune.serving.predictor import Predictor

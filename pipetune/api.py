@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, Union, overl
 
 from pipetune.options.aliases import TRAINING_NAMES
 from pipetune.options.arguments import are_texts, check_callback_list, run_folder_or_itself, training_options
-from pipetune.options.inference import ExportOptions, InspectOptions
+from pipetune.options.inference import EmbedOptions, EvaluateOptions, ExportOptions, InspectOptions, PredictOptions
 from pipetune.options.loading import validate
-from pipetune.options.memory_tables import with_tables_named
+from pipetune.options.memory_tables import MemoryTable, with_tables_named
 from pipetune.options.serving import ServeOptions
 from pipetune.utilities.errors import UserError
+from pipetune.utilities.memory import released_afterwards
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from pipetune.serving.predictor import Predictor
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -24,7 +27,28 @@ ModelLike = Union[PathLike, Mapping[str, Any]]
 
 def _reading_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Names the tables in `input`, and accepts the options for reading files under their names in `train` too."""
-    return with_tables_named({TRAINING_NAMES.get(name, name): value for name, value in keywords.items()})
+    values = with_tables_named({TRAINING_NAMES.get(name, name): value for name, value in keywords.items()})
+    inputs = values["input"] if isinstance(values.get("input"), list) else []
+    if values.get("datafiles") and any(isinstance(each, MemoryTable) for each in inputs):
+        raise UserError("With datafiles, input is the path of a TREC run, and cannot be a table. Save it as one.")
+    return values
+
+
+def _text_keywords(model: ModelLike, input: Any, output: PathLike | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keywords of a call whose input may be texts, as well as files and tables."""
+    from pipetune.serving.predictor import checked_texts
+
+    values = {"model": run_folder_or_itself(model), "output": output, **options}
+    if options.get("datafiles") or not are_texts(input):
+        values["input"] = input
+    elif "text" in options:
+        raise UserError("The second argument holds texts, and so does text. Give only one of them.")
+    else:
+        values["text"] = checked_texts(input, "input")
+    for name in ("text", "text_pair"):
+        if not isinstance(values.get(name), (str, list, tuple, int, float, type(None))):  # a series or an array
+            values[name] = checked_texts(values[name], name)
+    return _reading_keywords(values)
 
 
 def train(
@@ -93,17 +117,14 @@ def predict(
         >>> rows = pipetune.predict(run, ["I was charged twice", "Where is my parcel?"])
         >>> rows[0]["prediction"]
     """
-    from pipetune.serving import predict as prediction
-    from pipetune.serving.predictor import checked_texts
-
     if isinstance(input, list) and not input and output is None and "text" not in options:
         return []
-    if not options.get("datafiles") and are_texts(input):
-        if "text" in options:
-            raise UserError("The second argument holds texts, and so does text. Give only one of them.")
-        options["text"] = checked_texts(input, "input")
-        input = ()
-    return prediction.predict(run_folder_or_itself(model), input, output, **options)
+    checked = validate(PredictOptions, _text_keywords(model, input, output, options))
+
+    from pipetune.serving import predict as prediction
+
+    with released_afterwards():
+        return prediction.predict(checked)
 
 
 def evaluate(model: ModelLike, input: Any, **options: Any) -> dict[str, Any]:
@@ -120,9 +141,48 @@ def evaluate(model: ModelLike, input: Any, **options: Any) -> dict[str, Any]:
     Example:
         >>> pipetune.evaluate(run, "test.csv")["accuracy"]
     """
-    from pipetune.serving import predict as prediction
+    keywords = _reading_keywords({"model": run_folder_or_itself(model), "input": input, **options})
+    checked = validate(EvaluateOptions, keywords)
 
-    return prediction.evaluate(run_folder_or_itself(model), input, **options)
+    from pipetune.serving.predict import evaluate_model
+
+    with released_afterwards():
+        return evaluate_model(checked)
+
+
+@overload
+def embed(model: ModelLike, input: Any = (), output: None = None, **options: Any) -> np.ndarray: ...
+
+
+@overload
+def embed(model: ModelLike, input: Any, output: PathLike, **options: Any) -> int: ...
+
+
+@overload
+def embed(model: ModelLike, *, output: PathLike, **options: Any) -> int: ...
+
+
+def embed(model: ModelLike, input: Any = (), output: PathLike | None = None, **options: Any) -> np.ndarray | int:
+    """Turns texts into vectors. It loads the model anew, so for many calls use `load`.
+
+    Args:
+        model: An embedder, named as for `predict`.
+        input: A text, a list of texts, a table, or the path of a file, as for `predict`.
+        output: A .npy, .parquet or .jsonl file to which the vectors are streamed.
+        **options: `kind`, "query" or "document", chooses the model's prefix. `dimensions` shortens the vectors.
+
+    Returns:
+        A float32 array with a row for each text, in order. With `output`, their number.
+
+    Example:
+        >>> pipetune.embed("sentence-transformers/all-MiniLM-L6-v2", ["How do I reset my password?"]).shape
+    """
+    checked = validate(EmbedOptions, _text_keywords(model, input, output, options))
+
+    from pipetune.serving import embed as embedding
+
+    with released_afterwards():
+        return embedding.embed(checked)
 
 
 def load(model: ModelLike, **options: Any) -> Predictor:

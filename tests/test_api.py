@@ -178,6 +178,16 @@ def test_evaluate_and_export_take_a_run_and_a_table(run, tmp_path, capsys):
     assert pipetune.evaluate(folder, FRAME)["loss"] == pytest.approx(scores["loss"], abs=1e-4)
 
 
+def test_embed_takes_texts_tables_and_an_output(model, tmp_path):
+    with pipetune.load(model, pooling="mean") as predictor:
+        expected = predictor.embed(TEXTS)
+    assert len(np.unique(expected[:, 0])) == len(TEXTS)
+    for texts in (TEXTS, pd.Series(TEXTS), pd.DataFrame({"text": TEXTS})):
+        assert pipetune.embed(model, texts, pooling="mean") == pytest.approx(expected, abs=1e-6)
+    assert pipetune.embed(model, TEXTS, tmp_path / "vectors.npy", pooling="mean") == len(TEXTS)
+    assert np.load(tmp_path / "vectors.npy") == pytest.approx(expected, abs=1e-6)
+
+
 def test_inspect_shows_how_a_table_is_read(capsys):
     examples = pipetune.inspect(FRAME, label_column="colour")
     assert examples == [{"text": row["text"], "label": row["label"]} for row in ROWS[:5]]

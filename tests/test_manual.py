@@ -12,17 +12,14 @@ TASK_PAGES = {
     "docs/training.md": "classification",
     "docs/token_classification.md": "token_classification",
     "docs/question_answering.md": "question_answering",
+    "docs/embedding.md": "embedding",
+    "docs/ranking.md": "ranking",
     "docs/text_to_text.md": "text_to_text",
 }
-# The pages that have a test of their own, here or in the file that is named.
-TESTED_APART = {
-    "docs/transformers.md": __file__,
-    "docs/serving.md": "tests/serving/test_manual.py",
-    "docs/ranking.md": "tests/tasks/ranking/test_inference.py",
-    "docs/accelerators.md": "",
-}
+# The first page has its own test below, and the second in tests/serving. The third needs a GPU, a TPU or Slurm.
+LEFT_OUT = ("docs/transformers.md", "docs/serving.md", "docs/accelerators.md")
 PAGES = [str(path.relative_to(kit.ROOT)) for path in sorted(kit.ROOT.glob("docs/*.md"))]
-SLOW_PAGES = [page for page in PAGES if manual.blocks(page) and page not in TESTED_APART]
+SLOW_PAGES = [page for page in PAGES if manual.blocks(page) and page not in LEFT_OUT]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""`pipetune.predict` and `pipetune.evaluate`."""
+"""`pipetune predict` and `pipetune evaluate`."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterator, Mapping, TextIO
+from typing import Any, Iterator, TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from pipetune.backends.engine import InferenceEngine
-from pipetune.options.aliases import TRAINING_NAMES
 from pipetune.options.inference import EvaluateOptions, PredictOptions
-from pipetune.options.loading import validate
-from pipetune.options.memory_tables import MemoryTable, with_tables_named
 from pipetune.serving.earlier_predictions import check_replaceable
 from pipetune.serving.model import Model
-from pipetune.serving.predictor import PathLike, Predictor, check_pairing, checked_texts
+from pipetune.serving.predictor import Predictor, check_pairing
 from pipetune.tasks.task import Inference, OnProgress
 from pipetune.utilities import terminal, wording
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.memory import released_afterwards
 from pipetune.utilities.writing import to_json, whole_file, write_rows
 
 log = logging.getLogger(__name__)
@@ -97,35 +93,10 @@ def _write_predictions(options: PredictOptions) -> int:
     return count
 
 
-def _keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a Python call's keywords as the options take them. Reading options may have their names in `train`."""
-    values = with_tables_named({TRAINING_NAMES.get(name, name): value for name, value in given.items()})
-    inputs = values["input"] if isinstance(values["input"], list) else []
-    if values.get("datafiles") and any(isinstance(each, MemoryTable) for each in inputs):
-        raise UserError("With datafiles, input is the path of a TREC run, and cannot be a table. Save it as one.")
-    for name in ("text", "text_pair"):
-        if not isinstance(values.get(name), (str, list, tuple, int, float, type(None))):  # a series or an array
-            values[name] = checked_texts(values[name], name)
-    return values
-
-
-@released_afterwards()
-def predict(
-    model: PathLike, input: Any = (), output: PathLike | None = None, **options: Any
-) -> list[dict[str, Any]] | int:
-    """One row per input row or `text`, in order. With `output` they are streamed there, and their count is returned.
-
-    `input` is a path, a table in memory, or a list of those.
-    """
-    checked = validate(PredictOptions, _keywords({"model": model, "input": input, "output": output, **options}))
-    with terminal.logging_to(sys.stderr, checked.logging):
-        return _write_predictions(checked) if checked.output else list(_Predictions(checked))
-
-
-@released_afterwards()
-def evaluate(model: PathLike, input: Any, **options: Any) -> dict[str, Any]:
-    """`rows` and the task's metrics, as results.json has them for a split. `input` is as for `predict`."""
-    return evaluate_model(validate(EvaluateOptions, _keywords({"model": model, "input": input, **options})))
+def predict(options: PredictOptions) -> list[dict[str, Any]] | int:
+    """Returns a row for each input, in order. With an output it streams them there, and returns their number."""
+    with terminal.logging_to(sys.stderr, options.logging):
+        return _write_predictions(options) if options.output else list(_Predictions(options))
 
 
 def evaluate_model(options: EvaluateOptions) -> dict[str, Any]:
