@@ -19,6 +19,7 @@ from pipetune.options.inference import EmbedOptions, EvaluateOptions, ExportOpti
 from pipetune.options.loading import load_options, validate
 from pipetune.options.serving import ServeOptions
 from pipetune.options.training import Options
+from pipetune.options.tuning import TuneOptions
 from pipetune.utilities.errors import TrainingError, UserError, is_disk_full, suggestion
 
 
@@ -58,6 +59,21 @@ def _train(arguments: Sequence[str]) -> None:
     from pipetune.run.training import train
 
     inspect.unwrap(train)(options)  # a process of one run needs none of the care that keeps many calls small
+
+
+def _tune(arguments: Sequence[str]) -> None:
+    usage = "%(prog)s [--trials N] [--config FILE] [--OPTION VALUE ...]"
+    parser = Parser("pipetune tune", usage, "Search a few settings, and train the best.", short_help.TUNE)
+    parser.add_argument("--config", metavar="FILE", help="As for train.")
+    parser.add_options(TuneOptions, {})
+    parser.add_options(Options)
+    values = parser.parse(arguments)
+    trials = values.pop("trials", None)
+    options = load_options(values.pop("config", None), **values)
+
+    from pipetune.run.tuning.command import tune
+
+    tune(options, trials=trials)
 
 
 def _inspect(arguments: Sequence[str]) -> None:
@@ -153,6 +169,7 @@ def _serve(arguments: Sequence[str]) -> None:
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": _train,
+    "tune": _tune,
     "inspect": _inspect,
     "predict": _predict,
     "evaluate": _evaluate,

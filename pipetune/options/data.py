@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Dict, List, Literal, Optional, Union
 
-from pydantic import BeforeValidator, PositiveFloat, WrapValidator
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, WrapValidator
 from typing_extensions import Annotated
 
 from pipetune.options.fields import Recipe, Table
@@ -21,10 +21,27 @@ def _keeping_table(value: Any, as_text: Any) -> str:
     return value if isinstance(value, MemoryTable) else as_text(value)
 
 
+def _as_classes(value: Any) -> Any:
+    """A list in which some names have a description becomes a mapping. One word may list several names, with commas."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, (list, tuple)):
+        return value
+    if len(items) == 1 and isinstance(items[0], str):
+        return items[0].split(",")
+    if not any(isinstance(item, dict) for item in items):
+        return items
+    described: dict[Any, Any] = {}
+    for item in items:
+        described.update(item if isinstance(item, dict) else {str(item): None})
+    return described
+
+
+Classes = Annotated[Union[List[str], Dict[str, Optional[str]], None], BeforeValidator(_as_classes)]
 FilesOrTables = Annotated[List[Annotated[str, WrapValidator(_keeping_table)]], BeforeValidator(as_list)]
 Problem = Literal["single_label", "multi_label", "regression"]
 
 CLASSIFICATION = ["classification"]
+_FEW_LABELS: dict[str, Any] = {"tasks": CLASSIFICATION, "needs": ["do_training"]}
 
 Training = partial(Recipe, needs=["do_training"])
 DataFile = partial(Recipe, input_path=True, resumable=True)  # it may move, because a resume compares the contents
@@ -41,6 +58,30 @@ class DataOptions(FileFormatOptions):
     )
     test_file: FilesOrTables = DataFile(
         list, "File or files to predict after training, and to score if labelled.", needs=["do_test"]
+    )
+    unlabelled_file: FilesOrTables = DataFile(
+        list, "Texts without labels, to learn from and to choose to_label.csv from.", **_FEW_LABELS
+    )
+    max_unlabelled_rows: Optional[NonNegativeInt] = Recipe(
+        None,
+        "Use a random sample of at most so many unlabelled rows. Unset: 20,000, or 100,000 with a teacher. With 0, "
+        "training rows without a label are left out.",
+        **_FEW_LABELS,
+    )
+    classes: Classes = Recipe(
+        None,
+        "The class names, or a mapping of names to descriptions. With them, no labelled row is needed.",
+        tasks=CLASSIFICATION,
+    )
+    other_class: Optional[str] = Recipe(
+        None, "The name of the answer for texts outside every class. It needs no examples.", **_FEW_LABELS
+    )
+    answer_rate: float = Recipe(
+        0.96,
+        "With other_class, the least share of the texts inside the classes that should get a class.",
+        ge=0.5,
+        lt=1,
+        **_FEW_LABELS,
     )
     hub_dataset: Optional[str] = Recipe(None, "A Hugging Face data set, as owner/name[:config][@REVISION].")
     test_text_columns: OneOrMore = Table(list, "The test file's text columns, if named differently.", max_length=2)

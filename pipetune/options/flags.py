@@ -24,7 +24,7 @@ VERSION = f"pipetune {__version__}"
 
 _NULLS = "null", "None"  # as YAML and as a sweep's agent write it
 _COLUMN_OPTIONS = "label_column", "text_columns", "test_text_columns", "id_column", "keep_columns"
-_NAMES_IN_DATA = "positive_class", "no_label", "sheet", *_COLUMN_OPTIONS
+_NAMES_IN_DATA = "positive_class", "other_class", "no_label", "sheet", *_COLUMN_OPTIONS
 
 
 class _ShortHelp(argparse.Action):

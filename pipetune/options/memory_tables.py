@@ -14,7 +14,7 @@ from pipetune.utilities.wording import listed
 
 log = logging.getLogger(__name__)
 
-_FILE_OPTIONS = "data.train_file", "data.validation_file", "data.test_file", "input"
+_FILE_OPTIONS = "data.train_file", "data.validation_file", "data.test_file", "data.unlabelled_file", "input"
 _SPLIT_KEYS = {
     "data.train_file": ("train", "training"),
     "data.validation_file": ("validation", "valid", "val", "dev", "eval"),

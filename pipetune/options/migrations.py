@@ -19,6 +19,7 @@ VERSION_KEY = "format_version"
 # In format 1 config.yml stated no version. A run wrote all of these, and a person does not.
 _KEYS_OF_FORMAT_1 = {"tokenizer", "pretrained_ckpt_path", "do_test", "compile_only", "dry_run"}
 _WINDOWS_OF_FORMAT_1 = 32
+_UNSET: tuple[Any, ...] = (nested.MISSING, None, [])
 
 
 def _checked_version(stated: Any, source: str) -> int:
@@ -76,10 +77,22 @@ def _config_from_1_to_2(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _config_from_2_to_3(values: dict[str, Any]) -> dict[str, Any]:
+    """Training rows without a label used to be left out."""
+    has_own_data = any(nested.get(values, f"data.{name}") not in _UNSET for name in ("train_file", "hub_dataset"))
+    trains_a_classifier = values.get("task") == "classification" and _is_on(values.get("do_training"))
+    if trains_a_classifier and has_own_data and nested.get(values, "data.max_unlabelled_rows") is nested.MISSING:
+        return nested.with_value(values, "data.max_unlabelled_rows", 0)
+    return values
+
+
 def migrated_config(values: dict[str, Any], source: str = "config.yml") -> dict[str, Any]:
     """Returns the options of a config in the present format, without its version."""
-    if config_version(values, source) == 1:
+    version = config_version(values, source)
+    if version == 1:
         values = _config_from_1_to_2(values)
+    if version <= 2:
+        values = _config_from_2_to_3(values)
     return {name: value for name, value in values.items() if name != VERSION_KEY}
 
 

@@ -62,6 +62,8 @@ def _overruled(options: Options, precision: str) -> Iterator[tuple[str, Iterable
     else:
         data = "SQuAD" if options.task == "question_answering" else "a GLUE task"
         yield f"the data is {data}", names_where(lambda role: role.source == "files")
+    if not options.data.other_class:
+        yield "data.other_class is unset", ["data.answer_rate"]
     if not options.lora.rank:
         yield "lora.rank is unset", ["lora.alpha"]
     if options.long_texts not in (None, "windows"):

@@ -22,7 +22,7 @@ _HARMLESS_TEXTS = (
     "wandb_project_name",
     "wandb_tags",
 )
-_MODEL_OPTIONS = "model", "tokenizer"
+_MODEL_OPTIONS = "model", "tokenizer", "teacher"
 _OUTPUT_PATHS = "run_dir", "resume", "save_ckpt_path"
 _KEY_OF_A_PATH = re.compile(r"(^|_)(path|file|dir|folder)s?$")
 # In a model's config, these hold labels, tokens and prompts, which may well look like a path, as /person/actor does.

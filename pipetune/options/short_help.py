@@ -5,6 +5,7 @@ usage: pipetune COMMAND [flags]
 
   train     Fine-tune, validate, test and export
               pipetune train --data.train-file tickets.csv
+  tune      Search a few settings, and train the best; takes the flags of train
   inspect   Show how a file is read, and its first examples
               pipetune inspect tickets.csv
   predict   Apply a model
@@ -46,6 +47,22 @@ Fine-tune, validate, test and export. A flag beats the config.
   --dry-run                    Check the options and the data, and stop
   --version                    Print the version
   --help-all                   Every flag: tasks, optimizers, hardware, wandb"""
+
+TUNE = """\
+usage: pipetune tune [--trials N] [--config FILE] [--OPTION VALUE ...]
+
+Search the learning rate, the epochs and the batch size, and end in an ordinary
+run. The defaults stay unless a trial beats them by more than noise.
+
+  --trials N                   Settings to try, the defaults first [12]
+  --data.train-file FILE       CSV, TSV, JSON, Parquet or XLSX with labels
+  --data.validation-file FILE  The rows that choose. Unset: some training rows
+  --data.test-file FILE        Read by the final run alone
+  --lr X                       Fixes the learning rate, so it is not searched
+  --epochs X                   The same for the epochs
+  --batch-size N               The same for the batch size
+  --resume RUN                 Continue a search
+  --help-all                   Every flag of train"""
 
 INSPECT = """\
 usage: pipetune inspect FILE... [--output FILE.jsonl]

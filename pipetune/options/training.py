@@ -267,6 +267,13 @@ class Options(Section):
         "Start from these weights: a run folder, a checkpoint, an export or a Graphcore pretraining checkpoint.",
         input_path=True,
     )
+    teacher: Optional[str] = Training(
+        None,
+        "A run or a Hub classifier, whose outputs on the training and unlabelled texts the model learns.",
+        tasks=CLASSIFICATION,
+        source="files",
+        input_path=True,
+    )
     dropout: Optional[float] = Training(None, "Overrides all the model's dropout rates.", ge=0, lt=1)
     max_seq_length: Optional[PositiveInt] = Recipe(
         None, "Tokens per example. Unset: the model's limit; 2,048 for T5, at most 512 for tags and 384 for answers."
@@ -495,4 +502,5 @@ class Options(Section):
     @property
     def uses_own_data(self) -> bool:
         data = self.data
-        return bool(data.train_file or data.validation_file or data.test_file or data.hub_dataset)
+        files = data.train_file or data.validation_file or data.test_file or data.unlabelled_file
+        return bool(files or data.hub_dataset or data.classes)

@@ -51,8 +51,11 @@ def model_card(run: RunSummary) -> str:
     optimizer, rates = options.optimizer_opts, options.optimizer_opts.learning_rate
     base = hub_name(options.model)
     from_hub = {"base_model": base} if base else {}
+    model_labelled = results.get("model_labelled_rows")
     recipe = {
         "Training rows": " + ".join(f"{size:,}" for size in run.epoch_sizes) + " an epoch",
+        **({"Of those, model-labelled": f"{model_labelled:,}"} if model_labelled else {}),
+        **({"Teacher": hub_name(options.teacher) or "a local model"} if "teacher" in results else {}),
         "Updates": f"{train['updates']:,} of {options.global_batch.examples_per_update} examples",
         "These weights": f"after update {train['exported_update']:,}",
         **(_trained_part(options) if options.task in ENCODER_TASKS else {}),

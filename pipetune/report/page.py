@@ -14,6 +14,7 @@ import yaml
 from pipetune.backends.engine import Span
 from pipetune.options.training import Options
 from pipetune.report import charts
+from pipetune.report.distillation import side_by_side
 from pipetune.utilities.analysis import Confidence, ErrorAnalysis, Table
 from pipetune.utilities.writing import whole_file
 
@@ -112,6 +113,7 @@ def write_report(run: RunSummary, path: Path) -> None:
         scatters={split: charts.scatter(*each.scatter) for split, each in run.analyses.items() if each.scatter},
         confidences={split: _confidence(each.confidence) for split, each in run.analyses.items() if each.confidence},
         most_doubtful_rows=_MOST_DOUBTFUL_ROWS,
+        distillation=side_by_side(run.results, run.metric_names),
         curves=_curves(run),
         lengths=charts.histogram(lengths, max_length) if len(lengths) else None,
         longer=int((lengths > max_length).sum()),

@@ -23,12 +23,14 @@ from pipetune.run.score_sheet import ScoreSheet
 from pipetune.run.setup import Setup, host_engine
 from pipetune.run.state import TrainerState
 from pipetune.tasks.task import Evaluation
-from pipetune.utilities.analysis import ErrorAnalysis, Findings, Table
+from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, Table
+from pipetune.utilities.model_source import read_json
 from pipetune.utilities.writing import FORMAT_VERSION, to_json, whole_file, whole_folder, write_json, write_rows
 
 log = logging.getLogger(__name__)
 
 _SAMPLED_UPDATES = 30
+_CHOSE_THE_SETTINGS = "These rows chose the best of several settings, so their scores are optimistic."
 _CHOSE_THE_WEIGHTS = "These rows chose the best of several weights, so their scores are optimistic."
 
 
@@ -135,9 +137,13 @@ def finish(
     analyses = {split: task.analyse(split, evaluation) for split, evaluation in evaluations.items()}
 
     sheet = ScoreSheet(task, setup.leading_metric, findings.notes)
+    tuning = {"tuning": read_json(folder.tuning_verdict)} if folder.tuning_verdict.is_file() else {}
+    if tuning and tuning["tuning"]["settings"]:
+        sheet.note("validation", _CHOSE_THE_SETTINGS)
     for split, evaluation in evaluations.items():
         outcomes = None
         if split == "validation" and cross_fitter and as_trained and as_trained.outcomes is not None:
+            cross_fitter.scorer = task.scorer(split)  # which by now knows all that the task has fitted
             has_chosen = setup.exports_best and state.candidates + state.lacks_outcomes > 1
             can_undo = restored_update is None and cross_fitter.is_possible and not state.lacks_outcomes
             chose_weights = has_chosen and can_undo and update == state.best_update
@@ -152,6 +158,7 @@ def finish(
         "train": _training_results(state, update),
         **sheet.results(),
         **findings.recorded,
+        **tuning,
         "data_digest": task.split_record.data_digest,
         **(fold_results or {}),
     }
@@ -159,6 +166,8 @@ def finish(
     if not setup.cluster.is_chief:
         return results, analyses, findings
 
+    if not results["finished"]:  # a resume would replace it, with any labels that the user has filled in
+        findings.tables.pop(TO_LABEL, None)
     summary = RunSummary(
         name=folder.path.resolve().name,
         model=setup.model_name,

@@ -27,6 +27,7 @@ from pipetune.utilities.writing import to_json, whole_file
 
 _LOCK = ".lock"
 _FOLDS_DATA = "folds.json"
+_TUNING = "tuning"
 
 
 class RunFolder:
@@ -43,6 +44,8 @@ class RunFolder:
         self.predictions = self.path / "predictions"
         self.validation_texts = self.path / VALIDATION_TEXTS  # on which `export --int8` checks the answers
         self.folds_data = self.path / _FOLDS_DATA  # digests of the data that a cross-validation began with
+        self.tuning = self.path / _TUNING  # the trials of `pipetune tune`, which come before the run
+        self.tuning_verdict = self.tuning / "verdict.json"
 
     @property
     def resume_command(self) -> str:
@@ -81,13 +84,13 @@ class RunFolder:
             raise UserError(
                 f"{self.path} already holds a run, which is never overwritten. Choose another --run-dir.{advice}"
             )
-        if self.path.exists() and (self.path.is_file() or not all(map(_is_leftover, self.path.iterdir()))):
+        if self.path.exists() and (self.path.is_file() or not all(map(_comes_before_a_run, self.path.iterdir()))):
             raise UserError(f"--run-dir {self.path} is not an empty folder. Name a new one, or use --output-dir.")
 
 
-def _is_leftover(path: Path) -> bool:
-    """Returns True for what a run leaves if it is killed before its config is written."""
-    return path.name == _LOCK or path.name.startswith(SCRATCH_PREFIX)
+def _comes_before_a_run(path: Path) -> bool:
+    """Returns True for a search, and for what a run leaves if it is killed before its config is written."""
+    return path.name in (_LOCK, _TUNING) or path.name.startswith(SCRATCH_PREFIX)
 
 
 def _new_folder(options: Options, task_name: str) -> Path:

@@ -6,6 +6,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from pipetune.data_utils.history import History
 from pipetune.options.loading import replaced
 from pipetune.options.training import Options
@@ -34,6 +36,12 @@ def _history_after_format_1(run: Path) -> History:
     return History(setup.task.split_record.learnt, is_incomplete=split_files.starting_run(stored) is not None)
 
 
+def _history_after(run: Path | None) -> History:
+    if run is None:
+        return History()
+    return split_files.history_after(run) or _history_after_format_1(run)
+
+
 def history_of(options: Options) -> History:
     """A resumed run has its own history, and a fold has that of its cross-validation."""
     if options.resume:
@@ -46,7 +54,8 @@ def history_of(options: Options) -> History:
         of_all_folds = split_files.stored_history(RunFolder(options.run_dir).path.parent)
         if of_all_folds:
             return replace(of_all_folds, validation_rows=None)
-    run = split_files.starting_run(options)
-    if run is None:
-        return History()
-    return split_files.history_after(run) or _history_after_format_1(run)
+    of_start = _history_after(split_files.starting_run(options))
+    of_teacher = _history_after(split_files.run_holding(options.teacher) if options.do_training else None)
+    # A teacher passes on the labels that it has learnt, so those rows could not score its student.
+    learnt = np.union1d(of_start.learnt, of_teacher.learnt)
+    return History(learnt, is_incomplete=of_start.is_incomplete or of_teacher.is_incomplete)

@@ -75,7 +75,7 @@ def resumed_options(stored: Options, given: Options) -> Options:
     """The stored options, with those that were given on top."""
     changes = anchor_paths(given.model_dump(exclude_unset=True), Path.cwd())
     values = nested.without(stored.model_dump(exclude_unset=True), "stop_after_updates")
-    for name in ("model", "tokenizer", "data.hub_dataset"):
+    for name in ("model", "tokenizer", "teacher", "data.hub_dataset"):
         if _means_the_stored_commit(nested.get(changes, name), nested.get(values, name)):
             changes = nested.without(changes, name)
     # A moved training file does not retire the saved validation file, as it would in a new run.

@@ -223,6 +223,8 @@ def _check_before_work(options: Options, evaluator: Evaluator | None, cluster: C
             f"The task {options.task} does not have {', '.join(unsupported)}; only {' and '.join(ROW_TASKS)} do. "
             "Leave that out."
         )
+    if options.teacher and options.task == "classification" and not options.uses_own_data:
+        raise UserError("A teacher needs your own texts to label. Add --data.unlabelled-file or --data.train-file.")
     if options.enable_tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UserError("--enable-tensorboard needs TensorBoard. Install it with `pip install tensorboard`.")
     if evaluator and not TASKS[options.task].takes_evaluator:
@@ -265,7 +267,8 @@ def set_up(
     if resumed:
         pretrained.tokenizer, pretrained.resumed_config = resumed
         history = replace(history, read_specs=read_specs(given, pretrained.resumed_config))
-    task = kind.training(given, pretrained, _data_access(given, backend), history, **extras)
+    access = _data_access(given, backend)
+    task = kind.training(given, pretrained, access, history, **extras)
     if task.reading:
         task.reading.warn_of_unused_options()
     metric = given.validation.metric
@@ -275,6 +278,8 @@ def set_up(
             f"It has {', '.join(task.metric_names)}."
         )
 
+    if access == "all":
+        task.label_rows(host_engine)
     options = _resolve(given, task, pretrained, from_environment)
     order = _order(options, task)
     feed = partial(TrainingFeed, task.collator, order, options.seed)

@@ -44,7 +44,11 @@ def _read(path: Path) -> dict[str, np.ndarray]:
 
 def starting_run(options: Options) -> Path | None:
     """Returns the run folder that holds the weights that this run starts from, if one does."""
-    start = options.pretrained_ckpt_path or options.model
+    return run_holding(options.pretrained_ckpt_path or options.model)
+
+
+def run_holding(start: str | None) -> Path | None:
+    """Returns the run folder that holds the weights at this path, if one does."""
     path = Path(os.path.expanduser(start or "")).resolve()
     if not start or not path.exists():
         return None

@@ -77,6 +77,8 @@ def _read_cells(source: MemoryTable, options: Options, reading: Reading) -> list
     """Returns the rows of a classifier's or a T5's table, with any labelling tool's verdicts and votes applied."""
     schema = CLASSIFICATION if options.task == "classification" else TEXT_TO_TEXT
     request = Request(schema, "optional" if source in options.data.test_file else "required")
+    if source in options.data.unlabelled_file:
+        request = Request(schema, "ignored")
     spec = next((spec for spec in reading.specs if spec.file == source), None)
     if spec:
         table = read(source, spec.model_copy(update={"join_label_columns": None, "repeated_texts": None}))

@@ -6,6 +6,8 @@ import logging
 import math
 from typing import Any, Mapping
 
+from pipetune.report.distillation import side_by_side
+from pipetune.report.page import number
 from pipetune.run.folder import RunFolder
 from pipetune.run.score_sheet import ScoreSheet
 from pipetune.run.scoring import Learning
@@ -49,7 +51,7 @@ def judgement(setup: Setup, sheet: ScoreSheet, cross_validation: Mapping[str, An
     judged = {split: unseen for split, unseen in sheet.unseen.items() if unseen}
     if not judged:
         if not (sheet.unseen or cross_validation):
-            warnings.insert(0, "No labelled rows were held out, so nothing tells how good the model is.")
+            warnings.insert(0, "No labelled rows were held out, so the run has no score: nothing tells how good it is.")
         return {"failed": False, "warnings": warnings}
     split = max(judged, key=lambda name: len(judged[name].outcomes))
     learning = Learning.of(judged[split])
@@ -111,6 +113,10 @@ def log_results(
         log.warning("%s", warning)
     for split in analyses:
         _log_split(setup, results, split)
+    distillation = side_by_side(results, setup.task.metric_names)
+    if distillation:
+        cells = [list(map(number, row)) for row in distillation.rows]
+        log.info("%s:\n%s", distillation.title, wording.table(distillation.columns, cells))
     samples = [analysis.samples for analysis in analyses.values() if analysis.samples]
     if samples:
         log.info("%s:\n%s", samples[-1].title, wording.table(samples[-1].columns, samples[-1].rows))

@@ -39,7 +39,9 @@ def _are_kept(columns: Sequence[str], asked_for: Sequence[str]) -> bool:
 def _are_a_models_columns(columns: list[str]) -> bool:
     if columns in _FIXED_COLUMNS:
         return True
-    return columns[:1] == ["prediction"] and all(name.startswith(_PROBABILITY_PREFIX) for name in columns[1:])
+    # A confidence never comes without probabilities.
+    probabilities = columns[2:] if columns[1:2] == ["confidence"] and columns[2:] else columns[1:]
+    return columns[:1] == ["prediction"] and all(name.startswith(_PROBABILITY_PREFIX) for name in probabilities)
 
 
 def _models_columns(header: Sequence[str], asked_for: Sequence[str]) -> list[str]:
@@ -62,7 +64,7 @@ def _is_number(cell: Any) -> bool:
 
 def _has_a_models_values(row: dict[str, Any], columns: Sequence[str]) -> bool:
     for name in columns:
-        if name.startswith(_PROBABILITY_PREFIX) and not _is_number(row[name]):
+        if (name.startswith(_PROBABILITY_PREFIX) or name == "confidence") and not _is_number(row[name]):
             return False
         if name in _NUMBER_COLUMNS and row[name] not in ("", None) and not _is_number(row[name]):
             return False

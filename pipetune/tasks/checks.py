@@ -35,7 +35,9 @@ def sequence_limit(wanted: int | None, config: EncoderConfig, model_name: str) -
 
 def lacks_own_data(options: Options, access: DataAccess) -> bool:
     """Whether a dry or compile-only run goes on without the user's files or Hub data set."""
-    files = [path for path in options.data.train_file if not isinstance(path, MemoryTable)]
+    files = [
+        path for path in (*options.data.train_file, *options.data.unlabelled_file) if not isinstance(path, MemoryTable)
+    ]
     files_absent = access in ("shapes", "lengths") and not all(map(os.path.exists, files))
     return files_absent or bool(options.data.hub_dataset and access != "all")
 

@@ -89,6 +89,10 @@ class Task(Protocol):
     split_record: SplitRecord = SplitRecord()
     why_last_weights: str = ""  # the reason, if the validation rows should not choose the weights to export
 
+    def label_rows(self, on_host: HostEngine) -> None:
+        """Lets a model label the texts that have no label, before a real run is planned."""
+        return None
+
     def describe(self) -> None:
         """Logs a look at the data."""
 

@@ -9,6 +9,7 @@ from typing import Any, Callable, List, Mapping, NamedTuple, Sequence, Tuple
 import numpy as np
 
 RESAMPLES = 200
+TO_LABEL = "to_label.csv"
 
 Curve = List[Tuple[float, float]]
 

@@ -88,7 +88,7 @@ def test_a_float16_run_of_the_cpu_back_end_resumes_through_xla(precision, capsys
 def test_a_run_keeps_its_rows_once_it_has_been_stored_in_the_present_format():
     """The release split the copies of a text apart, as no new run would."""
     pipetune.train({"resume": "stopped/copies", "stop_after_updates": 9})
-    assert yaml.safe_load(Path("stopped/copies/config.yml").read_text())["format_version"] == 2
+    assert yaml.safe_load(Path("stopped/copies/config.yml").read_text())["format_version"] == 3
     results = pipetune.train({"resume": "stopped/copies"})
     assert_finished_as_recorded("copies", results)
     assert results["unseen"]["validation"] == {"rows": 0}

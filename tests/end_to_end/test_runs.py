@@ -34,7 +34,7 @@ def test_a_run_learns_and_leaves_the_folder_of_the_design(trained, files):
     results, run, events = trained
     assert {path.name for path in run.iterdir()} >= {"config.yml", "metrics.jsonl", "checkpoints", "report.html"}
     assert {**json.loads((run / "results.json").read_text()), "run_dir": str(run)} == results
-    assert (results["format_version"], results["train"]["updates"], results["train"]["examples"]) == (2, 90, 645)
+    assert (results["format_version"], results["train"]["updates"], results["train"]["examples"]) == (3, 90, 645)
     records = [record for record in kit.read_records(run) if "loss" in record]
     assert [record["update"] for record in records] == [event for event in events if isinstance(event, int)]
     assert records[-1]["loss"] < records[0]["loss"] / 3

@@ -47,6 +47,7 @@ class LabelSpace:
     rare: str | None = field(default=None, compare=False)  # of two classes, if F1 is that of the rarer one
     thresholds: tuple[float, ...] | None = field(default=None, compare=False)  # for multi_label; None means 0.5
     temperature: float = field(default=1.0, compare=False)  # probabilities are those of the logits divided by it
+    other: str | None = field(default=None, compare=False)  # the class that means "none of these"
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Rows:
     tokens: Examples | None = None
     kept: KeptCells = field(default_factory=dict)
     groups: list[str] = field(default_factory=list)  # the cells of `data.group_column`, if the file has it
+    input_cells: dict[int, dict[str, str]] = field(default_factory=dict)  # of rows without a label: by row and title
 
     @classmethod
     def of(cls, table: Table, columns: Columns, chunk: Sequence[Row], kept: Mapping[str, int], first_id: int) -> Rows:
@@ -95,6 +97,7 @@ class Rows:
     def concatenate(cls, chunks: Sequence[Rows]) -> Rows:
         """Each chunk has a single origin."""
         tokens = [chunk.tokens for chunk in chunks if chunk.tokens is not None]
+        starts = [0, *accumulate(map(len, chunks[:-1]))]
         return cls(
             list(chain.from_iterable(chunk.ids for chunk in chunks)),
             [list(chain.from_iterable(column)) for column in zip(*(chunk.texts for chunk in chunks))],
@@ -102,10 +105,11 @@ class Rows:
             next((chunk.label_columns for chunk in chunks if chunk.label_columns), []),
             array("q", chain.from_iterable(chunk.numbers for chunk in chunks)),
             [origin for chunk in chunks for origin in chunk.origins],
-            [0, *accumulate(map(len, chunks[:-1]))],
+            starts,
             Examples.concatenate(tokens) if tokens else None,
             concatenate_kept(chunks),
             concatenate_groups(chunks),
+            {start + row: cells for start, chunk in zip(starts, chunks) for row, cells in chunk.input_cells.items()},
         )
 
     def __len__(self) -> int:

@@ -45,7 +45,7 @@ class Request:
 
     schema: Schema
     labels: Labels = "required"
-    split: str | None = None  # train, validation or test; None outside a run
+    split: str | None = None  # train, validation, test or unlabelled; None outside a run
     text_count: int | None = None  # how many texts the model reads, if that is settled
     group_column: str | None = None  # only a training file must have it
     class_names: AbstractSet[str] = frozenset()  # the labels that are known already

@@ -184,14 +184,20 @@ def keep_all_rows(rows: Rows, targets: np.ndarray | None, warnings: RowWarnings)
     return rows.as_split(targets)
 
 
-def keep_complete_rows(rows: Rows, encoder: TargetEncoder, warnings: RowWarnings) -> Split:
-    """Returns the rows that have a text and a label. One empty half of a pair still leaves something to learn."""
+def keep_complete_rows(
+    rows: Rows, encoder: TargetEncoder, warnings: RowWarnings, *, uses_unlabelled: bool = False
+) -> Split:
+    """Returns the rows that have a text and a label. One empty half of a pair still leaves something to learn.
+
+    A caller that `uses_unlabelled` rows in another way gets no warning of them.
+    """
     targets, unlabelled, soft = encoder.encode(rows)
     empty = rows.empty_texts()
     textless = np.asarray(empty.all(axis=0))
     kept = ~(textless | unlabelled)
     warnings.add(rows, textless, "without a text, left out")
-    warnings.add(rows, unlabelled & ~textless, "without a label, left out")
+    if not uses_unlabelled:
+        warnings.add(rows, unlabelled & ~textless, "without a label, left out")
     warnings.add(rows, (empty.sum(axis=0) > 0) & kept, "with one of the two texts empty, kept")
     if encoder.labels.problem == "multi_label" and len(rows.label_columns) == 1:
         blank = np.array([cells == ("",) for cells in rows.labels])

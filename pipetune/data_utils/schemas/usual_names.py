@@ -79,6 +79,8 @@ TEXT_PAIRS = (
 )
 USUAL_NAMES = frozenset().union(*ID_TIERS, *LABEL_TIERS, *TEXT_TIERS, *TEXT_PAIRS)
 
+SUGGESTION = "suggestion"  # the last column of to_label.csv, which holds a model's guesses
+
 AMOUNT_NAMES = names("score rating stars")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -192,12 +192,22 @@ def _optional_labels(table: Table, free: Sequence[int], named: list[int], reques
     return labels
 
 
+def _suggestions(table: Table, request: Request) -> int | None:
+    """Returns the column of a to_label.csv that is read only if an option names it."""
+    is_possible = request.schema is CLASSIFICATION and not table.spec.is_format_1
+    return label_columns.suggestion_column(table) if is_possible else None
+
+
 def _infer_columns(table: Table, request: Request, known: Columns) -> Columns:
     """Fills in the columns that are not `known`."""
-    taken = {*known.texts, *known.labels, known.id}
+    suggestions = _suggestions(table, request)
+    taken = {*known.texts, *known.labels, known.id, suggestions}
     free = [column for column in table.columns if column not in taken and not other_columns.holds_spills(table, column)]
     # A group may also be a text, as a question is for its answers. It is never taken for the labels or the ids.
     only_group = None if known.group is None or is_prose(table, known.group) else known.group
+    if not known.labels and request.labels != "ignored":
+        known = known._replace(labels=label_columns.confirmed_labels(table, suggestions, free))
+        free = [column for column in free if column not in known.labels]
     id_column = known.id
     if id_column is None:
         id_column = _infer_id(table, [column for column in free if column != known.group], request)
@@ -224,7 +234,7 @@ def _check_choice(table: Table, request: Request, known: Columns, columns: Colum
             f"{table.origin.name}: {_text_flag(request)} names {counted(len(columns.texts), 'column')}, but the model "
             f"reads {'one text' if count == 1 else 'pairs of texts'}. {table.overview()}"
         )
-    used = {*columns.texts, *columns.labels, columns.id, columns.group}
+    used = {*columns.texts, *columns.labels, columns.id, columns.group, _suggestions(table, request)}
     unused = [column for column in table.columns if column not in used]
     if request.labels == "required" and not request.earlier:
         if not known.texts and len(columns.texts) == 1:

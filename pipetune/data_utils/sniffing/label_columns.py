@@ -11,7 +11,15 @@ from pipetune.data_utils.readers.lists import as_share
 from pipetune.data_utils.readers.table import SAMPLE_ROWS, Table
 from pipetune.data_utils.schemas.label_names import BINARY_VALUES, spelling_key
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
-from pipetune.data_utils.schemas.usual_names import AMOUNT_NAMES, LABEL_TIERS, best_named, last_key, names
+from pipetune.data_utils.schemas.usual_names import (
+    AMOUNT_NAMES,
+    LABEL_TIERS,
+    SUGGESTION,
+    TEXT_TIERS,
+    best_named,
+    last_key,
+    names,
+)
 from pipetune.data_utils.sniffing.other_columns import is_prose
 from pipetune.utilities.errors import UserError
 
@@ -81,6 +89,24 @@ def declared_labels(table: Table, request: Request) -> list[int]:
         return answers
     not_comments = [column for column in answers if table.profile(column).repeats or not is_prose(table, column)]
     return not_comments or answers
+
+
+def suggestion_column(table: Table) -> int | None:
+    """Returns the column that holds a model's guesses, if the table may be a to_label.csv."""
+    found = table.find(SUGGESTION) if table.has_header and len(table.names) > 2 else []
+    if len(found) != 1:
+        return None
+    # In a table of people's suggestions, that column is the text.
+    rivals = [column for column in table.columns if table.profile(column).words > table.profile(found[0]).words]
+    return found[0] if rivals or best_named(table, table.columns, TEXT_TIERS) else None
+
+
+def confirmed_labels(table: Table, suggestions: int | None, free: Sequence[int]) -> list[int]:
+    """Returns the column before the suggestions, if it is as to_label.csv leaves it, or holds the same classes."""
+    if suggestions is None or suggestions - 1 not in free:
+        return []
+    values = set(table.profile(suggestions - 1).values)
+    return [suggestions - 1] if not values or values & set(table.profile(suggestions).values) else []
 
 
 def holding_classes(table: Table, free: Sequence[int], request: Request) -> list[int]:
@@ -188,4 +214,6 @@ def infer_labels(table: Table, free: Sequence[int], named: list[int], request: R
         fix = "Put a tab between each text and its label; or, if the columns are split wrongly, set --data.delimiter."
     elif not candidates and sum(table.profile(column).words >= 2 for column in table.columns) > 1:
         fix += " To learn to find one text by the other, pass --task embedding."
+    if not candidates and request.schema is CLASSIFICATION and request.split == "train":
+        fix += " Texts without labels belong in --data.unlabelled-file."
     raise UserError(f"{table.origin.name}: {problem}. {table.overview()} {fix}")

@@ -24,6 +24,11 @@ _RARE_FOR_A_NUMBER = 0.05
 _RARE_ON_A_SCALE = 0.1
 
 
+def may_mean_no_label(cell: str) -> bool:
+    """Returns whether a label cell is empty, or holds one of the usual marks."""
+    return not cell or cell in _SIGNS or cell.casefold() in _GAPS or bool(_SPREADSHEET_ERROR.fullmatch(cell))
+
+
 def _minus_one_is_mark(share: float, numbers: list[float]) -> bool | None:
     if not numbers:
         return True if share <= _RARE else None

@@ -9,6 +9,7 @@ import numpy as np
 from pipetune.data_utils.history import History, SplitRecord
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.sniffing.reading import Reading
+from pipetune.data_utils.splits.unlabelled import Unlabelled
 
 
 @dataclass
@@ -17,13 +18,14 @@ class Dataset:
 
     name: str
     labels: LabelSpace
-    phases: list[Split]  # the training rows of each phase; empty if nothing is trained
+    phases: list[Split]  # the labelled training rows of each phase; empty if there are none
     held_out: dict[str, Split]  # validation, validation_mismatched, test, test_mismatched
     metrics: tuple[str, ...] = ()  # a benchmark's official metrics, which lead the others
     reading: Reading = field(default_factory=Reading)
     split_off: np.ndarray | None = None  # the numbers of the training file's rows that were taken for validation
     hub_name: str | None = None  # `data.hub_dataset`, with the commit that was read
     folds: np.ndarray | None = None  # int [rows of the training files]: the fold of each, from 1
+    unlabelled: Unlabelled | None = None
 
     def split_record(self, history: History, *, trains_on_validation: bool = False) -> SplitRecord:
         phases = [phase.keys for phase in self.phases]

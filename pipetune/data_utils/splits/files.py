@@ -17,10 +17,10 @@ _SPLIT_STEM = re.compile(r"(train(ing)?|valid(ation)?|val|dev|eval|test|data)([-
 _Rows = TypeVar("_Rows")
 
 
-def files_by_split(options: Options) -> tuple[dict[str, list[str]], str | None]:
+def files_by_split(options: Options, *, needs_labels: bool = True) -> tuple[dict[str, list[str]], str | None]:
     """Returns the files, and the Hub set's name with its commit. Files that are named outrank those of a Hub set.
 
-    Training comes first, since the first file decides the columns.
+    Training comes first, since the first file decides the columns. Without `needs_labels`, there may be no file.
     """
     data = options.data
     hub_name = None
@@ -36,12 +36,17 @@ def files_by_split(options: Options) -> tuple[dict[str, list[str]], str | None]:
     if data.hub_dataset:
         downloaded, hub_name = download_splits(data.hub_dataset, named.keys() - files.keys())
         files.update(downloaded)
-    if options.do_training and "train" not in files:
+    if options.do_training and "train" not in files and data.unlabelled_file and needs_labels:
+        raise UserError(
+            "Nothing says what the classes of data.unlabelled_file are. Add --data.classes, --data.train-file or "
+            "--teacher."
+        )
+    if options.do_training and "train" not in files and needs_labels:
         lack = f"{data.hub_dataset} has no training split" if data.hub_dataset else "There is no training file"
         raise UserError(f"{lack}. Pass --data.train-file, or --do-training false to only score a model.")
     if options.do_test and "test" not in files:
         raise UserError("--do-test needs rows to predict. Pass --data.test-file, or leave --do-test out.")
-    if not files:
+    if not files and needs_labels:
         raise UserError("There is nothing to read. Pass --data.train-file, or leave validation or testing on.")
     return {split: files[split] for kind in named for split in files if split.partition("_")[0] == kind}, hub_name
 

@@ -16,10 +16,11 @@ _FLAG = "--keep-columns"
 
 
 def _check_title(table: Table, title: str) -> None:
-    if title in ("id", "prediction", "truncated") or title.startswith("prob_"):
+    if title in ("id", "prediction", "confidence", "truncated") or title.startswith("prob_"):
         raise UserError(
             f"{table.origin.name}: the column {quoted(title)} cannot be kept, as predictions have their own `id`, "
-            f"`prediction`, `prob_...` and `truncated`. Leave it out of {_FLAG}, or rename it in the input."
+            f"`prediction`, `confidence`, `prob_...` and `truncated`. Leave it out of {_FLAG}, or rename it in "
+            "the input."
         )
 
 

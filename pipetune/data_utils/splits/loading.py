@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from dataclasses import replace
 from itertools import chain
-from typing import Iterable, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -21,11 +21,19 @@ from pipetune.data_utils.sniffing import label_spaces
 from pipetune.data_utils.sniffing.marks import are_placeholders
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.dataset import Dataset
+from pipetune.data_utils.splits.declared_classes import (
+    Declared,
+    declared_by_options,
+    declared_encoders,
+    with_other_class,
+)
 from pipetune.data_utils.splits.files import dataset_name, files_by_split, tests_last
 from pipetune.data_utils.splits.folds import hold_out_fold
 from pipetune.data_utils.splits.holdout import hold_out
 from pipetune.data_utils.splits.kept_columns import KeptColumns
 from pipetune.data_utils.splits.streaming import read_rows
+from pipetune.data_utils.splits.unlabelled import read_unlabelled, row_limit
+from pipetune.options.fields import flag
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
@@ -34,15 +42,21 @@ log = logging.getLogger(__name__)
 
 
 def _read_splits(
-    options: Options, files: dict[str, list[str]], reading: Reading, kept: KeptColumns, begun: LabelSpace | None
+    options: Options,
+    files: dict[str, list[str]],
+    reading: Reading,
+    kept: KeptColumns,
+    begun: LabelSpace | None,
+    declared: Declared | None,
 ) -> tuple[list[Rows], dict[str, Rows]]:
     """Returns the rows of each phase, and those of the other splits."""
     data = options.data
     training = Request(CLASSIFICATION, "required", "train", None, data.group_column)
+    declared_names = set(declared.labels.names if declared else ())
     rows: dict[str, Rows] = {}
     for split, paths in files.items():
         kind = split.partition("_")[0]
-        class_names = set().union(*map(label_spaces.names_in, rows.values()))
+        class_names = declared_names.union(*map(label_spaces.names_in, rows.values()))
         request = replace(
             training, split=kind, class_names=class_names, labels="optional" if kind == "test" else "required"
         )
@@ -53,10 +67,13 @@ def _read_splits(
     phases = [rows.pop("train")] if "train" in rows else []
     if phases:
         phases += [read_rows(phase.train_file, reading, training, kept) for phase in options.later_phases]
-    id_keys = {name_key(spec.id_column) for spec in reading.specs if spec.id_column}
-    if data.id_column and name_key(data.id_column) not in id_keys and not (id_keys and data.id_column.isdigit()):
-        raise UserError(f"--data.id-column: no file has a column {quoted(data.id_column)}. Check the name.")
     return phases, rows
+
+
+def _check_id_column(name: str | None, reading: Reading) -> None:
+    id_keys = {name_key(spec.id_column) for spec in reading.specs if spec.id_column}
+    if name and name_key(name) not in id_keys and not (id_keys and name.isdigit()):
+        raise UserError(f"--data.id-column: no file has a column {quoted(name)}. Check the name.")
 
 
 def _label_cells(labelled: Iterable[Rows]) -> Counter[str]:
@@ -95,7 +112,8 @@ def _encoders(
     meta = read_meta_data(first_path) if labelled[0].tokens is not None else None
     encoder, spec = label_spaces.choose_labels(alike, reading.label_spec(), options, known, meta)
     reading.note_labels(spec)
-    space = encoder.labels
+    space = with_other_class(encoder.labels, options.data.other_class if options.do_training else None)
+    encoder = TargetEncoder(space, encoder.label_format)
     for_names = spec.model_copy(update={"label_form": None, "label_separator": options.data.label_separator})
     return [
         encoder if is_like_first else TargetEncoder(space, label_spaces.model_label_format(space, rows, for_names))
@@ -103,10 +121,12 @@ def _encoders(
     ]
 
 
-def _labelled_split(rows: Rows, encoder: TargetEncoder) -> Split:
+def _labelled_split(
+    rows: Rows, encoder: TargetEncoder, *, uses_unlabelled: bool = False, may_be_empty: bool = False
+) -> Split:
     warnings = RowWarnings()
-    split = keep_complete_rows(rows, encoder, warnings)
-    if not len(split):
+    split = keep_complete_rows(rows, encoder, warnings, uses_unlabelled=uses_unlabelled)
+    if not (len(split) or may_be_empty):
         raise UserError(
             f"{rows.source}: no row has both a text and a label. Check --data.text-columns and --data.label-column."
         )
@@ -147,64 +167,131 @@ def _warn_of_unseen_classes(labels: LabelSpace, phases: Sequence[Split], held_ou
     trained = set().union(*(_present_labels(phase, labels) for phase in phases))
     for split in held_out:
         unseen = [labels.names[index] for index in sorted(_present_labels(split, labels) - trained)]
+        unseen = [name for name in unseen if name != labels.other]  # which needs no examples
         if unseen:
             problem = f"{split.source} has labels that no training row has"
             log.warning("%s, so the model cannot learn them: %s.", problem, listed(unseen, 20))
 
 
-def _with_targets(
-    options: Options, files: dict[str, list[str]], reading: Reading, kept: KeptColumns, known: LabelSpace | None
-) -> tuple[LabelSpace, list[Split], dict[str, Split]]:
-    """Returns the label space, the split of each phase, and the other splits."""
-    begun = known if reading.stored or reading.is_format_1 else None
-    phase_rows, others = _read_splits(options, files, reading, kept, begun)
-    tests = {split: others.pop(split) for split in list(others) if split.startswith("test")}
-    labelled = [*phase_rows, *others.values()]
+class _Splits(NamedTuple):
+    """The rows of a run's files, with their targets."""
+
+    labels: LabelSpace
+    phases: list[Split]
+    held_out: dict[str, Split]
+    unlabelled: list[tuple[Rows, np.ndarray]]  # the rows of each phase's files, and which of them have no label
+
+
+def _check_some_label(labelled: Iterable[Rows]) -> None:
     for rows in labelled:
         if not any(map(any, rows.labels)):
             raise UserError(
                 f"{rows.source}: {listed(rows.label_columns)} is empty in every row. Fill in the labels, or set "
-                "--data.label-column. Rows without labels belong in --data.test-file."
+                "--data.label-column. Rows without labels belong in --data.test-file, or in --data.unlabelled-file."
             )
+
+
+def _uses_unlabelled(options: Options, space: LabelSpace) -> bool:
+    """Several labels a row, or a number, can be had for an unlabelled text only from a teacher."""
+    if not (options.do_training and row_limit(options)):
+        return False
+    if space.problem == "single_label" or options.teacher:
+        return True
+    if options.data.unlabelled_file:
+        raise UserError(
+            f"For {space.problem}, only a teacher can label the texts of data.unlabelled_file. Add --teacher, or leave "
+            "the file out."
+        )
+    return False
+
+
+def _with_targets(
+    options: Options,
+    files: dict[str, list[str]],
+    reading: Reading,
+    kept: KeptColumns,
+    known: LabelSpace | None,
+    declared: Declared | None,
+) -> _Splits:
+    begun = known if reading.stored or reading.is_format_1 else None
+    phase_rows, others = _read_splits(options, files, reading, kept, begun, declared)
+    tests = {split: others.pop(split) for split in list(others) if split.startswith("test")}
+    labelled = [*phase_rows, *others.values()]
+    may_be_empty = declared is not None and len(phase_rows) == 1
+    _check_some_label(labelled[1:] if may_be_empty else labelled)
     scored = [split for split, test in tests.items() if _is_scored(test, labelled, reading.label_spec(), begun)]
-    first_path = next(iter(files.values()))[0]
+    with_labels = [*labelled, *map(tests.__getitem__, scored)]
+    first_path = next(iter(files.values()), [""])[0]
     encoders = []
-    if labelled or scored:
-        encoders = _encoders([*labelled, *map(tests.__getitem__, scored)], first_path, reading, options, known)
-    space = encoders[0].labels if encoders else known
+    space = known
+    if declared:
+        encoders = declared_encoders(declared, with_labels, reading.label_spec())
+        space = declared.labels
+    elif with_labels:
+        encoders = _encoders(with_labels, first_path, reading, options, known)
+        space = encoders[0].labels
     if space is None:
         raise UserError(
             f"{first_path} has no labels, and the model is not fine-tuned, so there are no classes to predict. "
             "Pass --data.train-file, or a fine-tuned --model."
         )
-    splits = list(map(_labelled_split, labelled, encoders))
-    held_out = dict(zip(others, splits[len(phase_rows) :]))
+
+    uses_unlabelled = _uses_unlabelled(options, space)
+    phases = []
+    unlabelled = []
+    for rows, encoder in zip(phase_rows, encoders):
+        is_used = uses_unlabelled and rows.tokens is None
+        split = _labelled_split(rows, encoder, uses_unlabelled=is_used, may_be_empty=may_be_empty)
+        if len(split):
+            phases.append(split)
+        if is_used and len(split) < len(rows):
+            unlabelled.append((rows, encoder.encode(rows).unlabelled))
+    held_out = dict(zip(others, map(_labelled_split, others.values(), encoders[len(phase_rows) :])))
     test_encoders = dict(zip(scored, encoders[len(labelled) :]))
     held_out.update({split: _test_split(test, test_encoders.get(split)) for split, test in tests.items()})
-    return space, splits[: len(phase_rows)], held_out
+    return _Splits(space, phases, held_out, unlabelled)
+
+
+def _check_needs_no_labels(options: Options) -> None:
+    for name in ("folds", "fold", "later_phases"):
+        if getattr(options, name):
+            raise UserError(f"{flag(name)} needs labelled training rows. Add some, or leave it out.")
 
 
 def load_dataset(
-    options: Options, known: LabelSpace | None = None, history: History = NO_HISTORY, reading: Reading | None = None
+    options: Options,
+    known: LabelSpace | None = None,
+    history: History = NO_HISTORY,
+    reading: Reading | None = None,
+    declared: Declared | None = None,
 ) -> Dataset:
     """Reads the user's own data.
 
     `known` is the label space of a fine-tuned model, which is kept if the labels fit it, or that of a resumed run.
+    `declared` is one that the labels must fit, such as a teacher's. Otherwise `data.classes` may declare one.
     """
-    files, hub_name = files_by_split(options)
+    declared = declared or declared_by_options(options.data)
+    files, hub_name = files_by_split(options, needs_labels=declared is None or not options.do_training)
     reading = reading or Reading.of_run(options, history)
     kept = KeptColumns(options.keep_columns)
-    space, phases, held_out = _with_targets(options, files, reading, kept, known)
+    space, phases, held_out, without_label = _with_targets(options, files, reading, kept, known, declared)
+    if options.do_training and not phases:
+        _check_needs_no_labels(options)
     if phases and options.do_training and space.problem == "regression":
         _check_targets_vary(phases)
     folds = hold_out_fold(options, space, phases, held_out, history)
     split_off = hold_out(options, space, phases, held_out, history)
     held_out = tests_last(held_out)
+    unlabelled = None
+    if _uses_unlabelled(options, space):
+        unlabelled = read_unlabelled(options, reading, without_label, phases, held_out.values())
+    _check_id_column(options.data.id_column, reading)
     if not options.fold:
         kept.check([*held_out.values(), *(phases[:1] if folds is not None else [])])
     if not options.do_training:
         phases = []
-    if phases and space.problem != "regression":
+    if phases and space.problem != "regression" and not declared:
         _warn_of_unseen_classes(space, phases, held_out.values())
-    name = dataset_name(options, next(iter(files.values()))[0])
-    return Dataset(name, space, phases, held_out, (), reading, split_off, hub_name, folds)
+    paths = [*files.get("train", ()), *options.data.unlabelled_file, *chain.from_iterable(files.values()), "classes"]
+    name = dataset_name(options, paths[0])
+    return Dataset(name, space, phases, held_out, (), reading, split_off, hub_name, folds, unlabelled)

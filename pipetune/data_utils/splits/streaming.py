@@ -5,17 +5,18 @@ from __future__ import annotations
 import logging
 from itertools import islice
 from operator import length_hint
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
-from pipetune.data_utils.readers.cells import name_key
-from pipetune.data_utils.readers.table import Row
-from pipetune.data_utils.schemas.binding import bind
+from pipetune.data_utils.readers.cells import cell_text, name_key
+from pipetune.data_utils.readers.table import Row, Table
+from pipetune.data_utils.schemas.binding import Columns, bind
 from pipetune.data_utils.schemas.rows import LabelSpace, Rows, Split
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
 from pipetune.data_utils.schemas.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
 from pipetune.data_utils.schemas.tfrecords import tfrecord_chunks
 from pipetune.data_utils.sniffing.formats import container_of
 from pipetune.data_utils.sniffing.label_spaces import columns_named_after, label_columns_differ, model_label_format
+from pipetune.data_utils.sniffing.marks import may_mean_no_label
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.kept_columns import KeptColumns
 from pipetune.data_utils.tokens.chunking import bounded_chunks
@@ -31,6 +32,28 @@ def _chunks(rows: Iterator[Row], most_rows: int | None) -> Iterator[list[Row]]:
     if most_rows:
         return bounded_chunks(rows, most_rows, lambda row: sum(map(length_hint, row[1])))
     return iter(lambda: list(islice(rows, _CHUNK_ROWS)), [])
+
+
+def text_titles(reading: Reading) -> list[str]:
+    """Returns the names of the first file's text columns, or usual ones if it has none."""
+    return reading.column_names("text_columns") or ["text", "text_pair"]
+
+
+def _input_titles(table: Table, columns: Columns, reading: Reading) -> dict[int, str]:
+    """Returns a title for each column but the labels. The texts get the first file's, so that files can be joined."""
+    titles = {column: table.title(column) for column in table.columns if column not in columns.labels}
+    titles = {column: f"column_{title}" if title.isdigit() else title for column, title in titles.items()}
+    of_texts = dict(zip(columns.texts, text_titles(reading)))
+    renamed = {column: f"{title}_2" for column, title in titles.items() if title in of_texts.values()}
+    return {**titles, **renamed, **of_texts}
+
+
+def _note_input_cells(rows: Rows, chunk: Sequence[Row], titles: Mapping[int, str]) -> None:
+    """Keeps the whole of each row that may have no label, for to_label.csv."""
+    lacking = {cells for cells in set(rows.labels) if all(map(may_mean_no_label, cells))}
+    for row, (_, values) in enumerate(chunk if lacking else ()):
+        if rows.labels[row] in lacking:
+            rows.input_cells[row] = {title: cell_text(values[column]) for column, title in titles.items()}
 
 
 def row_chunks(
@@ -63,7 +86,10 @@ def row_chunks(
         columns, bound = bind(table, request)
         kept_columns = kept.find(table)
         for chunk in _chunks(bound, chunk_rows):
-            yield Rows.of(table, columns, chunk, kept_columns, count)
+            rows = Rows.of(table, columns, chunk, kept_columns, count)
+            if request.schema is CLASSIFICATION and request.split in ("train", "unlabelled"):
+                _note_input_cells(rows, chunk, _input_titles(table, columns, reading))
+            yield rows
             count += len(chunk)
     if not count:
         raise UserError(f"{', '.join(paths)} has no examples. Export it again, or name another file.")

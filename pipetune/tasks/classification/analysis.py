@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
-from pipetune.tasks.classification import confidence, metrics
+from pipetune.tasks.classification import confidence, metrics, other_class
 from pipetune.tasks.classification.outputs import decode_targets
 from pipetune.utilities.analysis import ErrorAnalysis, Table
 from pipetune.utilities.wording import shortened
@@ -80,5 +80,8 @@ def analyse(labels: LabelSpace, split: Split, logits: np.ndarray, as_trained: np
         analysis.confusion = labels.names, matrix
         if len(labels.names) > 4:
             analysis.tables.insert(0, _confusions(labels.names, matrix))
+    trade_off = other_class.trade_off(labels, targets, logits) if labels.other else None
+    if trade_off:
+        analysis.tables.insert(0, trade_off)
     analysis.tables.append(_mistakes(labels, split, targets, logits))
     return analysis

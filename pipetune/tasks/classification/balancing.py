@@ -8,7 +8,6 @@ import numpy as np
 
 from pipetune.data_utils.batching.order import BalancedSampler, Sampler, ShuffleSampler
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
-from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.options.training import Options
 from pipetune.tasks.classification import labels as labelling
 from pipetune.utilities.errors import UserError
@@ -32,7 +31,7 @@ def samplers(options: Options, labels: LabelSpace, phases: Sequence[Split]) -> l
     return found
 
 
-def class_weights(options: Options, dataset: Dataset, targets: np.ndarray | None) -> np.ndarray | None:
+def class_weights(options: Options, labels: LabelSpace, targets: np.ndarray | None) -> np.ndarray | None:
     """Those of `data.class_weights`, if it is set. `targets` are those of all phases."""
     wanted = options.data.class_weights
-    return labelling.class_weights(wanted, dataset.labels, targets) if wanted and dataset.phases else None
+    return labelling.class_weights(wanted, labels, targets) if wanted and targets is not None else None

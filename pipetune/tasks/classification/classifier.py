@@ -118,7 +118,8 @@ class Classifier:
         if model_labels is None or not self.keeps_head:
             return self.labels
         fitted = with_decision_rule(model_labels, config.get(SETTINGS_KEY) or {}, self.pretrained.name)
-        return replace(self.labels, temperature=fitted.temperature, thresholds=fitted.thresholds)
+        other = fitted.other if fitted.other in self.labels.names else None
+        return replace(self.labels, temperature=fitted.temperature, thresholds=fitted.thresholds, other=other)
 
     def initial_weights(self, scale: TargetScale | None = None) -> InitialWeights:
         weights = self.pretrained.initial_weights(self.blocks, [] if self.keeps_head else self.head_names)
@@ -152,15 +153,28 @@ class Classifier:
         windows, _ = examples.divided(1)
         return _mean_over_windows(self.collator(windows), examples, len(self.labels.names), engine)
 
+    @property
+    def plain(self) -> Classifier:
+        """The same model as it is applied: with its adapters merged, and each window on its own."""
+        return replace(self, config=replace(self.config, lora_rank=0), groups_windows=False)
+
+    def _merged(self, weights: Tensors) -> Tensors:
+        return merged(weights, self.config) if self.config.lora_rank else weights
+
+    def started(self, weights: Tensors, on_host: HostEngine) -> contextlib.closing[InferenceEngine]:
+        """Returns an engine for the `plain` model, with these weights."""
+        plain = self.plain
+        collator = plain.collator(Examples.concatenate([]))
+        return contextlib.closing(on_host(plain.workload(), collator, self._merged(weights)))
+
     def features(self, examples: Examples, weights: Tensors, on_host: HostEngine) -> np.ndarray:
         """[examples, width]: what the head reads, averaged over a text's windows."""
-        plain = replace(self, config=replace(self.config, lora_rank=0), groups_windows=False)
+        plain = self.plain
         *encoder, head = plain.blocks
-        weights = merged(weights, self.config) if self.config.lora_rank else weights
         workload = replace(plain.workload(), blocks=[*encoder, replace(head, function=_unchanged, parameters={})])
         windows, _ = examples.divided(1)
         collator = plain.collator(windows)
-        with contextlib.closing(on_host(workload, collator, weights)) as engine:
+        with contextlib.closing(on_host(workload, collator, self._merged(weights))) as engine:
             return _mean_over_windows(collator, examples, self.config.width, engine)
 
     def export(self, folder: Path, tensors: Tensors, settings: Mapping[str, Any]) -> None:

@@ -33,20 +33,12 @@ def _reliability(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) ->
     return curve, float(np.abs(claims - truths).sum() / len(claimed))
 
 
-def _confidences(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
-    """The probability of each row's prediction; of several labels, that of the least sure decision."""
-    probabilities = metrics.probabilities(labels, logits)
-    if labels.problem == "multi_label":
-        return np.where(metrics.decisions(labels, logits), probabilities, 1 - probabilities).min(1)
-    return probabilities.max(1)
-
-
 def analyse(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, as_trained: np.ndarray) -> Confidence:
     reliability = {"as trained": _reliability(replace(labels, temperature=1.0), targets, as_trained)}
     if labels.temperature != 1 or not np.array_equal(logits, as_trained):
         reliability["calibrated"] = _reliability(labels, targets, logits)
 
-    confidences = _confidences(labels, logits)
+    confidences = metrics.confidences(labels, logits)
     order = np.argsort(-confidences, kind="stable")
     is_right = (metrics.decisions(labels, logits) == targets).reshape(len(targets), -1).all(1)
     accuracies = np.cumsum(is_right[order]) / np.arange(1, len(order) + 1)

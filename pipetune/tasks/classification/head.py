@@ -16,6 +16,7 @@ from pipetune.options.training import HeadStart
 from pipetune.tasks.classification import calibration, probe
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.labels import class_weights
+from pipetune.tasks.classification.other_class import OtherOutput
 from pipetune.tasks.task import HostEngine
 from pipetune.utilities.wording import counted
 
@@ -53,11 +54,16 @@ class HeadFitter:
         engine: Engine,
         start: InitialWeights,
         on_host: HostEngine,
+        found: probe.Head | None = None,
     ) -> None:
-        """On the rows of the first phase."""
+        """On the rows of the first phase, unless a head has been `found` already."""
         classifier, weights = self.classifier, self._weights(targets, phase=0)
         weight_name, bias_name = classifier.head_names
         if how == "random" or weight_name not in start.new:
+            return
+        if found:
+            log.info("The head starts from the class names and the texts that are near them")
+            engine.assign(WEIGHTS, zip(classifier.head_names, found))
             return
         if how == "priors":
             log.info("The head starts from how common each answer is")
@@ -69,20 +75,32 @@ class HeadFitter:
         head = probe.from_priors(classifier.labels, features, targets[rows], weights)
         engine.assign(WEIGHTS, zip(classifier.head_names, head))
 
-    def fold_in(self, fitted: LabelSpace, engine: Engine) -> None:
-        """Puts the temperature and the thresholds into the head's weights."""
+    def of(self, engine: Engine) -> probe.Head:
+        """Returns the engine's present head."""
         names = self.classifier.head_names
         weights = {name: np.asarray(value, np.float32) for name, value in engine.tensors(WEIGHTS) if name in names}
-        head = probe.Head(*(weights[name] for name in names))
-        engine.assign(WEIGHTS, zip(names, calibration.folded(fitted, head)))
+        return probe.Head(*(weights[name] for name in names))
+
+    def fold_in(self, other: OtherOutput | None, fitted: LabelSpace | None, engine: Engine) -> None:
+        """Puts the output for "none of these", the temperature and the thresholds into the head's weights."""
+        head = self.of(engine)
+        if other:
+            head = other.folded(head)
+        if fitted:
+            head = calibration.folded(fitted, head)
+        engine.assign(WEIGHTS, zip(self.classifier.head_names, head))
+
+    def features(self, examples: Examples, engine: Engine, on_host: HostEngine) -> np.ndarray:
+        """Returns what the head reads of these examples, with the engine's present weights."""
+        weights = ((name, np.asarray(value, np.float32)) for name, value in engine.tensors(WEIGHTS))
+        return self.classifier.features(examples, weights, on_host)
 
     def refit(self, parts: Sequence[Examples], targets: np.ndarray, engine: Engine, on_host: HostEngine) -> None:
         """From the head as it is, to the features of the encoder as it is."""
         log.info("Fitting the head to all %s, with those of validation", counted(len(targets), "row"))
         classifier = self.classifier
-        weights = {name: np.asarray(value, np.float32) for name, value in engine.tensors(WEIGHTS)}
-        features = classifier.features(Examples.concatenate(parts), weights.items(), on_host)
-        before = probe.Head(*(weights[name] for name in classifier.head_names))
+        features = self.features(Examples.concatenate(parts), engine, on_host)
+        before = self.of(engine)
         head = probe.fit_head(classifier.labels, features, targets, self._weights(targets, phase=-1), before)
         if classifier.labels.problem == "single_label":
             # Rows that the encoder has learnt make the head surer than the temperature was fitted for.

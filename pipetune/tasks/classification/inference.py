@@ -45,31 +45,31 @@ class ClassificationInference(Inference):
         long_texts = options.long_texts or settings.get("long_texts", "head")
         max_windows = options.max_windows or settings.get("max_windows")
         pooling = pretrained.head_pooling
-        self._classifier = Classifier(pretrained, config, labels, max_length, long_texts, pooling, max_windows)
-        self.remedy_for_cut_rows = self._classifier.remedy_for_cut_rows
-        self.workload = self._classifier.workload()
-        self.collator = self._classifier.collator(Examples.concatenate([]))
+        self.classifier = Classifier(pretrained, config, labels, max_length, long_texts, pooling, max_windows)
+        self.remedy_for_cut_rows = self.classifier.remedy_for_cut_rows
+        self.workload = self.classifier.workload()
+        self.collator = self.classifier.collator(Examples.concatenate([]))
         self.gives_plain_predictions = labels.problem == "regression"
         self.text_count = settings.get("text_count")
 
     def weights(self) -> InitialWeights:
-        weights, name = self._classifier.initial_weights(), self._classifier.pretrained.name
+        weights, name = self.classifier.initial_weights(), self.classifier.pretrained.name
         if weights.new:
             raise UserError(f"{name} lacks {', '.join(weights.new)}. Give --model a fine-tuned model.")
         return weights
 
     def open(self, options: EvaluateOptions) -> Input:
-        labels = None if isinstance(options, PredictOptions) else self._classifier.labels
-        reading = Reading.of_model(options, self._classifier.pretrained.settings)
+        labels = None if isinstance(options, PredictOptions) else self.classifier.labels
+        reading = Reading.of_model(options, self.classifier.pretrained.settings)
         kept = options.keep_columns if isinstance(options, PredictOptions) else []
         stream = stream_split(options.input, reading, text_count=self.text_count, labels=labels, keep_columns=kept)
         chunks = chain([next(stream)], stream)
         return Input(expected_rows(options.input), partial(self._predictions, chunks), partial(self._scores, chunks))
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers:
-        examples = self._classifier.encode(texts)
-        logits = self._classifier.logits(examples, engine)
-        rows = outputs.prediction_rows(self._classifier.labels, texts.ids, logits, examples.is_cut)
+        examples = self.classifier.encode(texts)
+        logits = self.classifier.logits(examples, engine)
+        rows = outputs.prediction_rows(self.classifier.labels, texts.ids, logits, examples.is_cut)
         return Answers(list(rows), examples.cut_rows, logits)
 
     def _logits(
@@ -77,16 +77,16 @@ class ClassificationInference(Inference):
     ) -> Iterator[tuple[Split, Examples, np.ndarray]]:
         cut = 0
         for chunk in chunks:
-            examples = self._classifier.encode(chunk)
+            examples = self.classifier.encode(chunk)
             cut += examples.cut_rows
-            yield chunk, examples, self._classifier.logits(examples, engine)
+            yield chunk, examples, self.classifier.logits(examples, engine)
             on_progress(len(chunk))
         self.warn_of_cut_rows(cut)
 
     def _predictions(
         self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress
     ) -> Iterator[dict[str, Any]]:
-        classifier = self._classifier
+        classifier = self.classifier
         rows = (
             row
             for chunk, examples, logits in self._logits(chunks, engine, on_progress)
@@ -98,7 +98,7 @@ class ClassificationInference(Inference):
         return map(without_column, rows) if reads_whole else stream_dropping_if_unused(rows)
 
     def _scores(self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress) -> dict[str, Any]:
-        labels = self._classifier.labels
+        labels = self.classifier.labels
         parts = [
             (chunk.targets, examples.token_keys(), logits)
             for chunk, examples, logits in self._logits(chunks, engine, on_progress)

@@ -39,9 +39,11 @@ def labels_of_model(config: Mapping[str, Any], unless_stated: Problem | None = N
     stated = [problem for problem, name in _PROBLEM_TYPES.items() if name == config.get("problem_type")]
     problem = stated[0] if stated else unless_stated or ("regression" if len(names) == 1 else "single_label")
     settings = config.get(SETTINGS_KEY) or {}
-    positive = settings.get("positive_class")
-    rare = settings.get("rare_class")
-    return LabelSpace(problem, names, positive if positive in names else None, rare if rare in names else None)
+
+    def named(setting: str) -> str | None:
+        return settings[setting] if settings.get(setting) in names else None
+
+    return LabelSpace(problem, names, named("positive_class"), named("rare_class"), other=named("other_class"))
 
 
 def with_decision_rule(labels: LabelSpace, settings: Mapping[str, Any], model_name: str) -> LabelSpace:

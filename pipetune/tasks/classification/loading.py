@@ -11,6 +11,7 @@ from pipetune.data_utils.history import History
 from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.data_utils.splits import glue
 from pipetune.data_utils.splits.dataset import Dataset
+from pipetune.data_utils.splits.declared_classes import Declared
 from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.model.pretrained import Pretrained
 from pipetune.options.training import Options
@@ -21,7 +22,9 @@ from pipetune.tasks.task import DataAccess
 log = logging.getLogger(__name__)
 
 
-def _read(options: Options, access: DataAccess, pretrained: Pretrained, history: History) -> Dataset:
+def _read(
+    options: Options, access: DataAccess, pretrained: Pretrained, history: History, declared: Declared | None
+) -> Dataset:
     model_labels = labelling.labels_of_model(pretrained.head_config, options.data.problem)
     if not options.uses_own_data:
         wanted = {"train": options.do_training, "validation": options.do_validation, "test": options.do_test}
@@ -34,18 +37,21 @@ def _read(options: Options, access: DataAccess, pretrained: Pretrained, history:
         return Dataset("data", LabelSpace("single_label", ("0", "1")), [], {})
     known = None if model_labels is None or labelling.is_unnamed(model_labels) else model_labels
     begun_labels = labelling.labels_of_model(pretrained.resumed_config)
-    dataset = load_dataset(options, begun_labels or known, history)
+    dataset = load_dataset(options, begun_labels or known, history, declared=declared)
     if pretrained.resumed_config or not dataset.phases:  # which keep the F1 that they had
         return dataset
     targets = np.concatenate([phase.targets for phase in dataset.phases])
     return replace(dataset, labels=labelling.with_rare_class(dataset.labels, targets))
 
 
-def load_for_model(options: Options, access: DataAccess, pretrained: Pretrained, history: History) -> Dataset:
+def load_for_model(
+    options: Options, access: DataAccess, pretrained: Pretrained, history: History, declared: Declared | None = None
+) -> Dataset:
     """If the text is not English and the model was left to us, `pretrained` becomes a multilingual one."""
-    dataset = _read(options, access, pretrained, history)
-    if options.uses_own_data and dataset.phases and dataset.phases[0].texts:
-        checks.suit_the_language(pretrained, *dataset.phases[0].texts)
+    dataset = _read(options, access, pretrained, history, declared)
+    learnt = [*dataset.phases[:1], *([dataset.unlabelled.rows] if dataset.unlabelled else [])]
+    if options.uses_own_data and learnt and learnt[0].texts:
+        checks.suit_the_language(pretrained, *max(learnt, key=len).texts)
     if options.data.positive_class and not checks.lacks_own_data(options, access):
         return replace(dataset, labels=labelling.with_positive(dataset.labels, options.data.positive_class))
     return dataset

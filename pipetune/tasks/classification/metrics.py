@@ -23,6 +23,8 @@ def metric_names(labels: LabelSpace, leading: Sequence[str] = ()) -> list[str]:
         names = ["accuracy", "f1", "macro_f1", "roc_auc", "matthews_correlation"]
         if len(labels.names) != 2:
             names.remove("f1")
+        if labels.other:
+            names += ["in_scope_answered", "in_scope_accuracy", "other_rejected"]
     return list(dict.fromkeys([*leading, *names, "loss"]))
 
 
@@ -39,6 +41,14 @@ def probabilities(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
         np.logaddexp(0, wide) if labels.problem == "multi_label" else np.logaddexp.reduce(wide, 1, keepdims=True)
     )
     return np.exp(wide - log_total)
+
+
+def confidences(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
+    """Returns the probability of each row's prediction; of several labels, that of the least sure decision."""
+    found = probabilities(labels, logits)
+    if labels.problem == "multi_label":
+        return np.where(decisions(labels, logits), found, 1 - found).min(1)
+    return found.max(1)
 
 
 def decisions(labels: LabelSpace, logits: np.ndarray) -> np.ndarray:
@@ -83,11 +93,15 @@ def score(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, names: Se
 
     predicted = decisions(labels, logits)
     f1 = functools.partial(metrics.f1_score, targets, predicted, zero_division=0)
+    other = labels.names.index(labels.other) if labels.other else -1
     formulas: dict[str, Callable[[], Any]] = {
         "accuracy": lambda: np.mean((predicted == targets).reshape(len(targets), -1).all(1)),
         "f1": lambda: f1(labels=[f1_class(labels)], average="macro"),
         "macro_f1": lambda: f1(average="macro"),
         "micro_f1": lambda: f1(average="micro"),
+        "in_scope_answered": lambda: np.mean(predicted[targets != other] != other),
+        "in_scope_accuracy": lambda: np.mean((predicted == targets)[targets != other]),
+        "other_rejected": lambda: np.mean(predicted[targets == other] == other),
         "roc_auc": lambda: _roc_auc(labels, targets, logits),
         "matthews_correlation": lambda: metrics.matthews_corrcoef(targets, predicted),
         "pearson": lambda: stats.pearsonr(targets, predicted.astype(np.float64))[0] if len(targets) > 1 else math.nan,

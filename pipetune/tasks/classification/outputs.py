@@ -24,9 +24,13 @@ def decode_targets(labels: LabelSpace, targets: np.ndarray) -> list[Any]:
 def prediction_rows(
     labels: LabelSpace, ids: Sequence[str], logits: np.ndarray, is_cut: np.ndarray
 ) -> Iterator[dict[str, Any]]:
-    columns = [] if labels.problem == "regression" else [f"prob_{name}" for name in labels.names]
+    """Yields a row for each id. A regression has neither a confidence nor probabilities."""
     predictions = decode_targets(labels, metrics.decisions(labels, logits))
-    by_row = zip(ids, predictions, metrics.probabilities(labels, logits).tolist(), is_cut.tolist())
-    for row_id, prediction, probabilities, truncated in by_row:
-        rounded = {name: float(f"{probability:.8g}") for name, probability in zip(columns, probabilities)}
+    columns = []
+    numbers = np.zeros((len(logits), 0))
+    if labels.problem != "regression":
+        columns = ["confidence", *(f"prob_{name}" for name in labels.names)]
+        numbers = np.column_stack([metrics.confidences(labels, logits), metrics.probabilities(labels, logits)])
+    for row_id, prediction, values, truncated in zip(ids, predictions, numbers.tolist(), is_cut.tolist()):
+        rounded = {name: float(f"{value:.8g}") for name, value in zip(columns, values)}
         yield {"id": row_id, "prediction": prediction, **rounded, TRUNCATED: truncated}

@@ -20,6 +20,8 @@ from pipetune.utilities.wording import listed
 _MOST_HOST_FLOPS = 3e13
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_UPDATES = 3, 10, 120
 _HEAD_RATE_FROM_PRIORS = 1e-2
+_UPDATES_OF_A_STUDENT = 3000  # with a head that starts at random
+_EPOCHS_WITH_GUESSES = 1
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,16 @@ def _usual_start(classifier: Classifier, examples: Examples) -> HeadStart:
     return "probe" if classifier.reads_embeddings and _suits_the_host(classifier, examples) else "random"
 
 
+def _epochs_for(updates: int, options: Options, epoch_size: int) -> int:
+    enough = ceil_div(updates, ceil_div(epoch_size, options.global_batch.examples_per_update))
+    return min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, enough))
+
+
 def _length_and_rates(options: Options, start: HeadStart, epoch_size: int) -> dict[str, Any]:
     """For a sentence encoder. Other models get the run's defaults, which suit a head that starts at random."""
     chosen: dict[str, Any] = {}
     if not (options.num_epochs or options.total_num_train_samples):
-        enough = ceil_div(_ENOUGH_UPDATES, ceil_div(epoch_size, options.global_batch.examples_per_update))
-        chosen["num_epochs"] = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, enough))
+        chosen["num_epochs"] = _epochs_for(_ENOUGH_UPDATES, options, epoch_size)
     optimizer = options.optimizer_opts
     if start == "priors" and optimizer.name == "AdamW" and not optimizer.learning_rate.head_learning_rate:
         chosen["optimizer_opts.learning_rate.head_learning_rate"] = _HEAD_RATE_FROM_PRIORS
@@ -63,7 +69,7 @@ def absent_classes(dataset: Dataset, scored: Split) -> list[str]:
         return []
     trained = sum(class_counts(labels, phase.targets) for phase in dataset.phases if phase.targets is not None)
     is_absent = (trained > 0) & (class_counts(labels, scored.targets) == 0)
-    return [name for name, absent in zip(labels.names, is_absent) if absent]
+    return [name for name, absent in zip(labels.names, is_absent) if absent and name != labels.other]
 
 
 def why_last_weights(recipe: Recipe, dataset: Dataset) -> str:
@@ -77,16 +83,30 @@ def why_last_weights(recipe: Recipe, dataset: Dataset) -> str:
 
 
 def choose_recipe(
-    options: Options, classifier: Classifier, dataset: Dataset, examples: Examples, epoch_size: int
+    options: Options,
+    classifier: Classifier,
+    dataset: Dataset,
+    examples: Examples,
+    epoch_size: int,
+    *,
+    has_guesses: bool = False,
 ) -> tuple[Recipe, dict[str, Any]]:
-    """The recipe, and the options that spell it out. `epoch_size` is that of the first phase's sampler."""
-    start = options.head_start or _usual_start(classifier, examples)
+    """The recipe, and the options that spell it out. `epoch_size` is that of the first phase's sampler.
+
+    A run `has_guesses` if the frozen encoder has labelled some of its rows.
+    """
+    start = "probe" if has_guesses else options.head_start or _usual_start(classifier, examples)
     chosen: dict[str, Any] = {"head_start": start}
     is_new_sentence_head = classifier.reads_embeddings and start != "random" and not classifier.keeps_head
     if is_new_sentence_head:
         chosen.update(_length_and_rates(options, start, epoch_size))
     if not options.uses_own_data:
         return Recipe(start), chosen
+    if not (options.num_epochs or options.total_num_train_samples):
+        if has_guesses:
+            chosen["num_epochs"] = _EPOCHS_WITH_GUESSES
+        elif options.teacher and not is_new_sentence_head:
+            chosen["num_epochs"] = _epochs_for(_UPDATES_OF_A_STUDENT, options, epoch_size)
 
     refits = options.data.train_on_held_out
     if refits is None:
@@ -94,6 +114,8 @@ def choose_recipe(
         is_split_off = dataset.split_off is not None and "validation" in dataset.held_out
         is_small_set = is_split_off and len(dataset.phases) == 1 and len(examples) <= MOST_PROBED_ROWS
         refits = is_new_sentence_head and start == "probe" and is_small_set
+        # The threshold of "other" holds only for the head that it was fitted for.
+        refits = refits and not options.data.other_class
     chosen["data.train_on_held_out"] = refits
     validation_rows = len(dataset.held_out.get("validation", ()))
     has_classes = dataset.labels.problem != "regression"

@@ -10,6 +10,7 @@ import numpy as np
 from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification import baselines, calibration, metrics
 from pipetune.tasks.classification.labels import f1_class
+from pipetune.tasks.classification.other_class import OtherOutput
 from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer
 
 
@@ -23,10 +24,16 @@ class ClassificationScorer(Scorer):
     training_targets: np.ndarray | None = None  # which choose the constant answer
     soft_targets: np.ndarray | None = None
     calibrates: bool = False
+    other: OtherOutput | None = None  # if the outcomes come before it
+    features: np.ndarray | None = None  # of the rows, for `other`
+    fits_other: bool = False  # whether these rows choose its threshold
 
     def take(self, rows: np.ndarray) -> ClassificationScorer:
         soft_targets = None if self.soft_targets is None else self.soft_targets[rows]
-        return replace(self, rows=self.rows.take(rows), targets=self.targets[rows], soft_targets=soft_targets)
+        features = None if self.features is None else self.features[rows]
+        return replace(
+            self, rows=self.rows.take(rows), targets=self.targets[rows], soft_targets=soft_targets, features=features
+        )
 
     def scores(self, outcomes: np.ndarray, rows: np.ndarray, names: Sequence[str]) -> dict[str, float]:
         return metrics.score(self.labels, self.targets[rows], outcomes[rows], names)
@@ -70,6 +77,12 @@ class ClassificationScorer(Scorer):
         return min(1.0, float(chances.min()) * len(classes))
 
     def calibrated(self, outcomes: np.ndarray, fitted_on: np.ndarray) -> np.ndarray:
+        if self.other and self.features is not None:
+            other = self.other
+            if self.fits_other:
+                is_other = self.targets[fitted_on] == other.index
+                other = other.fitted(outcomes[fitted_on], self.features[fitted_on], is_other)
+            outcomes = other.applied(outcomes, self.features)
         if not self.calibrates:
             return outcomes
         if self.labels.problem == "single_label":

@@ -10,7 +10,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from pipetune.backends.engine import Engine
+from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.backends.plan import written_layout
 from pipetune.data_utils.history import History
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
@@ -22,21 +22,33 @@ from pipetune.model.pretrained import Pretrained
 from pipetune.model.weights import InitialWeights, Tensors
 from pipetune.options.training import Options
 from pipetune.tasks import checks
-from pipetune.tasks.classification import analysis, balancing, calibration, metrics, outputs, submissions
+from pipetune.tasks.classification import (
+    analysis,
+    balancing,
+    calibration,
+    metrics,
+    outputs,
+    rejection,
+    submissions,
+    to_label,
+)
 from pipetune.tasks.classification import labels as labelling
 from pipetune.tasks.classification.classifier import WINDOWS_PER_EXAMPLE, Classifier
 from pipetune.tasks.classification.head import MOST_PROBED_ROWS, HeadFitter
 from pipetune.tasks.classification.loading import load_for_model
 from pipetune.tasks.classification.loss import classification_loss
+from pipetune.tasks.classification.model_labels import Labeller, TrainingRows
 from pipetune.tasks.classification.recipe import Recipe, absent_classes, choose_recipe, why_last_weights
+from pipetune.tasks.classification.rejection import Rejection
 from pipetune.tasks.classification.review import Review
 from pipetune.tasks.classification.scaling import TargetScale
 from pipetune.tasks.classification.scorer import ClassificationScorer
+from pipetune.tasks.classification.teacher import Teacher
 from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
 from pipetune.tasks.truncation import warn_of_cut_rows, without_column
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
-from pipetune.utilities.analysis import ErrorAnalysis, Findings, Table
+from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, Table
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import SETTINGS_KEY
 from pipetune.utilities.wording import counted, listed
@@ -79,26 +91,50 @@ class ClassificationTask(Task):
         config = pretrained.encoder_config()
         checks.sequence_limit(options.max_seq_length, config, pretrained.name)
         written_layout(options, classifier_blocks(config, 1))  # before the data, which may take a while
-        dataset = load_for_model(options, access, pretrained, history)
+        has_data = options.do_training and options.uses_own_data and not checks.lacks_own_data(options, access)
+        self._teacher = Teacher(options) if options.teacher and has_data else None
+        declared = self._teacher.declared if self._teacher else None
+        dataset = load_for_model(options, access, pretrained, history, declared)
+        if self._teacher:
+            self._teacher.check(dataset)
+        self._rejects = bool(has_data and options.data.other_class)
+        if self._rejects:
+            rejection.check(dataset)
         self._dataset = dataset
         self._classifier = _classifier_for(options, pretrained, dataset)
         self._labels = dataset.labels if options.do_training else self._classifier.labels_as_exported
         self._fitted: LabelSpace | None = None  # with the temperature and the thresholds, once the head holds them
-
-        phases = dataset.phases if options.do_training else []
-        names = checks.phase_names(len(phases))
-        self._training = {name: self._classifier.encode(split) for name, split in zip(names, phases)}
+        self._rejection: Rejection | None = None  # once the head holds it
         self._held_out = {name: self._classifier.encode(split) for name, split in dataset.held_out.items()}
-        examples = self._divide_long_rows(phases)
-        if phases:
-            self._classifier = replace(self._classifier, groups_windows=bool(examples.segment_counts.max() > 1))
-        classifier = self._classifier
 
         self.name = dataset.name
         self.folds = dataset.folds
         self.reading = dataset.reading
         self.splits = list(self._held_out)
-        self.metric_names = metrics.metric_names(dataset.labels, dataset.metrics)
+        self.metric_names = metrics.metric_names(self._labels, dataset.metrics)
+        self._history = history
+        self._submission = self._read_submission_template() if dataset.held_out or access == "all" else None
+        self._labeller = Labeller(options, dataset, self._classifier, self._teacher) if has_data else None
+        self._train_on(self._labeller.planned() if self._labeller else TrainingRows(dataset.phases))
+
+    def label_rows(self, on_host: HostEngine) -> None:
+        rows = self._labeller.labelled(on_host) if self._labeller else None
+        if rows:
+            self._train_on(rows)
+
+    def _train_on(self, rows: TrainingRows) -> None:
+        """Settles all that depends on the training rows."""
+        options = self._options
+        dataset = self._dataset
+        self._rows = rows
+        phases = rows.phases if options.do_training else []
+        names = checks.phase_names(len(phases))
+        self._training = {name: self._classifier.encode(split) for name, split in zip(names, phases)}
+        examples = self._divide_long_rows(phases)
+        if phases:
+            self._classifier = replace(self._classifier, groups_windows=bool(examples.segment_counts.max() > 1))
+        classifier = self._classifier
+
         self.workload = classifier.workload([*([examples] if phases else []), *self._held_out.values()])
         self.token_lengths = Examples.concatenate(list(self._training.values())).full_lengths
         self.resolved_options: dict[str, Any] = {
@@ -108,16 +144,22 @@ class ClassificationTask(Task):
         }
         if dataset.hub_name:
             self.resolved_options["data.hub_dataset"] = dataset.hub_name
+        if self._teacher:
+            self.resolved_options["teacher"] = self._teacher.pinned_name
         self._set_up_learning(examples)
-        self._submission = self._read_submission_template() if dataset.held_out or access == "all" else None
         self._recipe = Recipe()
         if phases:
-            self._recipe, chosen = choose_recipe(options, classifier, dataset, examples, self.samplers[0].epoch_size)
+            epoch_size = self.samplers[0].epoch_size
+            has_guesses = bool(self._labeller and self._labeller.guesses and dataset.unlabelled)
+            self._recipe, chosen = choose_recipe(
+                options, classifier, dataset, examples, epoch_size, has_guesses=has_guesses
+            )
             self.resolved_options.update(chosen)
             self.why_last_weights = why_last_weights(self._recipe, dataset)
-        self._review = Review(dataset.labels, phases, dataset.held_out, self._recipe.trains_on_held_out)
-        self._learnt_before_refit = dataset.split_record(history).learnt if phases else history.learnt
-        self.split_record = dataset.split_record(history, trains_on_validation=self._recipe.trains_on_held_out)
+        refits = self._recipe.trains_on_held_out
+        self._review = Review(dataset.labels, dataset.phases if phases else [], dataset.held_out, refits)
+        self._learnt_before_refit = dataset.split_record(self._history).learnt if phases else self._history.learnt
+        self.split_record = dataset.split_record(self._history, trains_on_validation=refits)
 
     def _divide_long_rows(self, phases: Sequence[Split]) -> Examples:
         """Returns the training examples. A row with very many windows makes several, each with the row's label."""
@@ -135,7 +177,7 @@ class ClassificationTask(Task):
         phases = self._phases_by_example
         targets = np.concatenate([split.targets for split in phases]) if phases else None
         self.samplers = balancing.samplers(options, self._labels, phases)
-        class_weights = balancing.class_weights(options, self._dataset, targets)
+        class_weights = balancing.class_weights(options, self._labels, targets)
         example_weights = None
         label_weights = [1.0]
         if class_weights is not None and self._labels.problem == "multi_label":
@@ -180,11 +222,15 @@ class ClassificationTask(Task):
             )
         if phases and phases[0].targets is not None:
             log.info("%s", labelling.describe_targets(self._labels, phases[0].targets))
+        if self._rows.model_labelled:
+            log.info("%s model-labelled", counted(self._rows.model_labelled, "training row is", "training rows are"))
+        if self._labeller:
+            self._labeller.describe()
         self._review.warn_of_shared_texts()
         if self._recipe.trains_on_held_out:
             log.info("After validation the head will learn those rows too; --data.train-on-held-out false stops that")
-        if phases:
-            warn_of_unknown_inputs(self._pretrained.tokenizer, phases[0].texts, self._pretrained.name)
+        if self._rows.phases:
+            warn_of_unknown_inputs(self._pretrained.tokenizer, self._rows.phases[0].texts, self._pretrained.name)
         tokens = phases[0].tokens if phases else None
         if tokens is not None:  # ids from another vocabulary can be in range, but they decode to nonsense
             decoded = self._pretrained.tokenizer.decode(tokens.segment(0, 0)[0][:40].tolist(), keep_special=True)
@@ -193,6 +239,8 @@ class ClassificationTask(Task):
     def fingerprint(self) -> dict[str, str]:
         splits = [*zip(self._training, self._dataset.phases), *self._dataset.held_out.items()]
         encoded = {**self._training, **self._held_out}
+        if self._rows.phases is not self._dataset.phases:  # a model's labels depend on the machine that made them
+            encoded.update({name: self._classifier.encode(split) for name, split in splits if name in self._training})
         digests = {
             f"{name} rows": checks.digest(
                 encoded[name].token_ids,
@@ -202,13 +250,15 @@ class ClassificationTask(Task):
             for name, split in splits
             if not name.startswith("test")
         }
+        if self._dataset.unlabelled:
+            digests["unlabelled rows"] = checks.digest(self._dataset.unlabelled.rows.keys.texts)
         return {"label names": checks.digest(repr(self._labels.names)), **digests}
 
     def before_training(self, engine: Engine, start: InitialWeights, on_host: HostEngine) -> None:
         if self.collator.targets is not None:
             first = self.collator.examples.take(np.arange(len(self._phases_by_example[0])))
             targets = self.collator.targets[: len(first)]
-            self._head.start(self._recipe.head_start, first, targets, engine, start, on_host)
+            self._head.start(self._recipe.head_start, first, targets, engine, start, on_host, self._rows.head)
 
     def _logits(self, examples: Examples, engine: Engine) -> np.ndarray:
         logits = metrics.with_equal_logits(self._classifier.logits(examples, engine), examples.token_keys())
@@ -232,6 +282,7 @@ class ClassificationTask(Task):
         is_validation = split == "validation"  # which is scored before any last fit of the head
         learnt = self._learnt_before_refit if is_validation else self.split_record.learnt
         contents = list(zip(*labelled.texts, outputs.decode_targets(self._labels, labelled.targets)))
+        fitted = self._rejection if is_validation else None
         return ClassificationScorer(
             rows=ScoredRows.of(contents, labelled.keys, learnt),
             labels=self._labels,
@@ -239,6 +290,9 @@ class ClassificationTask(Task):
             training_targets=self._review.known_targets(split),
             soft_targets=labelled.soft_targets,
             calibrates=is_validation and self._recipe.calibrates,
+            other=fitted.output if fitted else None,
+            features=fitted.validation_features if fitted else None,
+            fits_other=bool(fitted and fitted.is_fitted_on_validation),
         )
 
     def input_texts(self, split: str) -> list[list[str]]:
@@ -256,6 +310,8 @@ class ClassificationTask(Task):
             absent = absent_classes(self._dataset, split.labelled())
             if absent:
                 findings.notes[name] = [f"None of these rows has {listed(absent)}, so the scores say nothing of that."]
+        if self._rejects:
+            validation = self._fit_rejection(engine, validation, on_host)
         if validation and self._recipe.calibrates:
             rows = self._dataset.held_out["validation"]
             assert rows.targets is not None
@@ -263,16 +319,49 @@ class ClassificationTask(Task):
             findings.recorded["calibration"] = labelling.decision_rule(self._fitted)
             validation = self._scored("validation", calibration.applied(self._fitted, validation.outputs))
 
-        if self._options.uses_own_data:
+        if self._options.uses_own_data and self._dataset.phases:
             findings.tables["suspect_labels.csv"] = self._suspect_labels(engine, on_host)
         findings.tables["shared_texts.csv"] = self._review.shared_texts()
         if self._recipe.trains_on_held_out:
             self._refit_head(engine, on_host)
             findings.recorded["trained_on_held_out"] = True
             findings.notes.setdefault("validation", []).append(_REFITTED)
-        if self._fitted:
-            self._head.fold_in(self._fitted, engine)
+        other = self._rejection.output if self._rejection else None
+        if other or self._fitted:
+            self._head.fold_in(other, self._fitted, engine)
+        if other:
+            findings.recorded["other_class"] = {"name": self._labels.other, "threshold": other.threshold}
+        self._note_model_labels(engine, on_host, findings)
         return validation, findings
+
+    def _features(self, engine: Engine, on_host: HostEngine, rows: Split) -> np.ndarray:
+        return self._head.features(self._classifier.encode(rows), engine, on_host)
+
+    def _fit_rejection(self, engine: Engine, validation: Evaluation | None, on_host: HostEngine) -> Evaluation | None:
+        """Fits the output for "none of these", and returns the validation that it makes."""
+        features_of = partial(self._features, engine, on_host)
+        answer_rate = self._options.data.answer_rate
+        found = rejection.fit(self._dataset, self._rows.phases[0], self._head.of(engine), features_of, answer_rate)
+        self._rejection = found
+        if validation is None or found.validation_features is None:
+            return validation
+        return self._scored("validation", found.output.applied(validation.outputs, found.validation_features))
+
+    def _note_model_labels(self, engine: Engine, on_host: HostEngine, findings: Findings) -> None:
+        """Adds the rows to label next, and the comparison with a teacher. The engine has the weights to export."""
+        dataset = self._dataset
+        if self._rows.model_labelled:
+            findings.recorded["model_labelled_rows"] = self._rows.model_labelled
+        if dataset.unlabelled and self._labels.problem == "single_label":
+            rows = to_label.candidates(self._labels, dataset.unlabelled, self._rows.ranked)
+            features = self._features(engine, on_host, dataset.unlabelled.rows.take(rows))
+            logits = self._head.of(engine).logits(features)
+            findings.tables[TO_LABEL] = to_label.table(self._labels, dataset.unlabelled, rows, features, logits)
+        if self._teacher:
+            weights = ((name, np.asarray(value, np.float32)) for name, value in engine.tensors(WEIGHTS))
+            findings.recorded.update(
+                self._teacher.compare(self._classifier, weights, dataset, self.metric_names, on_host)
+            )
 
     def _suspect_labels(self, engine: Engine, on_host: HostEngine) -> Table:
         classifier = self._classifier
@@ -337,6 +426,7 @@ class ClassificationTask(Task):
             **self._dataset.reading.as_settings(),
             "positive_class": self._labels.positive,
             "rare_class": self._labels.rare,
-            "text_count": len(self._dataset.phases[0].texts) or None,
+            **({"other_class": self._labels.other} if self._labels.other else {}),
+            "text_count": len(self._rows.phases[0].texts) or None,
         }
         self._classifier.export(folder, self._scale.exported(tensors) if self._scale else tensors, settings)
