@@ -260,9 +260,10 @@ def set_up(
 
     kind = TASKS[given.task]
     extras: dict[str, Any] = {"evaluator": evaluator} if evaluator else {}
+    has_own_devices = backend.name in ("gpu", "tpu") and cluster.size == 1
+    open_engine = partial(_device_engine, backend) if has_own_devices else host_engine
     if kind.applies_models:
-        has_own_devices = backend.name in ("gpu", "tpu") and cluster.size == 1
-        extras["open_engine"] = partial(_device_engine, backend) if has_own_devices else host_engine
+        extras["open_engine"] = open_engine
     pretrained = Pretrained(given, kind.default_model, GraphcoreCheckpoint, as_trained=True)
     if resumed:
         pretrained.tokenizer, pretrained.resumed_config = resumed
@@ -279,7 +280,7 @@ def set_up(
         )
 
     if access == "all":
-        task.label_rows(host_engine)
+        task.label_rows(open_engine, host_engine)
     options = _resolve(given, task, pretrained, from_environment)
     order = _order(options, task)
     feed = partial(TrainingFeed, task.collator, order, options.seed)

@@ -89,7 +89,7 @@ class Task(Protocol):
     split_record: SplitRecord = SplitRecord()
     why_last_weights: str = ""  # the reason, if the validation rows should not choose the weights to export
 
-    def label_rows(self, on_host: HostEngine) -> None:
+    def label_rows(self, open_engine: OpenEngine, on_host: HostEngine) -> None:
         """Lets a model label the texts that have no label, before a real run is planned."""
         return None
 

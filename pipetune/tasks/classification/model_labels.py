@@ -17,7 +17,7 @@ from pipetune.tasks.classification import labels as labelling
 from pipetune.tasks.classification import probe, prototypes, to_label
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.teacher import Teacher
-from pipetune.tasks.task import HostEngine
+from pipetune.tasks.task import HostEngine, OpenEngine
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted
 
@@ -166,12 +166,12 @@ class Labeller:
             return TrainingRows(splits)
         return TrainingRows(_with_added_rows(self._labels, splits[:-1], splits[-1]), len(splits[-1]))
 
-    def labelled(self, on_host: HostEngine) -> TrainingRows | None:
+    def labelled(self, open_engine: OpenEngine, on_host: HostEngine) -> TrainingRows | None:
         """Returns the rows with a model's labels, or None if it gives none."""
         dataset = self._dataset
         if self._teacher:
             unlabelled = [dataset.unlabelled.rows] if dataset.unlabelled else []
-            return self._taught(self._teacher.teach([*dataset.phases, *unlabelled], on_host))
+            return self._taught(self._teacher.teach([*dataset.phases, *unlabelled], open_engine))
         return self._guessed(on_host) if self.guesses else None
 
     def _guessed(self, on_host: HostEngine) -> TrainingRows:

@@ -49,8 +49,8 @@ def check(dataset: Dataset) -> None:
         log.warning("With too few validation rows, the threshold of '%s' %s. %s", name, finding, more)
     else:
         raise UserError(
-            f"data.other_class needs at least {other_class.FEWEST_ROWS} held-out rows to fit its threshold on, and this "
-            f"run has {count}. {more}; or add --data.unlabelled-file."
+            f"data.other_class needs at least {other_class.FEWEST_ROWS} held-out rows to fit its threshold on, and "
+            f"this run has {count}. {more}; or add --data.unlabelled-file."
         )
 
 

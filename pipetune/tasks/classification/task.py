@@ -45,7 +45,7 @@ from pipetune.tasks.classification.scaling import TargetScale
 from pipetune.tasks.classification.scorer import ClassificationScorer
 from pipetune.tasks.classification.teacher import Teacher
 from pipetune.tasks.scorer import ScoredRows
-from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, Task
+from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, OpenEngine, Task
 from pipetune.tasks.truncation import warn_of_cut_rows, without_column
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, Table
@@ -117,8 +117,8 @@ class ClassificationTask(Task):
         self._labeller = Labeller(options, dataset, self._classifier, self._teacher) if has_data else None
         self._train_on(self._labeller.planned() if self._labeller else TrainingRows(dataset.phases))
 
-    def label_rows(self, on_host: HostEngine) -> None:
-        rows = self._labeller.labelled(on_host) if self._labeller else None
+    def label_rows(self, open_engine: OpenEngine, on_host: HostEngine) -> None:
+        rows = self._labeller.labelled(open_engine, on_host) if self._labeller else None
         if rows:
             self._train_on(rows)
 

@@ -24,7 +24,7 @@ from pipetune.tasks.classification import labels as labelling
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.classification.inference import ClassificationInference
-from pipetune.tasks.task import HostEngine
+from pipetune.tasks.task import HostEngine, OpenEngine
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.model_source import ModelSource
 from pipetune.utilities.wording import counted, listed
@@ -54,7 +54,7 @@ def _size_and_speed(classifier: Classifier, engine: InferenceEngine, rows: Split
 
 
 class Teacher:
-    """Its config is read and checked at once. It runs on this machine's CPU, whatever trains the student."""
+    """Its config is read and checked at once. Its weights are loaded for each use."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -149,10 +149,10 @@ class Teacher:
         random = np.random.RandomState(0)
         return [self._taught(rows, random.randn(len(rows), len(self.declared.labels.names))) for rows in splits]
 
-    def teach(self, splits: Sequence[Split], on_host: HostEngine) -> list[Split]:
+    def teach(self, splits: Sequence[Split], open_engine: OpenEngine) -> list[Split]:
         """Returns the splits with the teacher's outputs in their targets."""
         log.info("The teacher %s is labelling %s", self.name, counted(sum(map(len, splits)), "row"))
-        with self._started(on_host) as engine:
+        with self._started(open_engine) as engine:
             return [self._taught(rows, self._logits(rows, engine)) for rows in splits]
 
     def compare(

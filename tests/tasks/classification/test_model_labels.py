@@ -1,0 +1,122 @@
+"""Runs that learn from class names and unlabelled texts, and the rows that they ask to have labelled."""
+
+import json
+
+import pytest
+import yaml
+
+import pipetune
+from pipetune import UserError
+from tests import kit
+from tests.tasks.classification.few_labels_kit import CLASSES, rows_about, train, without_labels, write_encoder
+
+TEXTS = rows_about(CLASSES, 90, seed=1)
+TEST = rows_about(CLASSES, 30, seed=2)
+LABELLED = rows_about(CLASSES, 12, seed=3)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="module")
+def from_names(encoder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("names") / "run"
+    texts = without_labels(TEXTS, channel="=mail")
+    return folder, train(encoder, folder, classes=CLASSES, unlabelled_file=texts)
+
+
+def test_names_and_texts_make_a_model_that_says_it_has_no_score(from_names):
+    folder, results = from_names
+    assert "no score" in results["warnings"][0]
+    assert "validation" not in results
+    assert results["model_labelled_rows"] == 30
+    assert "model-labelled" in (folder / "model/README.md").read_text()
+    assert "model-labelled" in (folder / "report.html").read_text()
+    assert pipetune.evaluate(folder, TEST)["accuracy"] > 0.9
+
+
+def test_descriptions_stand_in_for_names_that_mean_nothing(encoder, tmp_path):
+    described = {f"T{number}": " ".join([word] * 5) for number, word in enumerate(CLASSES)}
+    test = [{**row, "label": f"T{CLASSES.index(row['label'])}"} for row in TEST]
+    results = train(encoder, tmp_path / "run", classes=described, test_file=test)
+    assert results["test"]["accuracy"] > 0.9
+    assert "model_labelled_rows" not in results
+
+
+def test_rows_to_label_have_the_inputs_columns_and_come_from_every_class(from_names):
+    rows = kit.read_rows(from_names[0] / "to_label.csv")
+    assert list(rows[0]) == ["id", "text", "channel", "label", "suggestion"]
+    assert {(row["channel"], row["label"]) for row in rows} == {("'=mail", "")}
+    assert {row["suggestion"] for row in rows[:3]} == set(CLASSES)
+    predictions = pipetune.predict(from_names[0], [row["text"] for row in rows])
+    assert [row["suggestion"] for row in rows] == [row["prediction"] for row in predictions]
+    confidences = [row["confidence"] for row in predictions]
+    assert sum(confidences[:15]) < sum(confidences[-15:])
+
+
+def test_a_partly_filled_list_is_a_training_file_and_its_labelled_rows_are_not_asked_for_again(
+    encoder, from_names, tmp_path
+):
+    rows = kit.read_rows(from_names[0] / "to_label.csv")
+    for row in rows[:20]:
+        row["label"] = row["suggestion"]
+    results = train(encoder, tmp_path / "run", train_file=rows, unlabelled_file=without_labels(TEXTS))
+    assert results["validation"]["rows"] == 2
+    labelled_ids = {row["id"] for row in rows[:20]}
+    assert {row["id"] for row in kit.read_rows(tmp_path / "run/predictions/validation.csv")} <= labelled_ids
+    assert {row["id"] for row in kit.read_rows(tmp_path / "run/to_label.csv")} == {row["id"] for row in rows[20:]}
+
+
+@pytest.mark.parametrize("title", ["label", "category", "dept", None])
+def test_a_suggestion_is_never_taken_for_a_label(encoder, tmp_path, title):
+    label = {title: ""} if title else {}
+    rows = [{"id": row["id"], "text": row["text"], **label, "suggestion": row["label"]} for row in TEXTS]
+    with pytest.raises(UserError, match=r"empty in every row|no column holds labels"):
+        train(encoder, tmp_path / "run", {"dry_run": True}, train_file=rows)
+
+
+def test_a_suggestion_is_not_scored_on_either(from_names):
+    with pytest.raises(UserError, match="no row has both a text and a label"):
+        pipetune.evaluate(from_names[0], str(from_names[0] / "to_label.csv"))
+
+
+def test_a_resumed_run_ends_with_the_same_weights_and_only_then_lists_rows(encoder, tmp_path):
+    data = {"train_file": [*LABELLED, *without_labels(TEXTS, label="")]}
+    options = {"epochs": 3}
+    whole = train(encoder, tmp_path / "whole", options, **data)
+    train(encoder, tmp_path / "parts", {**options, "stop_after_updates": 1}, **data)
+    assert not (tmp_path / "parts/to_label.csv").exists()
+    resumed = pipetune.train(resume=tmp_path / "parts")
+    assert resumed["model_labelled_rows"] == whole["model_labelled_rows"] > 0
+    kit.assert_identical(kit.exported(tmp_path / "parts"), kit.exported(tmp_path / "whole"))
+    assert (tmp_path / "parts/to_label.csv").exists()
+
+
+def test_a_run_of_format_2_resumes_without_the_rows_that_it_left_out(encoder, tmp_path):
+    train(encoder, tmp_path / "whole", train_file=LABELLED)
+    rows = [*LABELLED, *without_labels(TEXTS, label="")]
+    train(encoder, tmp_path / "old", {"stop_after_updates": 1}, train_file=rows, max_unlabelled_rows=0)
+    path = tmp_path / "old/config.yml"
+    config = yaml.safe_load(path.read_text())
+    for name in ("max_unlabelled_rows", "unlabelled_file", "classes", "other_class"):
+        del config["data"][name]
+    path.write_text(yaml.safe_dump({**config, "format_version": 2}))
+    assert "model_labelled_rows" not in pipetune.train(resume=tmp_path / "old")
+    kit.assert_identical(kit.exported(tmp_path / "old"), kit.exported(tmp_path / "whole"))
+
+
+def test_a_table_of_unlabelled_texts_is_copied_into_the_run(encoder, tmp_path):
+    data = {"classes": CLASSES, "unlabelled_file": {"text": [row["text"] for row in TEXTS]}}
+    pipetune.train({"model": encoder, "backend": "cpu", "run_dir": tmp_path / "run", "data": data})
+    assert len(json.loads((tmp_path / "run/data/unlabelled_file.json").read_text())) == len(TEXTS)
+
+
+def test_a_model_that_is_no_sentence_encoder_only_lists_rows_to_label(model, tmp_path, capsys):
+    results = train(model, tmp_path / "run", train_file=LABELLED, unlabelled_file=without_labels(TEXTS))
+    assert "model_labelled_rows" not in results
+    assert "only for to_label.csv" in capsys.readouterr().out
+    assert len(kit.read_rows(tmp_path / "run/to_label.csv")) == len(TEXTS)
+    with pytest.raises(UserError, match="no sentence encoder"):
+        train(model, tmp_path / "names", classes=CLASSES)
