@@ -12,6 +12,7 @@ from pipetune.options.inference import ExportOptions, InspectOptions, LoadOption
 from pipetune.options.reading import FileFormatOptions
 from pipetune.options.serving import ServeOptions
 from pipetune.options.training import Options
+from pipetune.options.tuning import TuneOptions
 
 _INTRODUCTION = f"""# Options
 
@@ -54,6 +55,7 @@ def reference() -> str:
     exporting = [leaf for leaf in leaves(ExportOptions) if leaf.name not in FileFormatOptions.model_fields]
     note = "`input` is optional: labelled rows, read as `evaluate` reads them, on which to compare scores."
     parts += ["## load", f"It takes {loading}, as above.", "## export", note, _table(exporting, with_roles=False)]
+    parts += ["## tune", "It also takes the options of `train`.", _table(list(leaves(TuneOptions)), with_roles=False)]
     inspecting = [leaf for leaf in leaves(InspectOptions) if leaf.name not in FileFormatOptions.model_fields]
     note = "It also takes the options for reading files. `files` needs no flag."
     parts += ["## inspect", note, _table(inspecting, with_roles=False)]

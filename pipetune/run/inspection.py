@@ -19,7 +19,6 @@ from pipetune.data_utils.splits.loading import load_dataset
 from pipetune.data_utils.splits.pairs import pair_examples
 from pipetune.data_utils.splits.text_pairs import load_text_pairs
 from pipetune.options.inference import InspectOptions
-from pipetune.options.loading import replaced
 from pipetune.options.reading import ReadOptions
 from pipetune.options.training import Options
 from pipetune.utilities import terminal, wording
@@ -41,8 +40,7 @@ def _labels(split: Split, space: LabelSpace) -> list[Any]:
 
 
 def _classification(options: Options, reading: Reading) -> Iterator[dict[str, Any]]:
-    # Rows without a label are not shown, so they are reported as left out.
-    dataset = load_dataset(replaced(options, {"data.max_unlabelled_rows": 0}), reading=reading)
+    dataset = load_dataset(options, reading=reading)
     split = dataset.phases[0]
     if split.tokens is not None:
         raise UserError(f"{split.source} holds token ids, and no texts to show. Check it with `train --dry-run`.")

@@ -23,13 +23,13 @@ def in_a_copy(tmp_path, monkeypatch):
 
 
 def flat(value):
-    """Returns the leaves of nested lists and mappings, by their paths. The release did not mark rows that were cut."""
+    """Returns the leaves of nested lists and mappings, by their paths, less the columns that the release lacked."""
 
     def as_mapping(item):
         if isinstance(item, list):
             item = {str(index): each for index, each in enumerate(item)} or {"empty": True}
         if isinstance(item, dict):
-            return {key: as_mapping(each) for key, each in item.items() if key != "truncated"}
+            return {key: as_mapping(each) for key, each in item.items() if key not in ("truncated", "confidence")}
         return item
 
     return dict(nested.flatten(as_mapping(value)))

@@ -109,8 +109,8 @@ def test_twelve_numbered_classes_keep_their_names(options, tmp_path):
     )
     run = Path(pipetune.train(options(**{"data.train_file": rows, "data.validation_file": rows}))["run_dir"])
     for row in (*kit.read_rows(run / "predictions/validation.csv"), *pipetune.predict(run, rows)):
-        assert list(row)[2:] == [f"prob_{number}" for number in range(12)]
-        assert max(list(row)[2:], key=lambda name: float(row[name])) == f"prob_{row['prediction']}"
+        assert list(row)[3:] == [f"prob_{number}" for number in range(12)]
+        assert max(list(row)[3:], key=lambda name: float(row[name])) == f"prob_{row['prediction']}"
 
 
 @pytest.mark.slow

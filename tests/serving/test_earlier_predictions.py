@@ -14,6 +14,7 @@ ENTITY = {"text": "red", "label": "colour", "start": 0, "end": 3, "score": 0.9}
 OURS = {
     "empty.csv": "",
     "classes.csv": "id,prediction,prob_a,prob_b\r\n1,a,0.75,0.25\r\n",
+    "confident.csv": "id,prediction,confidence,prob_a,prob_b\r\n1,a,0.75,0.75,0.25\r\n",
     "cut.tsv": "id\tprediction\tprob_a\ttruncated\r\n1\ta\t1.0\tTrue\r\n",
     "generated.csv": 'id,prediction,truncated\r\n1,"two\nlines",True\r\n',
     "answers.csv": "id,prediction,start,end,score\r\n1,red,0,3,0.5\r\n2,,,,0.5\r\n",
@@ -25,6 +26,7 @@ OURS = {
 USERS = {
     "labelled.csv": "id,text,label\r\n1,red,a\r\n",
     "by_hand.csv": "id,prediction\r\n1,spam\r\n",
+    "judged.csv": "id,prediction,confidence\r\n1,spam,0.9\r\n",
     "corrected.csv": "id,prediction,prob_a,corrected\r\n1,a,1.0,b\r\n",
     "corrected_first.csv": "id,corrected,prediction,prob_a\r\n1,b,a,1.0\r\n",
     "corrected_late.csv": "id,prediction,prob_a\r\n" + "1,a,1.0\r\n" * 5000 + "2,a,1.0,b\r\n",

@@ -189,15 +189,15 @@ def keep_complete_rows(
 ) -> Split:
     """Returns the rows that have a text and a label. One empty half of a pair still leaves something to learn.
 
-    A caller that `uses_unlabelled` rows in another way gets no warning of them.
+    `uses_unlabelled` says whether the caller has another use for the rows without a label.
     """
     targets, unlabelled, soft = encoder.encode(rows)
     empty = rows.empty_texts()
     textless = np.asarray(empty.all(axis=0))
     kept = ~(textless | unlabelled)
     warnings.add(rows, textless, "without a text, left out")
-    if not uses_unlabelled:
-        warnings.add(rows, unlabelled & ~textless, "without a label, left out")
+    fate = "taken as unlabelled text" if uses_unlabelled else "left out"
+    warnings.add(rows, unlabelled & ~textless, f"without a label, {fate}")
     warnings.add(rows, (empty.sum(axis=0) > 0) & kept, "with one of the two texts empty, kept")
     if encoder.labels.problem == "multi_label" and len(rows.label_columns) == 1:
         blank = np.array([cells == ("",) for cells in rows.labels])

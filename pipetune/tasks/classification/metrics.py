@@ -72,10 +72,23 @@ def row_losses(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> n
     return -special.log_softmax(wide, axis=1)[np.arange(len(targets)), targets]
 
 
+def _area(truth: np.ndarray, scores: np.ndarray) -> float:
+    """Returns the share of pairs in which the positive row is ahead. A tie counts half."""
+    negatives = np.sort(scores[~truth])
+    behind = np.searchsorted(negatives, scores[truth], "left")
+    behind_or_level = np.searchsorted(negatives, scores[truth], "right")
+    return float((behind + behind_or_level).mean() / 2 / len(negatives))
+
+
+def _macro_f1(targets: np.ndarray, predicted: np.ndarray, classes: int) -> float:
+    """Averages over the classes that are true or predicted. A bootstrap calls this too often for scikit-learn's."""
+    hits = np.bincount(targets[targets == predicted], minlength=classes)
+    sizes = np.bincount(targets, minlength=classes) + np.bincount(predicted, minlength=classes)
+    return float(np.mean(2 * hits[sizes > 0] / sizes[sizes > 0]))
+
+
 def _roc_auc(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> float:
     """Exact. With several classes or labels, the mean over those that have both kinds of rows."""
-    from sklearn.metrics import roc_auc_score
-
     if labels.problem == "multi_label":
         columns = list(zip((targets > 0.5).T, logits.T))
     elif len(labels.names) == 2:  # the margin keeps an order that probabilities near 1 would round away
@@ -83,7 +96,7 @@ def _roc_auc(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> flo
     else:
         as_trained = probabilities(replace(labels, temperature=1.0), logits)
         columns = [(targets == index, scores) for index, scores in enumerate(as_trained.T)]
-    defined = [roc_auc_score(truth, scores) for truth, scores in columns if 0 < truth.sum() < len(truth)]
+    defined = [_area(truth, scores) for truth, scores in columns if 0 < truth.sum() < len(truth)]
     return float(np.mean(defined)) if defined else math.nan
 
 
@@ -97,7 +110,9 @@ def score(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, names: Se
     formulas: dict[str, Callable[[], Any]] = {
         "accuracy": lambda: np.mean((predicted == targets).reshape(len(targets), -1).all(1)),
         "f1": lambda: f1(labels=[f1_class(labels)], average="macro"),
-        "macro_f1": lambda: f1(average="macro"),
+        "macro_f1": lambda: (
+            _macro_f1(targets, predicted, len(labels.names)) if targets.ndim == 1 else f1(average="macro")
+        ),
         "micro_f1": lambda: f1(average="micro"),
         "in_scope_answered": lambda: np.mean(predicted[targets != other] != other),
         "in_scope_accuracy": lambda: np.mean((predicted == targets)[targets != other]),

@@ -37,6 +37,7 @@ class TrainingRows:
     model_labelled: int = 0
     head: probe.Head | None = None  # to start from
     ranked: np.ndarray | None = None  # the unlabelled rows, those most worth labelling first
+    needs_one_epoch: bool = False  # the head has then learnt nearly all that these rows can teach
 
 
 def _with_added_rows(labels: LabelSpace, phases: Sequence[Split], added: Split) -> list[Split]:
@@ -122,6 +123,11 @@ class Labeller:
         """The classes that have a prototype. "Other" is no cluster, and its name describes nothing."""
         return np.array([index for index, name in enumerate(self._labels.names) if name != self._labels.other])
 
+    @property
+    def _rests_on_guesses(self) -> bool:
+        labelled = sum(map(len, self._dataset.phases))
+        return self._dataset.unlabelled is not None and labelled <= _ROWS_PER_CLASS * len(self._inside)
+
     def _lacking_rows(self) -> np.ndarray:
         """Returns how many rows each class is to be topped up with."""
         counts = np.zeros(len(self._labels.names), np.int64)
@@ -156,7 +162,8 @@ class Labeller:
         dataset = self._dataset
         unlabelled = dataset.unlabelled.rows if dataset.unlabelled else None
         if self.guesses:
-            return self._topped_up(np.resize(self._inside, len(unlabelled or ())))
+            rows = self._topped_up(np.resize(self._inside, len(unlabelled or ())))
+            return replace(rows, needs_one_epoch=self._rests_on_guesses)
         if self._teacher:
             return self._taught(self._teacher.placeholders([*dataset.phases, *filter(None, [unlabelled])]))
         return TrainingRows(dataset.phases)
@@ -207,4 +214,6 @@ class Labeller:
         ranked = to_label.least_sure_first(logits)
         if not self._labels.other:  # there would be no label to give a text outside all classes
             ranked = ranked[np.argsort(~is_close[ranked], kind="stable")]
-        return replace(rows, head=head, ranked=ranked)
+        return replace(
+            rows, head=head, ranked=ranked, needs_one_epoch=self._rests_on_guesses and guesses.forms_clusters
+        )

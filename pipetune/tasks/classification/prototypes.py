@@ -44,7 +44,8 @@ class Guesses(NamedTuple):
 
     weight: np.ndarray  # [classes, width]: a head for unit vectors, without a bias
     classes: np.ndarray  # int [texts]; -1 for a text that is close to no class
-    is_even: bool
+    is_even: bool = False  # whether all the texts have counted
+    forms_clusters: bool = True  # false if the labelled rows show that a class is not texts that are alike
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -159,7 +160,7 @@ def _from_close_texts(anchors: np.ndarray, ties: np.ndarray, texts: np.ndarray, 
         prototypes = _moved(anchors, ties, texts, closeness * _softmax(texts @ prototypes.T / _TEMPERATURE))
     classes = (texts @ prototypes.T).argmax(1)
     is_close = closeness[np.arange(len(texts)), classes] > 0.5
-    return Guesses(_LOGIT_SCALE * prototypes, np.where(is_close, classes, -1), is_even=False)
+    return Guesses(_LOGIT_SCALE * prototypes, np.where(is_close, classes, -1))
 
 
 def _from_all_texts(
@@ -187,14 +188,16 @@ def _guesses(names: np.ndarray, labelled: np.ndarray, targets: np.ndarray, texts
     sums = name_weights[:, None] * names + _class_sums(labelled, targets, len(names))
     anchors = unit(sums)
     if not len(texts):
-        return Guesses(_LOGIT_SCALE * anchors, np.zeros(0, np.int64), is_even=False)
+        return Guesses(_LOGIT_SCALE * anchors, np.zeros(0, np.int64))
     ties = (_TIE_PER_ROW * (name_weights + np.bincount(targets, minlength=len(names)))).astype(np.float32)
     cosines = texts @ anchors.T
     rank = min(_RANK_OF_REACH, len(texts))
     reaches = np.partition(cosines, -rank, axis=0)[-rank]
     closeness = 1 / (1 + np.exp((_SHARE_OF_REACH * reaches - cosines) / _SOFTNESS))
     careful = _from_close_texts(anchors, ties, texts, closeness)
-    if _fill_classes_evenly(texts, careful.weight) and _forms_clusters(sums, labelled, targets):
+    if not _forms_clusters(sums, labelled, targets):
+        return careful._replace(forms_clusters=False)
+    if _fill_classes_evenly(texts, careful.weight):
         return _from_all_texts(anchors, ties, texts, reaches, labelled, targets)
     return careful
 

@@ -21,7 +21,6 @@ _MOST_HOST_FLOPS = 3e13
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_UPDATES = 3, 10, 120
 _HEAD_RATE_FROM_PRIORS = 1e-2
 _UPDATES_OF_A_STUDENT = 3000  # with a head that starts at random
-_EPOCHS_WITH_GUESSES = 1
 
 
 @dataclass(frozen=True)
@@ -90,10 +89,11 @@ def choose_recipe(
     epoch_size: int,
     *,
     has_guesses: bool = False,
+    needs_one_epoch: bool = False,
 ) -> tuple[Recipe, dict[str, Any]]:
     """The recipe, and the options that spell it out. `epoch_size` is that of the first phase's sampler.
 
-    A run `has_guesses` if the frozen encoder has labelled some of its rows.
+    A run `has_guesses` if its head starts from prototypes. `needs_one_epoch` is that of its `TrainingRows`.
     """
     start = "probe" if has_guesses else options.head_start or _usual_start(classifier, examples)
     chosen: dict[str, Any] = {"head_start": start}
@@ -103,8 +103,8 @@ def choose_recipe(
     if not options.uses_own_data:
         return Recipe(start), chosen
     if not (options.num_epochs or options.total_num_train_samples):
-        if has_guesses:
-            chosen["num_epochs"] = _EPOCHS_WITH_GUESSES
+        if needs_one_epoch:
+            chosen["num_epochs"] = 1
         elif options.teacher and not is_new_sentence_head:
             chosen["num_epochs"] = _epochs_for(_UPDATES_OF_A_STUDENT, options, epoch_size)
 

@@ -150,9 +150,15 @@ class ClassificationTask(Task):
         self._recipe = Recipe()
         if phases:
             epoch_size = self.samplers[0].epoch_size
-            has_guesses = bool(self._labeller and self._labeller.guesses and dataset.unlabelled)
+            has_guesses = bool(self._labeller and self._labeller.guesses)
             self._recipe, chosen = choose_recipe(
-                options, classifier, dataset, examples, epoch_size, has_guesses=has_guesses
+                options,
+                classifier,
+                dataset,
+                examples,
+                epoch_size,
+                has_guesses=has_guesses,
+                needs_one_epoch=rows.needs_one_epoch,
             )
             self.resolved_options.update(chosen)
             self.why_last_weights = why_last_weights(self._recipe, dataset)

@@ -69,7 +69,7 @@ def test_each_kind_of_table_and_its_copy_give_the_rows(tmp_path, kind):
 )
 def test_every_missing_value_is_an_empty_cell_and_is_reported_by_its_row(table, caplog):
     assert labels_of(load(table)) == ["1", "0", "1", "0", "1"]
-    assert "1 row without a label, left out: <train_file>, row 2." in warnings_in(caplog)
+    assert "1 row without a label, taken as unlabelled text: <train_file>, row 2." in warnings_in(caplog)
 
 
 def test_lists_of_labels():

@@ -17,7 +17,7 @@ SCORING = {"do_training": False}
         (["praise", "praise.", "ｐｒａｉｓｅ", "fault"], "'praise', 'praise.', 'ｐｒａｉｓｅ' are read as one"),
         (["0", "1", "2", "n/a"], "'n/a' is read as no label, in 1 row"),
         (["a", "b", "#N/A"], "'#N/A' is read as no label, in 1 row"),
-        (["a", "", "b"], "1 row without a label, left out"),
+        (["a", "", "b"], "1 row without a label, taken as unlabelled text"),
         (range(101, 109), "Most of the 8 labels occur only once"),
     ],
 )
