@@ -17,6 +17,7 @@ from pipetune.utilities.wording import counted
 log = logging.getLogger(__name__)
 
 _REGRESSION_STRATA = 10
+_EARLIER_MODEL = "The starting model or teacher"
 
 # (whether each row may be held out, about how many to hold out) -> whether each row is held out
 DrawRows = Callable[[np.ndarray, float], np.ndarray]
@@ -130,11 +131,11 @@ def validation_rows(keys: RowKeys, source: str, fraction: float, history: Histor
         if not is_new[held].all():
             held = draw(is_new, min(fraction * count, is_new.sum() / 2))  # half of the new rows are still learnt
     if not is_new.all():
-        log.info("The starting model has learnt %s of %s, so none of those is validated on.", *_of(~is_new, source))
+        log.info("%s has learnt %s of %s, so none of those is validated on.", _EARLIER_MODEL, *_of(~is_new, source))
     if held.any():
         log.info("Validating on %s of %s (--data.validation-fraction, --data.validation-file).", *_of(held, source))
     elif fraction:
-        lack = "different texts or groups" if is_new.all() else "rows that are new to the starting model"
+        lack = "different texts or groups" if is_new.all() else "rows that are new to the starting model or teacher"
         log.warning("%s has too few %s to hold any out, so there is no validation.", source, lack)
     return np.flatnonzero(held)
 
@@ -159,7 +160,7 @@ def new_rows(keys: RowKeys, source: str, history: History) -> np.ndarray:
     is_learnt = keys.is_among(history.learnt)
     if is_learnt.all() or not is_learnt.any():
         return np.arange(len(is_learnt))
-    log.info("The starting model has learnt %s of %s, so only the others are validated on.", *_of(is_learnt, source))
+    log.info("%s has learnt %s of %s, so only the others are validated on.", _EARLIER_MODEL, *_of(is_learnt, source))
     return np.flatnonzero(~is_learnt)
 
 

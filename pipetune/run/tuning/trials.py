@@ -66,7 +66,7 @@ def merit_of(metric: str, score: float | None) -> float | None:
 
 def for_a_trial(options: Options) -> Options:
     """Returns the options without the test data, the folds and the loggers. All seeds validate on the same rows."""
-    changes = {
+    changes: dict[str, Any] = {
         "do_test": False,
         "data.test_file": [],
         "data.submission_template": None,

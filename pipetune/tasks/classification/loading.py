@@ -17,7 +17,9 @@ from pipetune.model.pretrained import Pretrained
 from pipetune.options.training import Options
 from pipetune.tasks import checks
 from pipetune.tasks.classification import labels as labelling
+from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.task import DataAccess
+from pipetune.utilities.model_source import SETTINGS_KEY
 
 log = logging.getLogger(__name__)
 
@@ -55,3 +57,19 @@ def load_for_model(
     if options.data.positive_class and not checks.lacks_own_data(options, access):
         return replace(dataset, labels=labelling.with_positive(dataset.labels, options.data.positive_class))
     return dataset
+
+
+def classifier_for(options: Options, pretrained: Pretrained, dataset: Dataset) -> Classifier:
+    """The user's own texts are read whole, unless a lower `max_seq_length` asks for them to be cut."""
+    config = pretrained.encoder_config()
+    # A saved model that is only scored reads as it does in `evaluate`.
+    saved = {} if options.do_training else pretrained.head_config.get(SETTINGS_KEY) or {}
+    wanted_length = options.max_seq_length or saved.get("max_seq_length")
+    max_length = checks.sequence_limit(wanted_length, config, pretrained.name)
+    reads_whole = options.do_training and options.uses_own_data and max_length == config.max_length
+    long_texts = options.long_texts or saved.get("long_texts") or ("windows" if reads_whole else "head")
+    max_windows = options.max_windows or saved.get("max_windows")
+    pooling = options.pooling or pretrained.usual_pooling
+    # Without the data, a run that asks for windows compiles for them.
+    groups_windows = options.do_training and options.long_texts == "windows"
+    return Classifier(pretrained, config, dataset.labels, max_length, long_texts, pooling, max_windows, groups_windows)

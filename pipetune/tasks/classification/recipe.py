@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Iterable
 
 from pipetune.data_utils.schemas.rows import Split
 from pipetune.data_utils.splits.dataset import Dataset
@@ -79,6 +79,14 @@ def why_last_weights(recipe: Recipe, dataset: Dataset) -> str:
         return "so few validation rows could choose an epoch only by luck"
     absent = absent_classes(dataset, dataset.held_out["validation"])
     return f"no validation row has {listed(absent)}" if absent else ""
+
+
+def advice(classifier: Classifier, training: Iterable[Examples]) -> str:
+    """Returns what to try if a baseline beats the model."""
+    ideas = ["more --epochs", "another --lr", "a larger --model, or one for the texts' language and field"]
+    if classifier.long_texts != "windows" and any(examples.cut_rows for examples in training):
+        ideas.insert(0, "--long-texts windows, since the model did not read all rows to their end")
+    return f"Try {'; '.join(ideas)}; or correct the labels that look wrong"
 
 
 def choose_recipe(

@@ -71,7 +71,8 @@ def fit(
     validation = dataset.held_out.get("validation")
     held_out = features_of(validation) if validation else None
     if validation and held_out is not None and _rows_inside(dataset) >= other_class.FEWEST_ROWS:
-        return Rejection(output.fitted(head.logits(held_out), held_out, validation.targets == index), held_out, True)
+        is_other = np.asarray(validation.targets == index)
+        return Rejection(output.fitted(head.logits(held_out), held_out, is_other), held_out, True)
     assert dataset.unlabelled
     pool = dataset.unlabelled.rows
     features = features_of(pool.take(np.arange(len(pool))[-MOST_PROBED_ROWS:]))  # the first ones may be trained on

@@ -14,7 +14,6 @@ from pipetune.backends.engine import WEIGHTS, Engine
 from pipetune.backends.plan import written_layout
 from pipetune.data_utils.history import History
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
-from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.kept_columns import with_kept_columns
 from pipetune.data_utils.tokens.examples import Examples
 from pipetune.model.encoder import classifier_blocks
@@ -33,12 +32,12 @@ from pipetune.tasks.classification import (
     to_label,
 )
 from pipetune.tasks.classification import labels as labelling
-from pipetune.tasks.classification.classifier import WINDOWS_PER_EXAMPLE, Classifier
+from pipetune.tasks.classification.classifier import WINDOWS_PER_EXAMPLE
 from pipetune.tasks.classification.head import MOST_PROBED_ROWS, HeadFitter
-from pipetune.tasks.classification.loading import load_for_model
+from pipetune.tasks.classification.loading import classifier_for, load_for_model
 from pipetune.tasks.classification.loss import classification_loss
 from pipetune.tasks.classification.model_labels import Labeller, TrainingRows
-from pipetune.tasks.classification.recipe import Recipe, absent_classes, choose_recipe, why_last_weights
+from pipetune.tasks.classification.recipe import Recipe, absent_classes, advice, choose_recipe, why_last_weights
 from pipetune.tasks.classification.rejection import Rejection
 from pipetune.tasks.classification.review import Review
 from pipetune.tasks.classification.scaling import TargetScale
@@ -50,7 +49,6 @@ from pipetune.tasks.truncation import warn_of_cut_rows, without_column
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
 from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, Table
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.model_source import SETTINGS_KEY
 from pipetune.utilities.wording import counted, listed
 from pipetune.utilities.writing import whole_file, write_rows
 
@@ -58,22 +56,6 @@ log = logging.getLogger(__name__)
 
 _REFITTED = "These scores were taken before the head was fitted to these rows too, so they are not quite the export's."
 _COARSEST_ROUNDING = 0.01  # of a regression's answers, as a share of the targets' standard deviation
-
-
-def _classifier_for(options: Options, pretrained: Pretrained, dataset: Dataset) -> Classifier:
-    """The user's own texts are read whole, unless a lower `max_seq_length` asks for them to be cut."""
-    config = pretrained.encoder_config()
-    # A saved model that is only scored reads as it does in `evaluate`.
-    saved = {} if options.do_training else pretrained.head_config.get(SETTINGS_KEY) or {}
-    wanted_length = options.max_seq_length or saved.get("max_seq_length")
-    max_length = checks.sequence_limit(wanted_length, config, pretrained.name)
-    reads_whole = options.do_training and options.uses_own_data and max_length == config.max_length
-    long_texts = options.long_texts or saved.get("long_texts") or ("windows" if reads_whole else "head")
-    max_windows = options.max_windows or saved.get("max_windows")
-    pooling = options.pooling or pretrained.usual_pooling
-    # Without the data, a run that asks for windows compiles for them.
-    groups_windows = options.do_training and options.long_texts == "windows"
-    return Classifier(pretrained, config, dataset.labels, max_length, long_texts, pooling, max_windows, groups_windows)
 
 
 def _as_digested(split: Split) -> np.ndarray | None:
@@ -101,7 +83,7 @@ class ClassificationTask(Task):
         if self._rejects:
             rejection.check(dataset)
         self._dataset = dataset
-        self._classifier = _classifier_for(options, pretrained, dataset)
+        self._classifier = classifier_for(options, pretrained, dataset)
         self._labels = dataset.labels if options.do_training else self._classifier.labels_as_exported
         self._fitted: LabelSpace | None = None  # with the temperature and the thresholds, once the head holds them
         self._rejection: Rejection | None = None  # once the head holds it
@@ -307,7 +289,7 @@ class ClassificationTask(Task):
     def after_training(
         self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
     ) -> tuple[Evaluation | None, Findings]:
-        findings = Findings(advice=self._advice())
+        findings = Findings(advice=advice(self._classifier, self._training.values()))
         if not self._training:
             rule = labelling.decision_rule(self._labels)
             findings.recorded.update({"calibration": rule} if rule else {})
@@ -384,18 +366,6 @@ class ClassificationTask(Task):
         return self._review.suspect_labels(
             self._fitted or self._labels, logits_of, features_of if is_probed and not classifier.keeps_head else None
         )
-
-    def _advice(self) -> str:
-        """Against a baseline that wins."""
-        classifier = self._classifier
-        ideas = [
-            "more --epochs",
-            "another --lr",
-            "a larger --model, or one for the texts' language and field",
-        ]
-        if classifier.long_texts != "windows" and any(examples.cut_rows for examples in self._training.values()):
-            ideas.insert(0, "--long-texts windows, since the model did not read all rows to their end")
-        return f"Try {'; '.join(ideas)}; or correct the labels that look wrong"
 
     def _refit_head(self, engine: Engine, on_host: HostEngine) -> None:
         targets = labelling.training_targets(
