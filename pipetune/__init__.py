@@ -30,10 +30,11 @@ __all__ = [
     "predict",
     "serve",
     "train",
+    "tune",
 ]
 
 if TYPE_CHECKING:
-    from pipetune.api import compare, embed, evaluate, export, inspect, load, predict, serve, train
+    from pipetune.api import compare, embed, evaluate, export, inspect, load, predict, serve, train, tune
     from pipetune.options.loading import load_options
     from pipetune.options.training import Options
     from pipetune.serving.predictor import Predictor

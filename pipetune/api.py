@@ -85,6 +85,28 @@ def train(
     return training.train(checked, callbacks, evaluator=evaluator)
 
 
+def tune(options: Any = None, *, trials: int | None = None, **keywords: Any) -> dict[str, Any]:
+    """Searches the learning rate, the epochs and the batch size, and ends with an ordinary run of the best.
+
+    Args:
+        options: As for `train`.
+        trials: How many settings to try. The defaults come first, and stay unless another beats them beyond noise.
+        **keywords: As for `train`. Any of the three settings that is given stays fixed.
+
+    Returns:
+        What `train` returns, with the outcome of the search under `tuning`.
+
+    Example:
+        >>> run = pipetune.tune("tickets.csv", trials=8)
+        >>> run["tuning"]["settings"]
+    """
+    checked = training_options(options, keywords)
+
+    from pipetune.run.tuning import command
+
+    return command.tune(checked, trials=trials)
+
+
 @overload
 def predict(model: ModelLike, input: Any = (), output: None = None, **options: Any) -> list[dict[str, Any]]: ...
 

@@ -102,10 +102,6 @@ def tune(
     reads the test file. With `resume`, a search goes on from its last whole trial; any tables must be given again.
 
     Returns what `train` returns, with the outcome of the search under `tuning`.
-
-    Example:
-        >>> results = tune({"data": {"train_file": "tickets.csv"}}, trials=8)
-        >>> results["tuning"]["settings"]
     """
     given = as_options(options)
     trials = validate(TuneOptions, {"trials": trials}).trials

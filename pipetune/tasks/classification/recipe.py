@@ -20,6 +20,7 @@ from pipetune.utilities.wording import listed
 _MOST_HOST_FLOPS = 3e13
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_UPDATES = 3, 10, 120
 _HEAD_RATE_FROM_PRIORS = 1e-2
+_FEWEST_TO_CHOOSE_AN_EPOCH = 300
 _UPDATES_OF_A_STUDENT = 3000  # with a head that starts at random
 
 
@@ -75,7 +76,8 @@ def why_last_weights(recipe: Recipe, dataset: Dataset) -> str:
     """Returns the reason, if the validation rows should not choose among the epochs."""
     if "validation" not in dataset.held_out:
         return ""
-    if recipe.trains_on_held_out:
+    is_few = len(dataset.held_out["validation"]) < _FEWEST_TO_CHOOSE_AN_EPOCH
+    if recipe.trains_on_held_out or (dataset.labels.other and is_few):
         return "so few validation rows could choose an epoch only by luck"
     absent = absent_classes(dataset, dataset.held_out["validation"])
     return f"no validation row has {listed(absent)}" if absent else ""
