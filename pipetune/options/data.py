@@ -98,7 +98,9 @@ class DataOptions(FileFormatOptions):
     group_column: Optional[str] = Recipe(
         None, "Rows that share its value, such as a customer or a document, stay on one side of every split."
     )
-    validation_fraction: float = Recipe(0.1, "The share of rows held out when none are given.", ge=0, lt=1)
+    validation_fraction: float = Recipe(
+        0.1, "The share of rows held out when none are given. With other_class, up to 0.25 of a small set.", ge=0, lt=1
+    )
     split_seed: Optional[int] = Recipe(None, "Fixes which rows are held out. Unset: seed.", ge=0, lt=2**32)
     train_on_held_out: Optional[bool] = Training(
         None,

@@ -26,6 +26,7 @@ class Dataset:
     hub_name: str | None = None  # `data.hub_dataset`, with the commit that was read
     folds: np.ndarray | None = None  # int [rows of the training files]: the fold of each, from 1
     unlabelled: Unlabelled | None = None
+    validation_fraction: float | None = None  # if it is not that of the options
 
     def split_record(self, history: History, *, trains_on_validation: bool = False) -> SplitRecord:
         phases = [phase.keys for phase in self.phases]

@@ -34,11 +34,15 @@ from pipetune.data_utils.splits.kept_columns import KeptColumns
 from pipetune.data_utils.splits.streaming import read_rows
 from pipetune.data_utils.splits.unlabelled import read_unlabelled, row_limit
 from pipetune.options.fields import flag
+from pipetune.options.loading import replaced
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed, quoted
 
 log = logging.getLogger(__name__)
+
+_ROWS_FOR_A_THRESHOLD = 30
+_MOST_HELD_OUT = 0.25
 
 
 def _read_splits(
@@ -258,6 +262,15 @@ def _check_needs_no_labels(options: Options) -> None:
             raise UserError(f"{flag(name)} needs labelled training rows. Add some, or leave it out.")
 
 
+def _validation_fraction(options: Options, phases: Sequence[Split]) -> float | None:
+    """Returns a larger share than usual, if that is left to us and the threshold of "other" needs more rows."""
+    data = options.data
+    if not (data.other_class and phases) or "validation_fraction" in data.model_fields_set:
+        return None
+    needed = round(_ROWS_FOR_A_THRESHOLD / len(phases[0]), 2)
+    return min(needed, _MOST_HELD_OUT) if needed > data.validation_fraction else None
+
+
 def load_dataset(
     options: Options,
     known: LabelSpace | None = None,
@@ -279,6 +292,9 @@ def load_dataset(
         _check_needs_no_labels(options)
     if phases and options.do_training and space.problem == "regression":
         _check_targets_vary(phases)
+    fraction = _validation_fraction(options, phases)
+    if fraction is not None:
+        options = replaced(options, {"data.validation_fraction": fraction})
     folds = hold_out_fold(options, space, phases, held_out, history)
     split_off = hold_out(options, space, phases, held_out, history)
     held_out = tests_last(held_out)
@@ -294,4 +310,4 @@ def load_dataset(
         _warn_of_unseen_classes(space, phases, held_out.values())
     paths = [*files.get("train", ()), *options.data.unlabelled_file, *chain.from_iterable(files.values()), "classes"]
     name = dataset_name(options, paths[0])
-    return Dataset(name, space, phases, held_out, (), reading, split_off, hub_name, folds, unlabelled)
+    return Dataset(name, space, phases, held_out, (), reading, split_off, hub_name, folds, unlabelled, fraction)

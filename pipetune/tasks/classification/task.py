@@ -126,6 +126,8 @@ class ClassificationTask(Task):
         }
         if dataset.hub_name:
             self.resolved_options["data.hub_dataset"] = dataset.hub_name
+        if dataset.validation_fraction:
+            self.resolved_options["data.validation_fraction"] = dataset.validation_fraction
         if self._teacher:
             self.resolved_options["teacher"] = self._teacher.pinned_name
         self._set_up_learning(examples)

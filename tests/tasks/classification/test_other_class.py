@@ -56,8 +56,10 @@ def test_confidence_is_the_probability_of_the_prediction(run):
 
 def test_examples_of_other_are_learnt_from(encoder, tmp_path):
     rows = [*rows_about(CLASSES, 60, seed=1), *({**row, "label": "None"} for row in rows_about([OUTSIDE], 20, seed=5))]
-    data = {"train_file": rows, "validation_fraction": 0.4, "test_file": TEST, "other_class": "none"}
+    data = {"train_file": rows, "test_file": TEST, "other_class": "none"}
     results = train(encoder, tmp_path / "run", {"epochs": 1}, **data)
+    assert results["validation"]["rows"] == 20
+    assert pipetune.load_options(tmp_path / "run").data.validation_fraction == 0.25
     assert len(results["test"]["per_class"]) == 4
     assert results["test"]["other_rejected"] > 0.9
     assert results["test"]["in_scope_answered"] > 0.9
