@@ -14,6 +14,7 @@ from pipetune.data_utils.schemas.rows import LabelSpace, Rows, Split
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
 from pipetune.data_utils.schemas.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
 from pipetune.data_utils.schemas.tfrecords import tfrecord_chunks
+from pipetune.data_utils.schemas.usual_names import SUGGESTION
 from pipetune.data_utils.sniffing.formats import container_of
 from pipetune.data_utils.sniffing.label_spaces import columns_named_after, label_columns_differ, model_label_format
 from pipetune.data_utils.sniffing.marks import may_mean_no_label
@@ -35,8 +36,9 @@ def _chunks(rows: Iterator[Row], most_rows: int | None) -> Iterator[list[Row]]:
 
 
 def text_titles(reading: Reading) -> list[str]:
-    """Returns the names of the first file's text columns, or usual ones if it has none."""
-    return reading.column_names("text_columns") or ["text", "text_pair"]
+    """Returns the names of the first file's text columns, or usual ones if to_label.csv cannot have those."""
+    titles = reading.column_names("text_columns")
+    return titles if titles and SUGGESTION not in map(name_key, titles) else ["text", "text_pair"]
 
 
 def _input_titles(table: Table, columns: Columns, reading: Reading) -> dict[int, str]:

@@ -8,6 +8,7 @@ from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from pipetune.data_utils.readers.cells import name_key
 from pipetune.data_utils.row_keys import NO_KEYS, all_keys, text_keys
 from pipetune.data_utils.schemas.rows import Rows, Split
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
@@ -82,7 +83,9 @@ class _Sample:
         self._trim()
         texts = [row_texts for row_texts, _ in self._kept.values()]
         inputs = [cells for _, cells in self._kept.values()]
-        titles = dict.fromkeys(title for cells in inputs for title in cells if title not in omitted_titles)
+        omitted = set(map(name_key, omitted_titles))
+        all_titles = dict.fromkeys(title for cells in inputs for title in cells)
+        titles = [title for title in all_titles if name_key(title) not in omitted]
         kept = {title: [cells.get(title, "") for cells in inputs] for title in titles}
         ids = list(map(str, range(len(texts))))
         return Split(", ".join(self.sources), ids, [list(column) for column in zip(*texts)], None, kept=kept)
