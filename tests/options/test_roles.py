@@ -10,7 +10,7 @@ from pipetune.options.reading import FileFormatOptions
 from tests.options.loaders import from_flags
 
 DATA_FILES = """dataset_dir data.train_file data.validation_file data.test_file data.submission_template datafiles qrels
-    train_pairs valid_run test_run train_target_file validation_target_file test_target_file"""
+    train_pairs valid_run test_run train_target_file validation_target_file test_target_file data.unlabelled_file"""
 READING = FileFormatOptions.model_fields.keys() - {"id_column", "tag_names"}
 CPU_LAYOUT = """global_batch.micro_batch_size global_batch.replicas global_batch.grad_acc_steps_per_replica backend
     layout pipeline.stages pipeline.device_mapping pipeline.schedule packing precision enable_recomputation
@@ -30,6 +30,7 @@ def test_the_input_paths():
         *DATA_FILES.split(),
         "model",
         "tokenizer",
+        "teacher",
         "pretrained_ckpt_path",
         "later_phases",
         "first_stage",
