@@ -3,10 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 IPU_VENV ?= .venv-ipu
 ARM_VENV ?= .venv-arm
+CUDA_VENV ?= .venv-cuda
 TPU_VENV ?= .venv-tpu
 BIN := $(VENV)/bin
+# These need Keras and TensorBoard. `make test-cuda` runs all the other tests of the xla back end.
+XLA_RUNS := tests/backends/xla/test_runs.py
+OTHER_XLA_TESTS := $(filter-out $(XLA_RUNS),$(wildcard tests/backends/xla/test_*.py))
 
-.PHONY: quickstart install test test-all lint test-ipu test-arm test-tpu benchmark docs
+.PHONY: quickstart install test test-all lint test-ipu test-arm test-cuda test-tpu benchmark docs
 
 quickstart: install
 	$(BIN)/pipetune train --config quickstart.yml
@@ -14,10 +18,10 @@ quickstart: install
 install: $(VENV)/installed
 
 test: $(VENV)/installed-for-tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not tpu'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not tpu and not cuda'
 
 test-all: $(VENV)/installed-for-tests $(IPU_VENV)/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(OTHER_XLA_TESTS))
 	$(MAKE) test-ipu
 
 lint: $(VENV)/installed-for-tests
@@ -36,6 +40,10 @@ test-arm: $(ARM_VENV)/installed $(VENV)/installed-for-tests
 	ARM_PYTHON=$(abspath $(ARM_VENV)/bin/python) $(BIN)/pytest --numprocesses 2 --dist worksteal tests/arm
 	$(ARM_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow' \
 		--confcutdir tests/backends/cpu/kernels tests/backends/cpu/kernels
+
+# XLA's compiler for GPUs needs no GPU. This environment also has a later Python and a later JAX than the others.
+test-cuda: $(CUDA_VENV)/installed
+	$(CUDA_VENV)/bin/pytest --numprocesses 2 --dist worksteal -m 'not tpu' $(OTHER_XLA_TESTS)
 
 # libtpu has an environment of its own, so that no other test can start it.
 test-tpu: $(TPU_VENV)/installed
@@ -66,6 +74,10 @@ $(IPU_VENV)/installed: pyproject.toml requirements-ipu.txt tests/backends/ipu/ma
 $(ARM_VENV)/installed: requirements.txt requirements-test.txt $(addprefix tests/arm/,make_environment.sh requirements.txt cpuinfo) \
 		| $(VENV)/installed
 	tests/arm/make_environment.sh $(ARM_VENV) $(BIN)/python
+	touch $@
+
+$(CUDA_VENV)/installed: pyproject.toml tests/backends/xla/make_environment.sh
+	tests/backends/xla/make_environment.sh $(CUDA_VENV)
 	touch $@
 
 $(TPU_VENV)/installed: pyproject.toml requirements.txt requirements-test.txt

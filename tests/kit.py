@@ -25,7 +25,9 @@ from pipetune.run.setup import set_up
 from pipetune.utilities import nested
 
 ROOT = Path(__file__).resolve().parent.parent
-QUICK_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+QUICK_XLA_FLAGS = "--xla_backend_optimization_level=0"
+if sys.version_info < (3, 12):  # the JAX of later Pythons aborts on this flag
+    QUICK_XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")
 

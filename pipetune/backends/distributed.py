@@ -11,6 +11,7 @@ import threading
 import time
 from typing import Any
 
+from pipetune.backends import machine
 from pipetune.backends.addresses import joined_address, listening_address, split_address
 from pipetune.backends.cluster import SILENCE_OF_THE_DEAD, exit_waits_for_workers, this_cluster
 from pipetune.backends.jax_start import import_jax
@@ -45,6 +46,16 @@ def _slurm_nodes() -> int:
     return int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
 
 
+def _is_pod_of_tpu_vms() -> bool:
+    """Only Google Cloud's metadata server lists such a pod's hosts. It is asked only where libtpu would ask it too."""
+    if not machine.has_tpu() or {"TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES"} & set(os.environ):
+        return False
+    import_jax("tpu")
+    from jax._src.clusters import GceTpuCluster
+
+    return GceTpuCluster.is_env_present() and GceTpuCluster.get_process_count() > 1
+
+
 def meeting(platform: str) -> dict[str, Any] | None:
     """Returns the arguments of `jax.distributed.initialize`, if this process has others to meet.
 
@@ -57,9 +68,9 @@ def meeting(platform: str) -> dict[str, Any] | None:
     if os.environ.get("TF_CONFIG", "").strip() or cluster.poprun_replicas:
         return None
     if platform == "tpu" and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
-        return {}  # a pod under Kubernetes. On TPU VMs, libtpu joins the hosts by itself
+        return {}  # a pod under Kubernetes
     if cluster.size == 1:
-        return None
+        return {} if platform == "tpu" and _is_pod_of_tpu_vms() else None
     return {"cluster_detection_method": "slurm", "local_device_ids": _own_cards(cluster.size // _slurm_nodes())}
 
 

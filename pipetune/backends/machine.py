@@ -17,7 +17,7 @@ _GPU_DEVICE_FILES = "/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg"  # the last und
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE, _TPU_CHIPS = "0x1ae0", ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # PCI ids, v2 to 7x
 
-GPU_ADVICE = "Install JAX's CUDA plug-in, which the extra pipetune[gpu] brings: pip install 'jax[cuda12]'"
+GPU_ADVICE = "Install JAX's CUDA plug-in, which the extra pipetune[gpu] brings: pip install 'jax[cuda13]'"
 TPU_ADVICE = "Install JAX's TPU plug-in, which the extra pipetune[tpu] brings: pip install 'jax[tpu]'"
 
 
@@ -65,15 +65,21 @@ def this_machine() -> Machine:
     return Machine(_cores(), _memory())
 
 
+def _jax_may_use(*platforms: str) -> bool:
+    """Whether the user's JAX_PLATFORMS, if there is one, lists any of these."""
+    listed = os.environ.get("JAX_PLATFORMS", "").replace(",", " ").split()
+    return not listed or any(platform in listed for platform in platforms)
+
+
 def has_gpu() -> bool:
     """Whether NVIDIA's driver is here, and its cards are not all hidden. JAX says which can be used."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
-    return not hidden and any(map(os.path.exists, _GPU_DEVICE_FILES))
+    return not hidden and _jax_may_use("cuda", "gpu") and any(map(os.path.exists, _GPU_DEVICE_FILES))
 
 
 def has_tpu() -> bool:
     """By the PCI bus. TPU libraries would ask the cloud's metadata server."""
-    return any(
+    return _jax_may_use("tpu") and any(
         vendor.read_text().strip() == _GOOGLE and vendor.with_name("device").read_text().strip() in _TPU_CHIPS
         for vendor in _PCI_DEVICES.glob("*/vendor")
     )

@@ -6,7 +6,7 @@ from typing import Iterable, Iterator, get_args
 
 from pipetune.options.fields import BackendName, given_names, leaves
 from pipetune.options.roles import names_where
-from pipetune.options.training import Options
+from pipetune.options.training import GpuTopology, Options, TpuTopology
 from pipetune.utilities import nested
 
 _WARMUP = "optimizer_opts.learning_rate.warmup_frac", "optimizer_opts.learning_rate.warmup_updates"
@@ -42,6 +42,10 @@ def _by_compilation(options: Options, backend: str) -> Iterator[tuple[str, Itera
         yield f"a {backend.upper()} always runs XLA", ["xla"]
     if not (options.compile_only or options.dry_run):
         yield "a real run finds its own devices", ["topology"]
+    elif backend == "gpu" and options.topology in get_args(TpuTopology):
+        yield "the back end is gpu, not tpu", ["topology"]
+    elif backend == "tpu" and options.topology in get_args(GpuTopology):
+        yield "the back end is tpu, not gpu", ["topology"]
 
 
 def _switched_off(options: Options, switches: Iterable[str]) -> Iterator[tuple[str, Iterable[str]]]:

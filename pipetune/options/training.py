@@ -65,7 +65,12 @@ Pooling = Literal["first", "mean"]
 HeadStart = Literal["random", "priors", "probe"]
 RankerName = Literal["vanilla_bert", "cedr_knrm", "cedr_pacrr", "cedr_drmm"]
 Precision = Literal["float32", "float16", "mixed_float16", "mixed_bfloat16"]
-Topology = Literal["v2-8", "v3-8", "v4-8", "v5e-1", "v5e-4", "v5e-8", "v5p-8", "v6e-1", "v6e-4", "v6e-8"]
+TpuTopology = Literal["v2-8", "v3-8", "v4-8", "v5e-1", "v5e-4", "v5e-8", "v5p-8", "v6e-1", "v6e-4", "v6e-8"]
+GpuTopology = Literal[
+    "h100", "h100x2", "h100x4", "h100x8", "a100", "a100x2", "a100x4", "a100x8",
+    "l4", "l4x2", "l4x4", "l4x8", "t4", "t4x2", "t4x4", "t4x8",
+]  # fmt: skip
+Topology = Literal[TpuTopology, GpuTopology]
 
 XLA_BACKENDS = ["tpu", "gpu", "cpu"]
 ENCODER_TASKS = ["classification", "ranking", "embedding", *SPAN_TASKS]
@@ -425,8 +430,13 @@ class Options(Section):
         backends=XLA_BACKENDS,
         why_unread="the IPU has ipu_config.replicated_tensor_sharding for this",
     )
+    flash_attention: bool = Layout(
+        True, "Use cuDNN's flash attention for long rows, if it passes a check on the card.", backends=["gpu"]
+    )
     topology: Optional[Topology] = Layout(
-        None, "The absent TPU that --compile-only and --dry-run are for.", backends=["tpu"]
+        None,
+        "The absent TPU or GPUs that --compile-only and --dry-run are for. h100x4 is four H100s.",
+        backends=["tpu", "gpu"],
     )
     fused_kernels: bool = Layout(
         True, "On a CPU, run compiled kernels; false runs plain NumPy, which is slower.", backends=["cpu"]

@@ -12,8 +12,8 @@ from pipetune.backends.backend import Backend, Capabilities
 from pipetune.backends.cluster import Cluster, this_cluster
 from pipetune.backends.engine import Engine, Job
 from pipetune.backends.plan import Plan, Workload, written_layout, written_replicas
-from pipetune.backends.xla import memory, runtime, workers
-from pipetune.backends.xla.hardware import ASSUMED_GPUS, ASSUMED_TOPOLOGY, Hardware, absent_tpu
+from pipetune.backends.xla import cuda, memory, runtime, workers
+from pipetune.backends.xla.hardware import ASSUMED_GPUS, ASSUMED_TOPOLOGY, SLICES, Hardware, absent_gpus, absent_tpu
 from pipetune.backends.xla.layout import Planner
 from pipetune.backends.xla.plan import XlaPlan
 from pipetune.options.training import Options
@@ -25,6 +25,14 @@ log = logging.getLogger(__name__)
 
 def _is_rehearsal(options: Options) -> bool:
     return options.compile_only or options.dry_run
+
+
+def _absent_topology(options: Options, platform: str) -> str | None:
+    """Returns the machine of this platform that a dry run or --compile-only is for, if the options name one."""
+    if not (options.topology and _is_rehearsal(options)):
+        return None
+    named_platform = "tpu" if options.topology in SLICES else "gpu"
+    return options.topology if named_platform == platform else None
 
 
 def _is_installed(*modules: str) -> bool:
@@ -47,10 +55,11 @@ class XlaBackend(Backend):
         plan = Planner(options, workload, hardware, cluster).plan()
         if self.name == "cpu" and options.backend == "auto" and machine.unused_accelerator():
             return plan.with_note(machine.unused_accelerator())
-        if not hardware.is_absent or options.topology:
+        if not hardware.is_absent or _absent_topology(options, self.name):
             return plan
-        assumed = f"a {hardware.topology}; --topology names another" if hardware.topology else "8 of 16 GB"
-        return plan.with_note(f"This machine has no {self.name.upper()}; the plan assumes {assumed}.")
+        assumed = f"a {hardware.topology}" if hardware.topology else "8 of 16 GB"
+        note = f"This machine has no {self.name.upper()}; the plan assumes {assumed}; --topology names another."
+        return plan.with_note(note)
 
     def estimates(self, plan: Plan, options: Options, workload: Workload) -> tuple[dict[str, list[str]], str]:
         assert isinstance(plan, XlaPlan)
@@ -80,19 +89,20 @@ class TpuBackend(XlaBackend):
     name = "tpu"
 
     def is_available(self, options: Options) -> bool:
-        return bool(options.topology and _is_rehearsal(options)) or (machine.has_tpu() and _is_installed("libtpu"))
+        return bool(_absent_topology(options, self.name)) or (machine.has_tpu() and _is_installed("libtpu"))
 
     def prepare(self, options: Options) -> Mapping[str, Any]:
         if not (machine.has_tpu() or _is_rehearsal(options)):
             raise UserError(
-                "--backend tpu: this machine has no TPU. Use --backend cpu, where --xla runs the same programs, or "
-                "compile for a TPU with --compile-only --topology v3-8."
+                "--backend tpu: this machine has no TPU, or JAX_PLATFORMS hides it. Use --backend cpu, where --xla "
+                "runs the same programs, or compile for a TPU with --compile-only --topology v5e-8."
             )
         return {}
 
     def hardware(self, options: Options, workload: Workload, cluster: Cluster) -> Hardware:
-        if _is_rehearsal(options) and (options.topology or not machine.has_tpu()):
-            return absent_tpu(options.topology or ASSUMED_TOPOLOGY)
+        topology = _absent_topology(options, self.name)
+        if topology or not machine.has_tpu():
+            return absent_tpu(topology or ASSUMED_TOPOLOGY)
         return runtime.accelerators(self.name)
 
 
@@ -102,17 +112,23 @@ class GpuBackend(XlaBackend):
     name = "gpu"
 
     def is_available(self, options: Options) -> bool:
-        return machine.has_gpu() and _is_installed("jax_cuda12_plugin", "jax_cuda13_plugin")
+        if _absent_topology(options, self.name):
+            return True
+        return machine.has_gpu() and _is_installed(*cuda.PLUG_INS.values())
 
     def prepare(self, options: Options) -> Mapping[str, Any]:
         if not (machine.has_gpu() or _is_rehearsal(options)):
             raise UserError(
-                "--backend gpu: this machine has no NVIDIA driver, or CUDA_VISIBLE_DEVICES hides every card. Use "
-                "--backend cpu; with --xla it runs the GPU's programs."
+                "--backend gpu: this machine has no NVIDIA driver, or CUDA_VISIBLE_DEVICES or JAX_PLATFORMS hides "
+                "every card. Use --backend cpu, where --xla runs the same programs, or compile for a GPU with "
+                "--compile-only --topology h100."
             )
         return {}
 
     def hardware(self, options: Options, workload: Workload, cluster: Cluster) -> Hardware:
+        topology = _absent_topology(options, self.name)
+        if topology:
+            return absent_gpus(topology)
         return runtime.accelerators(self.name) if machine.has_gpu() else ASSUMED_GPUS
 
 

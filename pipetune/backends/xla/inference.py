@@ -7,13 +7,15 @@ from itertools import islice
 from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 from pipetune.backends.engine import Outputs, Runner
 from pipetune.backends.xla import step
-from pipetune.backends.xla.launcher import Launcher, Program
+from pipetune.backends.xla.buffers import Buffers
+from pipetune.backends.xla.launcher import Compilation, Launcher, Program
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.stage import BY_REPLICA, EVERYWHERE, LOCAL, Arrays, Stage, as_entry, own_entry
 from pipetune.data_utils.batching.batches import MicroBatch
@@ -35,9 +37,18 @@ class Predictor:
         mapped = stage.on_each_replica(forward, (stage.weight_specs, BY_REPLICA), BY_REPLICA, stage.local_mesh)
         return Program(self._launcher, "predict", mapped, stage.local_mesh, BY_REPLICA)
 
-    def _launch(self, weights: Sequence[Arrays], batches: Sequence[MicroBatch]) -> Arrays:
+    def _inputs(self, batches: Sequence[MicroBatch]) -> dict[str, np.ndarray]:
         spare_replicas = self._stages[0].plan.local_replicas - len(batches)
-        inputs = step.stacked([batch.inputs for batch in [*batches, *[batches[0]] * spare_replicas]])
+        return step.stacked([batch.inputs for batch in [*batches, *[batches[0]] * spare_replicas]])
+
+    def compilation(self, weights: Arrays, batch: MicroBatch) -> Compilation:
+        """Returns what the first stage must compile for micro-batches like this one."""
+        inputs = self._inputs([batch])
+        arrays = self._launcher.put_parts(inputs, NamedSharding(self._stages[0].local_mesh, BY_REPLICA))
+        return Compilation(self._programs[0], step.shapes_of(inputs), (weights, arrays))
+
+    def _launch(self, weights: Sequence[Arrays], batches: Sequence[MicroBatch]) -> Arrays:
+        inputs = self._inputs(batches)
         outputs: Arrays = {}
         for stage, program, own in zip(self._stages, self._programs, weights):
             arrays = self._launcher.put_parts(inputs, NamedSharding(stage.local_mesh, BY_REPLICA))
@@ -64,10 +75,21 @@ class MeshRunner(Runner):
     compiles_shapes = True
 
     def __init__(
-        self, launcher: Launcher, mesh: Mesh, weights: Arrays, dtype: str, programs: dict[Any, Program]
+        self,
+        launcher: Launcher,
+        mesh: Mesh,
+        weights: Arrays,
+        buffers: Sequence[Buffers],
+        dtype: str,
+        programs: dict[Any, Program],
     ) -> None:
-        """`programs` outlives the runner, and keeps what it compiles."""
-        self._launcher, self._mesh, self._weights, self.dtype, self._programs = launcher, mesh, weights, dtype, programs
+        """`weights` are as the stages store them. `programs` outlives the runner, and keeps what it compiles."""
+        self._launcher = launcher
+        self._mesh = mesh
+        self._weights = weights
+        self._buffers = buffers
+        self.dtype = dtype
+        self._programs = programs
 
     def _spec(self, array: Any) -> Spec:
         return Spec(LOCAL) if array.shape and array.shape[0] % self._mesh.size == 0 else EVERYWHERE
@@ -84,7 +106,14 @@ class MeshRunner(Runner):
         key = function, config, structure, tuple(leaf.shape for leaf in leaves)
         if key not in self._programs:
             ops = JaxOps(is_mixed=self.dtype != "float32")
-            traced = jax.jit(lambda weights, inputs: function(ops, weights, config, *inputs))
+            stages_buffers = self._buffers  # the program must not keep the runner, and with it the weights
+
+            @jax.jit
+            def traced(weights: Arrays, inputs: Any) -> Any:
+                for buffers in stages_buffers:
+                    weights = buffers.by_weight(weights, jnp.split)
+                return function(ops, weights, config, *inputs)
+
             shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), (self._weights, placed))
             outputs = jax.tree.map(self._spec, jax.eval_shape(traced, *shapes))
             self._programs[key] = Program(self._launcher, function.__name__, traced, self._mesh, outputs)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Callable, Hashable, Mapping, Sequence
+from typing import Any, Callable, Hashable, Mapping, NamedTuple, Sequence
 
 import jax
 import numpy as np
@@ -18,8 +19,19 @@ TRACING = threading.Lock()
 
 
 def compiler_options(program: Program) -> dict[str, Any]:
-    """On a CPU, XLA would drop the barriers that delay each recomputation, and then keep all activations at once."""
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if program.mesh.devices.flat[0].platform == "cpu" else {}
+    platform = program.mesh.devices.flat[0].platform
+    if platform == "cpu":
+        # XLA would drop the barriers that delay each recomputation, and then keep all activations at once.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    options = {}
+    if platform == "gpu" and "xla_gpu_enable_triton_gemm" not in os.environ.get("XLA_FLAGS", ""):
+        # XLA would first compile and time dozens of Triton kernels for each matmul. Those of cuBLAS are ready.
+        options["xla_gpu_enable_triton_gemm"] = False
+    if platform == "gpu" and jax.distributed.is_initialized():
+        # The processes would each autotune a share of the kernels, and wait a day for the others' results. Only the
+        # first one writes JAX's cache, so at the next start it finds the program there and never does its share.
+        options["xla_gpu_shard_autotuning"] = False
+    return options
 
 
 class Launcher:
@@ -78,18 +90,28 @@ class Program:
         self.compiled: dict[Hashable, Callable[..., Any]] = {}
         self._lock = threading.Lock()
 
-    def _compile(self, key: Hashable, arguments: Sequence[Any]) -> None:
+    def compile(self, key: Hashable, arguments: Sequence[Any]) -> None:
         if key not in self.compiled:
             self.compiled[key] = self._launcher.compile(self, arguments)
             with self._lock:
                 self._launcher.compilations[self.name] += 1
 
-    def prepare(self, arguments_by_key: Mapping[Hashable, Sequence[Any]], threads: int) -> None:
-        """Compiles for several keys at once."""
-        with ThreadPoolExecutor(threads, thread_name_prefix="pipetune-compiler") as pool:
-            list(pool.map(self._compile, arguments_by_key, arguments_by_key.values()))
-
     def __call__(self, key: Hashable, *arguments: Any) -> Any:
-        self._compile(key, arguments)
+        self.compile(key, arguments)
         self._launcher.launches[self.name] += 1
         return self.compiled[key](*arguments)
+
+
+class Compilation(NamedTuple):
+    """A program, with a key and arguments that it is yet to be compiled for."""
+
+    program: Program
+    key: Hashable
+    arguments: Sequence[Any]
+
+
+def compile_together(compilations: Sequence[Compilation], threads: int) -> None:
+    with ThreadPoolExecutor(threads, thread_name_prefix="pipetune-compiler") as pool:
+        pending = [pool.submit(program.compile, key, arguments) for program, key, arguments in compilations]
+    for compilation in pending:
+        compilation.result()

@@ -26,7 +26,7 @@ from pipetune.options.training import Options
 from pipetune.utilities import wording
 from pipetune.utilities.errors import UserError
 
-_USABLE_MEMORY = 0.85
+_USABLE_MEMORY = {"gpu": 0.95, "tpu": 0.85, "cpu": 0.85}  # the estimate is fitted to the compiler for GPUs
 _EFFICIENT_TOKENS = 1024  # smaller micro-batches would cost more than the next way of saving memory does
 _PREDICTION_TOKENS = 4096
 _CPU_TOKENS = 2048  # more would only fall out of the caches
@@ -47,8 +47,8 @@ class Planner:
         self.written = written_layout(options, workload.blocks)
         self.exact = options.layout == "exact"
         self.size = options.global_batch.examples_per_update
-        self.shapes = ShapeFinder(workload, self.size, options.packing)
-        self.budget = _USABLE_MEMORY * hardware.memory
+        self.shapes = ShapeFinder(workload, self.size, options.packing, hardware.flops_per_second)
+        self.budget = _USABLE_MEMORY[hardware.platform] * hardware.memory
 
     def plan(self) -> XlaPlan:
         plan = self._choose()

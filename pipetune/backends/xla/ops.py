@@ -10,18 +10,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pipetune.backends.xla import flash
+from pipetune.model import attention
+from pipetune.model.attention import Attending, Relative
+from pipetune.model.dropout import keys_of, random_bits, threshold_of
 from pipetune.model.ops import Array, Function, Ops
 
 # Only its inputs are kept for the backward pass. XLA may still share the work, where it has both passes before it.
 _cheap_to_redo = partial(jax.checkpoint, prevent_cse=False)
 
 
-def _mixed(x: Array, key: Array) -> Array:
-    """A bijection of uint32. With two rounds in place of three, a mask resembles some of its own shifts."""
-    x = (x ^ (x >> 17)) * jnp.uint32(0xED5AD4BB) ^ key
-    x = (x ^ (x >> 11)) * jnp.uint32(0xAC4C1B51)
-    x = (x ^ (x >> 15)) * jnp.uint32(0x31848BAB)
-    return x ^ (x >> 14)
+@jax.custom_vjp
+def _float32_scores(queries: Array, keys: Array) -> Array:
+    """Returns queries @ keys.T without rounding it to half precision, in which a score of 40 is off by up to 0.125."""
+    return jnp.matmul(queries, jnp.swapaxes(keys, -1, -2), preferred_element_type=jnp.float32)
+
+
+def _scores_forward(queries: Array, keys: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _float32_scores(queries, keys), (queries, keys)
+
+
+def _scores_backward(factors: tuple[Array, Array], upstream: Array) -> tuple[Array, Array]:
+    """JAX's own rule would do these two matmuls in float32."""
+    _, pullback = jax.vjp(lambda queries, keys: jnp.matmul(queries, jnp.swapaxes(keys, -1, -2)), *factors)
+    return pullback(upstream.astype(factors[0].dtype))
+
+
+_float32_scores.defvjp(_scores_forward, _scores_backward)
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class JaxOps(Ops):
     """On GPUs and TPUs, JAX rounds the factors of a float32 product unless it is told not to."""
 
     is_mixed: bool = False  # then the few dense layers in float32 may use TF32, or three passes of bfloat16
+    flash_attention: flash.Implementation | None = None
 
     arange = staticmethod(jnp.arange)
     asarray = staticmethod(jnp.asarray)
@@ -83,6 +99,28 @@ class JaxOps(Ops):
         product = jnp.einsum("ti,oi->to", x, matrix, precision=precision)
         return product if bias is None else product + bias
 
+    def attend(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        segments: Array,
+        key_segments: Array,
+        how: Attending,
+        relative: Relative | None = None,
+        seed: Array | None = None,
+    ) -> Array:
+        if queries.dtype == jnp.float32:
+            return attention.attend(self, queries, keys, values, segments, key_segments, how, relative, seed)
+        is_plain_self_attention = key_segments is segments and relative is None and seed is None
+        if self.flash_attention and is_plain_self_attention and flash.suits(how, segments.shape[1], queries.shape[1]):
+            return self._flash(queries, keys, values, segments, how)
+        return attention.attend(_ScoringOps(), queries, keys, values, segments, key_segments, how, relative, seed)
+
+    def _flash(self, queries: Array, keys: Array, values: Array, segments: Array, how: Attending) -> Array:
+        assert self.flash_attention is not None
+        return flash.attend(queries, keys, values, segments, how, self.flash_attention)
+
     def embed(self, table: Array, ids: Array, is_vocabulary: bool = False) -> Array:
         return self.take(table, ids)
 
@@ -113,9 +151,8 @@ class JaxOps(Ops):
     def dropout(self, x: Array, rate: float, seed: Array) -> Array:
         # A keyed hash of each element's index fuses into its neighbours, and is far less work than Threefry.
         first, second = lax.bitcast_convert_type(seed, jnp.uint32)
-        offset = _mixed(second, first)
-        bits = _mixed(lax.iota(jnp.uint32, x.size).reshape(x.shape) + offset, _mixed(first, offset))
-        is_kept = bits >= jnp.uint32(min(round(rate * 2**32), 2**32 - 1))
+        bits = random_bits(lax.iota(jnp.uint32, x.size).reshape(x.shape), keys_of(first, second))
+        is_kept = bits >= jnp.uint32(threshold_of(rate))
         # Scaled in float32: in bfloat16, 1 / 0.9 is off by 0.2%.
         return jnp.where(is_kept, x.astype(jnp.float32) * (1 / (1 - rate)), 0).astype(x.dtype)
 
@@ -129,3 +166,11 @@ class JaxOps(Ops):
     def stack_in_turn(self, function: Function, count: int) -> Array:
         """A loop, since XLA runs calls that are written out side by side."""
         return lax.map(_cheap_to_redo(function), jnp.arange(count))
+
+
+@dataclass(frozen=True)
+class _ScoringOps(JaxOps):
+    """The operations within attention in half precision. There, the matmuls by a transpose are those of the scores."""
+
+    def matmul(self, a: Array, b: Array, transpose_b: bool = False) -> Array:
+        return _float32_scores(a, b) if transpose_b else super().matmul(a, b)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import re
 import weakref
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from pipetune.backends.xla.kernels import count_kernels
 from pipetune.backends.xla.launcher import TRACING, Launcher, Program, compiler_options
 from pipetune.backends.xla.plan import XlaPlan
 from pipetune.model.ops import Array
@@ -38,9 +40,17 @@ class Rehearsal(Launcher):
     def __init__(self, plan: XlaPlan) -> None:
         super().__init__()
         self._plan = plan
-        self._lowers_only = plan.hardware.is_absent and plan.hardware.platform == "gpu"
+        self._lowers_only = plan.hardware.is_absent and not plan.hardware.topology
         self._alive: weakref.WeakSet[Placeholder] = weakref.WeakSet()  # they die when real arrays would be freed
         self.peak_bytes = 0  # on the fullest device
+        self._kernels = 0  # launched so far, by one replica on GPUs
+        self._kernels_per_update = 0
+
+    @contextlib.contextmanager
+    def counting_an_update(self) -> Iterator[None]:
+        before = self._kernels
+        yield
+        self._kernels_per_update = max(self._kernels_per_update, self._kernels - before)
 
     def _placeholder(self, like: Any, sharding: NamedSharding) -> Placeholder:
         array = Placeholder(like.shape, like.dtype, sharding)
@@ -65,11 +75,16 @@ class Rehearsal(Launcher):
     def compile(self, program: Program, arguments: Sequence[Any]) -> Callable[..., Any]:
         specs = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), arguments)
         with TRACING:
-            traced, program_bytes = program.jitted.trace(*specs), 0
+            traced = program.jitted.trace(*specs)
+        program_bytes = 0
+        kernels = 0
         if self._lowers_only:
             traced.lower(lowering_platforms=("cuda",))
         else:
-            sizes = self._compiled(traced, program).memory_analysis()
+            compiled = self._compiled(traced, program)
+            if self._plan.hardware.platform == "gpu":
+                kernels = count_kernels(compiled.as_text(), open_trips=self._plan.batching.micro_batches)
+            sizes = compiled.memory_analysis()
             written = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
             program_bytes = sizes.argument_size_in_bytes + written + sizes.temp_size_in_bytes
 
@@ -80,6 +95,7 @@ class Rehearsal(Launcher):
             device, read = program.mesh.devices.flat[0], set(jax.tree.leaves(arguments))
             others = [a for a in list(self._alive) if a not in read and device in a.sharding.device_set]
             self._reach(program_bytes + sum(array.bytes_per_device for array in others))
+            self._kernels += kernels
             if program.donated >= 0:
                 self._alive -= set(jax.tree.leaves(arguments[program.donated]))
             return jax.tree.map(placeholders, program.shardings, traced.out_info)
@@ -113,7 +129,7 @@ class Rehearsal(Launcher):
     def summary(self) -> str:
         hardware = self._plan.hardware
         if self._lowers_only:
-            log.info("Without a GPU, nothing was compiled for one, and its memory was not checked")
+            log.info("Nothing was compiled for a GPU, and its memory was not checked. Name one with --topology h100")
             return "Only lowered every graph of the run for CUDA,"
         log.info(
             "Memory per %s: %s bytes (%s of %s)",
@@ -122,4 +138,7 @@ class Rehearsal(Launcher):
             wording.size(self.peak_bytes),
             wording.size(hardware.memory),
         )
-        return "Compiled every graph of the run" + (f" for a {hardware.topology}" if hardware.topology else "")
+        if self._kernels_per_update:
+            log.info("Kernels per update: %s", f"{self._kernels_per_update:,}")
+        log.info("Programs: %s", ", ".join(f"{count} {name}" for name, count in sorted(self.compilations.items())))
+        return "Compiled every graph of the run" + (f" for {hardware.topology}" if hardware.topology else "")

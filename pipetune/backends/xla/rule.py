@@ -18,8 +18,14 @@ _OPS = JaxOps()
 
 
 def squared_norm(gradients: Mapping[str, Array], loss_scale: Array) -> Array:
-    """Unscaled first, since the square of a scaled gradient can overflow."""
-    return sum((jnp.sum(jnp.square(gradient / loss_scale)) for gradient in gradients.values()), jnp.float32(0))
+    """Returns the sum of the squares of the unscaled gradients. The square of a scaled one could overflow.
+
+    Those of one shape are added element by element first, so that one kernel reads them all.
+    """
+    by_shape: dict[tuple[int, ...], Array] = {}
+    for gradient in gradients.values():
+        by_shape[gradient.shape] = by_shape.get(gradient.shape, 0) + jnp.square(gradient / loss_scale)
+    return sum((jnp.sum(squares) for squares in by_shape.values()), jnp.float32(0))
 
 
 class Rule:

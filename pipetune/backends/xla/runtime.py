@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import logging
 import os
-from typing import Any
+from typing import Any, Iterator
 
 from pipetune.backends import machine
 from pipetune.backends.jax_start import cpu_devices_asked_for, import_jax
-from pipetune.backends.xla.hardware import SLICES, Hardware
+from pipetune.backends.xla import cuda
+from pipetune.backends.xla.hardware import GPU_MEMORY_FRACTION, SLICES, Hardware, gpus
 from pipetune.backends.xla.plan import XlaPlan
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.native import native_noise_hidden
 
 _POOL_SIZE = "PJRT_NPROC"  # XLA reads this variable as it starts
-_FIRST_WITH_BFLOAT16 = 8.0  # Ampere's compute capability
+_MEMORY_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+_OLDER_MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to start if both are set
 
 
 def start_cpu(threads: int) -> None:
@@ -35,18 +38,38 @@ def start_cpu(threads: int) -> None:
             os.environ[_POOL_SIZE] = users_own
 
 
+@contextlib.contextmanager
+def _plug_in_failures() -> Iterator[list[str]]:
+    """Collects why plug-ins fail to load. JAX only logs that, and then raises that it knows no such platform."""
+    reasons: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            reasons.append(str(record.exc_info[1]))
+        return True
+
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(note)
+    try:
+        yield reasons
+    finally:
+        logger.removeFilter(note)
+
+
 def local_devices(platform: str, cpu_devices: int = 1) -> list[Any]:
+    if platform == "gpu" and not os.environ.get(_OLDER_MEMORY_FRACTION):
+        os.environ.setdefault(_MEMORY_FRACTION, str(GPU_MEMORY_FRACTION))  # JAX's own share is 75%
     jax = import_jax(platform, cpu_devices)
     try:
-        with native_noise_hidden(show_on_failure=False):
+        with native_noise_hidden(show_on_failure=False), _plug_in_failures() as reasons:
             return jax.local_devices(backend=platform)
     except (RuntimeError, AssertionError) as error:
         if platform == "cpu":
             raise
-        advice = machine.GPU_ADVICE if platform == "gpu" else machine.TPU_ADVICE
+        advice = cuda.advice() if platform == "gpu" else machine.TPU_ADVICE
         raise UserError(
-            f"JAX cannot use this machine's {platform.upper()} ({error}). {advice}. If JAX has already run on the CPU "
-            "in this process, start a new one. --backend cpu does without."
+            f"JAX cannot use this machine's {platform.upper()} ({'; '.join([*reasons, str(error)])}). {advice}. If JAX "
+            "has already run on the CPU in this process, start a new one. --backend cpu does without."
         ) from None
 
 
@@ -56,8 +79,10 @@ def accelerators(platform: str) -> Hardware:
     limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
     if not all(limits):
         raise UserError("JAX does not tell how much memory the devices have. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
-    has_bfloat16 = platform == "tpu" or all(float(d.compute_capability) >= _FIRST_WITH_BFLOAT16 for d in devices)
-    return Hardware(platform, len(devices), min(limits), has_bfloat16)
+    if platform == "tpu":
+        return Hardware(platform, len(devices), min(limits))
+    major, minor = min(tuple(map(int, device.compute_capability.split("."))) for device in devices)
+    return gpus(len(devices), min(limits), (major, minor))
 
 
 def _absent_tpu_devices(topology: str) -> list[Any]:
@@ -77,10 +102,11 @@ def _absent_tpu_devices(topology: str) -> list[Any]:
 
 
 def devices_for(plan: XlaPlan) -> list[list[Any]]:
-    """The devices that the plan uses, for each process. CPU devices stand in for absent GPUs."""
+    """The devices that the plan uses, for each process. CPU devices stand in for GPUs of no named kind."""
     hardware, each = plan.hardware, plan.local_replicas * plan.devices_per_replica
     if hardware.topology:
-        return [_absent_tpu_devices(hardware.topology)[:each]]
+        absent_devices = _absent_tpu_devices if hardware.platform == "tpu" else cuda.absent_devices
+        return [absent_devices(hardware.topology)[:each]]
     platform = "cpu" if hardware.is_absent else hardware.platform
     own = local_devices(platform, each)
     if len(own) < each:

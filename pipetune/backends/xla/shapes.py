@@ -5,55 +5,40 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
 from typing import Callable, Sequence
 
 import numpy as np
 
 from pipetune.backends.plan import Workload
-from pipetune.data_utils.batching.even import EvenBatching, UpdateShape, longest_row
+from pipetune.backends.xla.ladder import (
+    covering,
+    ordinary_maximum,
+    power_of_two,
+    power_of_two_within,
+    row_lengths,
+    rung,
+)
+from pipetune.data_utils.batching.even import EvenBatching, FilledBatching, UpdateShape, longest_row
 from pipetune.data_utils.batching.packing import Sizes, pack_evenly
 from pipetune.model.blocks import model_width
 from pipetune.utilities.arithmetic import ceil_div
 
-_SAMPLED_EXAMPLES, _FEWEST_SAMPLED_UPDATES, _UPDATES_PER_TRIAL = 8192, 16, 16
-_MOST_LENGTHS = 3  # the roomiest shape makes four
-_COVERED_PERCENT = 98  # of updates, by the usual shapes
+_SAMPLED_EXAMPLES = 8192
+_FEWEST_SAMPLED_UPDATES = 16
+_NEIGHBOURS = 16  # updates that are sampled together
+_UPDATES_PER_TRIAL = 64
+_COMPILATION_SECONDS = 30  # BERT-base's update takes about this long on one core, and a small model not much less
+_PASSES_PER_UPDATE = 3  # the backward pass has twice the matmuls of the forward pass
 _ROOM = 1.25  # of the roomiest shape, against the longest usual one
-_LEAST_SAVING, _COMPILATION_IN_UPDATES = 0.03, 10  # another length must save this share of the run, and this much
-_ROW_LENGTHS, _TYPICAL_ROW = (48, 64, 96, 128, 192, 256, 512), 256
+_TYPICAL_ROW = 256
+_LONG_TEXT = 512  # tokens; longer texts are too few and too unlike to fill rows of equal length
+_FILLED_TOKENS = 8192  # in a micro-batch of long texts, which is enough to keep a device busy
+_ACCUMULATION_TOKENS = 512  # adding up a micro-batch's gradients takes about as long as computing this many
 _SLACK = 1.1  # a micro-batch this near to the largest example's size cannot usefully be made smaller
-_SHORTEST_FREE_ROW, _SHORT_SEGMENT = 128, 8  # where the texts are not known
+_SHORTEST_FREE_ROW = 128  # where the texts are not known
+_SHORT_SEGMENT = 8
 
 MostTokens = Callable[[UpdateShape], float]  # that memory allows in a micro-batch of rows like the shape's
-
-
-def _aligned(length: float) -> int:
-    return 8 * math.ceil(length / 8)
-
-
-def _covering(values: Sequence[int] | np.ndarray) -> int:
-    """The least of the updates' values that only rare updates exceed."""
-    return int(np.sort(values)[math.ceil(_COVERED_PERCENT / 100 * len(values)) - 1])
-
-
-def _fewest_lengths(needed: np.ndarray, updates: int) -> list[int]:
-    """Ascending lengths that waste little on rows of the `needed` lengths, in a run of so many updates."""
-    top = _covering(needed)
-    covered = needed[needed <= top]
-    candidates = sorted(set(np.percentile(covered, range(0, 100, 4)).astype(int) // 8 * 8) - {top})
-
-    def cost(lengths: Sequence[int]) -> float:
-        return float(np.take(lengths, np.searchsorted(lengths, covered)).mean())
-
-    best = [top]
-    for extra in range(1, min(_MOST_LENGTHS, len(candidates) + 1)):
-        lengths = min(([*map(int, shorter), top] for shorter in combinations(candidates, extra)), key=cost)
-        saving = 1 - cost(lengths) / cost(best)
-        if saving < _LEAST_SAVING or saving * updates < _COMPILATION_IN_UPDATES:
-            break
-        best = lengths
-    return best
 
 
 @dataclass(frozen=True)
@@ -66,6 +51,7 @@ class ShapeFinder:
     workload: Workload
     examples_per_update: int
     packing: bool
+    flops_per_second: float  # of one device
 
     @property
     def longest(self) -> int:
@@ -78,7 +64,19 @@ class ShapeFinder:
     @property
     def _blank(self) -> UpdateShape:
         sides = self.workload.sides
-        return UpdateShape(1, 1, 1, target_percent=sides.target_percent if sides else None)
+        return UpdateShape(1, 1, 1, target_percent=rung(sides.target_percent, 1) if sides else None)
+
+    @property
+    def _compilation_tokens(self) -> float:
+        """The tokens that a device trains on in the time of one compilation."""
+        flops_per_token = _PASSES_PER_UPDATE * sum(block.flops_per_token for block in self.workload.blocks)
+        return _COMPILATION_SECONDS * self.flops_per_second / flops_per_token
+
+    @property
+    def _attention_scale(self) -> float:
+        """The row length at which attention costs as much as the rest of a block. Targets attend to both sides."""
+        ratio = self._target_ratio
+        return (2 * model_width(self.workload.blocks) + 150) * (1 + ratio) / (1 + ratio + ratio**2)
 
     @property
     def _target_ratio(self) -> float:
@@ -90,12 +88,12 @@ class ShapeFinder:
         if sides is None:
             return shape
         percent = ceil_div(100 * sides.longest_target, max(sides.longest_source, shape.length // 5))
-        return replace(shape, target_percent=max(sides.target_percent, percent))
+        return replace(shape, target_percent=rung(max(sides.target_percent, percent), 1))
 
     @property
     def smallest(self) -> UpdateShape:
         """The least that holds any example."""
-        shape = replace(self._blank, rows=self.workload.most_segments, length=_aligned(self.longest))
+        shape = replace(self._blank, rows=self.workload.most_segments, length=rung(self.longest))
         return self._with_any_target(shape)
 
     def typical(self, tokens: float) -> UpdateShape:
@@ -119,60 +117,66 @@ class ShapeFinder:
         updates = len(feed.order)
         count = min(updates, max(_FEWEST_SAMPLED_UPDATES, _SAMPLED_EXAMPLES // self.examples_per_update))
         # In runs of neighbours, since each epoch that is touched must be shuffled.
-        starts = range(0, count, _UPDATES_PER_TRIAL)
-        picked = [
-            start * updates // count + i for start in starts for i in range(min(_UPDATES_PER_TRIAL, count - start))
-        ]
+        starts = range(0, count, _NEIGHBOURS)
+        picked = [start * updates // count + i for start in starts for i in range(min(_NEIGHBOURS, count - start))]
         sample = [feed.sizes(update, self._blank) for update in picked]
         # A target far longer than usual would call for an endless row. Its update is left to the roomiest shape.
-        longest = max(self.longest, _ROW_LENGTHS[-1])
+        longest = max(self.longest, _LONG_TEXT)
         return [sizes for sizes in sample if max(map(max, sizes.values())) <= longest] or sample, updates
 
     @cached_property
     def update_tokens(self) -> int:
         """The room that a large update takes."""
-        return _covering([sum(map(sum, sizes.values())) for sizes in self._sample[0]])
+        return covering([sum(map(sum, sizes.values())) for sizes in self._sample[0]])
 
     def _needs(self, sample: Sequence[Sizes], count: int, rows: int, slots: int) -> tuple[np.ndarray, int]:
         """(each update's length of row, the most segments in a row) for those that the slots can hold"""
         packed = list(filter(None, (pack_evenly(sizes, count, rows, slots) for sizes in sample)))
         used = max((len(row) for update in packed for micro_batch in update for row in micro_batch), default=slots)
-        return np.array([_aligned(longest_row(update)) for update in packed] or [_aligned(self.longest)]), used
+        return np.array([longest_row(update) for update in packed] or [self.longest]), used
 
     def _segments_per_micro_batch(self, count: int) -> int:
         """In all but rare updates, if examples may be spread as unevenly as their lengths call for."""
         if self.workload.most_segments == 1:
             return ceil_div(max(map(len, self._sample[0])), count)
         free = [pack_evenly(sizes, count, 1, sum(map(len, sizes.values()))) or [] for sizes in self._sample[0]]
-        return _covering([max(len(row) for micro_batch in update for row in micro_batch) for update in free])
+        return covering([max(len(row) for micro_batch in update for row in micro_batch) for update in free])
 
     def _cheapest_rows(self, count: int) -> int:
-        """Few long rows fill best, but attention grows with their length."""
+        """Returns the rows for each of `count` micro-batches. Few long ones fill best, but attention grows with them.
+
+        It goes by averages. Trial packings would tip between nearly equal choices from one data set to the next.
+        """
         segments = self._segments_per_micro_batch(count)
         fewest = ceil_div(segments, self._most_slots or segments)
-        ratio = self._target_ratio
-        # The length at which attention costs as much as the rest of a block. Targets attend to both sides.
-        scale = (2 * model_width(self.workload.blocks) + 150) * (1 + ratio) / (1 + ratio + ratio**2)
-        tokens = self.update_tokens / count * max(1, ratio)
-        candidates = {min(segments, max(fewest, round(tokens / length))) for length in _ROW_LENGTHS}
-        trial = sorted(self._sample[0], key=len, reverse=True)[:_UPDATES_PER_TRIAL]
+        by_update = [np.concatenate(list(sizes.values())) for sizes in self._sample[0]]
+        sizes = np.concatenate(by_update)
+        tokens = sizes.sum() / len(by_update) / count
+        usual_longest = np.mean([update.max() for update in by_update])
+        unevenness = min(sizes.mean() / 2, 2 * sizes.std())  # by which the longest row exceeds the mean one
 
         def cost(rows: int) -> float:
-            lengths, _ = self._needs(trial, count, rows, self._most_slots or segments * 4)
-            return float(np.mean(rows * lengths * (1 + lengths / scale)))
+            length = max(tokens / rows + unevenness, usual_longest, ceil_div(segments, rows) * sizes.min())
+            return rows * length * (1 + length / self._attention_scale)
 
-        return min(sorted(candidates), key=cost)
+        powers = (2**exponent for exponent in range(segments.bit_length() + 1))
+        return min(sorted({min(segments, max(fewest, power)) for power in powers}), key=cost)
 
     def _at_depth(self, replicas: int, depth: int, rows: int | None) -> EvenBatching:
-        """With `depth` micro-batches for each replica. The roomiest shape is the longest usual one, made longer."""
-        (sample, updates), count = self._sample, replicas * depth
+        """With `depth` micro-batches for each replica. The roomiest shape is the longest usual one, if that will do."""
+        sample, updates = self._sample
+        count = replicas * depth
         rows = rows or self._cheapest_rows(count)
         limit = self._most_slots or self.examples_per_update * self.workload.most_segments
-        needed, slots = self._needs(sample, count, rows, limit)
-        lengths = _fewest_lengths(needed, updates)
+        needed, used_slots = self._needs(sample, count, rows, limit)
+        # Where slots are cheap, a row has twice its even share, so that their number does not hang on the sample.
+        spare_slots = 0 if self._most_slots else 2 * self.examples_per_update / (count * rows)
+        slots = min(limit, power_of_two(max(used_slots, spare_slots)))
+        longest_segment = ordinary_maximum(np.array([max(map(max, sizes.values())) for sizes in sample]))
+        longest_possible = max(used_slots * longest_segment, covering(needed))
+        lengths = row_lengths(needed, updates, self._compilation_tokens / (rows * depth), longest_possible)
         usual = [replace(self._blank, rows=rows, length=length, slots=slots, depth=depth) for length in lengths]
-        room = min(max(_ROOM * lengths[-1], needed.max()), slots * self.longest)
-        length = max(lengths[-1], _aligned(max(room, self.longest)))
+        length = max(lengths[-1], rung(max(needed.max(), self.longest)))
         rows_of_an_example = ceil_div(self.workload.most_segments, min(slots, length // self.longest))
         roomiest = replace(usual[0], rows=max(rows, rows_of_an_example), length=length)
         return EvenBatching(replicas, self.packing, self._with_any_target(roomiest), depth, usual=usual)
@@ -194,6 +198,41 @@ class ShapeFinder:
         return self._at_depth(replicas, depth, rows)
 
     def for_training(self, replicas: int, most_tokens: MostTokens, least_depth: int = 1) -> EvenBatching:
+        """Returns the batching that finishes the run soonest, with at least `least_depth` micro-batches as a rule."""
+        even = self._even(replicas, most_tokens, least_depth)
+        if not self.packing or self.workload.sides or self.longest <= _LONG_TEXT:
+            return even
+        filled = [batching for batching in self._filled(replicas, most_tokens) if batching.micro_batches >= least_depth]
+        return min([even, *filled], key=self._cost)
+
+    def _cost(self, batching: EvenBatching) -> float:
+        """Estimates the time of the whole run with its compilations, in tokens of a short row."""
+        sample, updates = self._sample
+        costs = []
+        for sizes in sample[:_UPDATES_PER_TRIAL]:
+            shape, _ = batching.shaped(lambda _, sizes=sizes: sizes)  # type: ignore[misc]
+            tokens = shape.tokens * (1 + shape.length / self._attention_scale)
+            costs.append(shape.depth * (tokens + _ACCUMULATION_TOKENS))
+        return updates * float(np.mean(costs)) + len(batching.shapes) * self._compilation_tokens
+
+    def _filled(self, replicas: int, most_tokens: MostTokens) -> list[FilledBatching]:
+        """Returns batchings whose rows hold the longest text, with room for twice the micro-batches of a large update.
+
+        If a text in windows needs more rows than the others do, there is one with a shape for each, and one without.
+        """
+        smallest = self.smallest
+        rows = power_of_two_within(min(_FILLED_TOKENS, most_tokens(smallest)) / smallest.length)
+        segments = self.examples_per_update * self.workload.most_segments
+        slots = self._most_slots or min(segments, smallest.length // _SHORT_SEGMENT)
+        depth = ceil_div(self.update_tokens, replicas * rows * smallest.length)
+        usual = replace(smallest, rows=rows, slots=slots, depth=power_of_two(2 * depth))
+        roomiest = replace(usual, rows=max(rows, smallest.rows))
+        alone = FilledBatching(replicas, self.packing, roomiest, ceil_div(depth * rows, roomiest.rows))
+        if roomiest == usual:
+            return [alone]
+        return [alone, FilledBatching(replicas, self.packing, roomiest, depth, usual=[usual])]
+
+    def _even(self, replicas: int, most_tokens: MostTokens, least_depth: int) -> EvenBatching:
         """With as few micro-batches as `most_tokens` allows, or else with one example in each."""
         deepest = ceil_div(self.examples_per_update, replicas)
         largest_example = _SLACK * self.smallest.tokens if self.workload.most_segments > 1 else 0
@@ -207,7 +246,7 @@ class ShapeFinder:
             depth = math.ceil(1.1 * depth)
 
     def for_prediction(self, replicas: int, most_tokens: MostTokens) -> EvenBatching:
-        length = _aligned(max(self.longest, _SHORTEST_FREE_ROW) if self.packing else self.longest)
+        length = rung(max(self.longest, _SHORTEST_FREE_ROW) if self.packing else self.longest)
         shape = replace(self.smallest, length=length, slots=self._most_slots or length // _SHORT_SEGMENT)
-        rows = max(shape.rows, int(most_tokens(shape) // length))
+        rows = max(shape.rows, power_of_two_within(most_tokens(shape) / length))
         return EvenBatching(replicas, self.packing, replace(shape, rows=rows))

@@ -6,11 +6,13 @@ from functools import lru_cache
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
+from pipetune.backends.xla.buffers import Buffers
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.plan import XlaPlan
 from pipetune.model.blocks import DTYPES, Block, parameters_of, run_blocks
@@ -26,7 +28,7 @@ Arrays = Dict[str, Array]
 
 
 class State(NamedTuple):
-    """What a stage keeps between updates."""
+    """What a stage keeps between updates. Its arrays are those that the stage's `Buffers` name."""
 
     weights: Arrays
     moments: dict[str, Arrays]  # by the moment's name, then the weight's
@@ -48,9 +50,8 @@ def _split_axis(spec: Spec) -> int | None:
 
 
 @lru_cache(maxsize=256)
-def _block_function(twin: _Twin, precision: str, training: bool, recomputes: bool) -> Callable[..., Any]:
+def _block_function(twin: _Twin, ops: JaxOps, precision: str, training: bool, recomputes: bool) -> Callable[..., Any]:
     """Equal blocks share it, and so are traced, differentiated and lowered once."""
-    ops = JaxOps(is_mixed=precision != "float32")
 
     def apply(weights: Arrays, arrays: Sequence[Array]) -> list[Array]:
         whole = dict(weights)
@@ -94,6 +95,7 @@ class Stage:
         self.plan, self.index, self.blocks = plan, index, plan.stages[index]
         own_devices = [own[plan.device_mapping[index] :: plan.devices_per_replica] for own in devices]
         self.mesh, self.local_mesh = make_mesh(own_devices), make_mesh([own_devices[process]])
+        self.ops = JaxOps(is_mixed=plan.precision != "float32")
         self.is_last = index == len(plan.stages) - 1
         self.outputs = list(self.blocks[-1].outputs) if self.is_last else _handed_on(plan, index + 1)
 
@@ -101,12 +103,20 @@ class Stage:
         self._first_seed = sum(block.seeds for block in earlier)
         # A weight that several stages use belongs to the first. The others borrow a copy for each update.
         lent = {parameter.name for parameter in parameters_of(earlier)}
-        self.parameters = {parameter.name: parameter for parameter in parameters_of(self.blocks)}
+        later = [block for blocks in plan.stages[index + 1 :] for block in blocks]
+        shared = lent | {parameter.name for parameter in parameters_of(later)}
+        used = {parameter.name: parameter for parameter in parameters_of(self.blocks)}
+        self.weight_names = [name for name in used if name not in lent]
+        self.buffers = Buffers(used, kept_apart=shared, prefix=f"vectors_{index}")
+        self.parameters = self.buffers.stored
         self.owned = {name: parameter for name, parameter in self.parameters.items() if name not in lent}
         self.trainable = [name for name, parameter in self.parameters.items() if parameter.trainable]
 
-        parts = {name: split(parameter.shape, plan.local_replicas) for name, parameter in self.parameters.items()}
         whole = dict.fromkeys(self.parameters, EVERYWHERE)
+        parts = dict(whole)
+        for name, parameter in self.parameters.items():
+            if not self.buffers.is_buffer(name):
+                parts[name] = split(parameter.shape, plan.local_replicas)
         self.weight_specs = parts if plan.sharding == "all" else whole
         self.moment_specs = whole if plan.sharding == "none" else parts  # and those of the summed gradients
 
@@ -127,13 +137,15 @@ class Stage:
 
     def forward(self, weights: Mapping[str, Array], arrays: Mapping[str, Array], *, training: bool) -> Arrays:
         """The `outputs`, from a micro-batch's inputs and the activations that enter the stage."""
+        by_name = self.buffers.by_weight(weights, jnp.split)
+        recomputes = training and self.plan.recomputation
 
         def call(block: Block, arguments: list[Array]) -> Sequence[Array]:
             used = {role: parameter.name for role, parameter in block.parameters.items() if parameter.has_effect}
-            axes = [(role, _split_axis(self.weight_specs[name])) for role, name in used.items()]
+            axes = [(role, _split_axis(self.weight_specs.get(name, EVERYWHERE))) for role, name in used.items()]
             twin = _Twin(block, tuple((role, axis) for role, axis in axes if axis is not None))
-            function = _block_function(twin, self.plan.precision, training, training and self.plan.recomputation)
-            return function({role: weights[name] for role, name in used.items()}, arguments)
+            function = _block_function(twin, self.ops, self.plan.precision, training, recomputes)
+            return function({role: by_name[name] for role, name in used.items()}, arguments)
 
         seed = arrays["seed"] + np.array([[0, self._first_seed]], np.int32)
         results = run_blocks(self.blocks, {**arrays, "seed": seed}, call)

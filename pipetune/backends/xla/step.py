@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipetune.backends.engine import LossFunction, sum_names
+from pipetune.backends.xla.launcher import Compilation
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.stage import Arrays, State
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch
@@ -33,9 +34,9 @@ class Step(Protocol):
     def load(self, micro_batches: ByReplica, rate: float) -> Loaded:
         """Called on the input thread. Each replica has the same number of micro-batches, all of one shape."""
 
-    def prepare(self, states: Sequence[State], updates: Sequence[Loaded]) -> None:
-        """Compiles for those updates ahead of their launch, where that saves time."""
-        return None
+    def compilations(self, states: Sequence[State], updates: Sequence[Loaded]) -> list[Compilation]:
+        """Returns what can be compiled for those updates ahead of their launch."""
+        return []
 
     def update(self, states: Sequence[State], loaded: Loaded) -> tuple[list[State], Array]:
         """The next states, which take over the memory of these, and the `FIGURES`."""

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pipetune.backends import machine
 from pipetune.backends.engine import LossFunction, sum_names
 from pipetune.backends.xla import step
-from pipetune.backends.xla.launcher import Launcher, Program
+from pipetune.backends.xla.launcher import Compilation, Launcher, Program
 from pipetune.backends.xla.rule import Rule, squared_norm
 from pipetune.backends.xla.stage import BY_REPLICA, EVERYWHERE, REPLICAS, Arrays, Stage, State, own_entry
 from pipetune.backends.xla.step import Loaded, Step
 from pipetune.data_utils.batching.batches import ByReplica
+from pipetune.data_utils.batching.even import FilledBatching
 from pipetune.model.ops import Array
+
+_DEPTH = "update/depth"  # beside the micro-batches, where their number varies: how many of them are real
+
+
+def _padded(arrays: Mapping[str, np.ndarray], room: int) -> dict[str, np.ndarray]:
+    """Returns the micro-batches with zeros after them up to the depth `room`, and with their true depth."""
+    replicas, depth = arrays["seed"].shape[:2]
+    padded = {_DEPTH: np.full(replicas, depth, np.int32)}
+    for name, array in arrays.items():
+        padded[name] = np.zeros((replicas, room, *array.shape[2:]), array.dtype)
+        padded[name][:, :depth] = array
+    return padded
 
 
 class WholeStep(Step):
@@ -30,22 +42,25 @@ class WholeStep(Step):
         self._gradients = Program(launcher, "gradients", self._summed, stage.mesh, (stage.gradient_specs(), EVERYWHERE))
 
     def _on_replica(self, weights: Arrays, loss_scale: Array, batches: Arrays) -> tuple[Arrays, Array]:
-        stage, batches = self._stage, own_entry(batches)
+        stage = self._stage
+        batches = own_entry(batches)
+        depth = batches.pop(_DEPTH, len(batches["seed"]))
         trained = {name: weights[name] for name in stage.trainable}
 
         def scaled_loss(trained: Arrays, batch: Arrays) -> tuple[Array, Array]:
             sums = step.loss_sums(self._loss, stage.forward({**weights, **trained}, batch, training=True), batch)
             return sums[0] * loss_scale, sums
 
-        def accumulate(totals: tuple[Arrays, Array], batch: Arrays) -> tuple[tuple[Arrays, Array], None]:
-            return jax.tree.map(jnp.add, totals, differentiate(trained, batch)), None
+        def accumulate(turn: Array, totals: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+            batch = {name: array[turn] for name, array in batches.items()}
+            return jax.tree.map(jnp.add, totals, differentiate(trained, batch))
 
         differentiate = jax.grad(scaled_loss, has_aux=True)
         if len(batches["seed"]) == 1:  # a loop would only add its gradients to zeros
             gradients, sums = differentiate(trained, own_entry(batches))
         else:
             zeros = jax.tree.map(jnp.zeros_like, trained), jnp.zeros(len(sum_names(self._loss)))
-            (gradients, sums), _ = lax.scan(accumulate, zeros, batches)
+            gradients, sums = lax.fori_loop(0, depth, accumulate, zeros)
         return stage.sum_over_replicas(gradients), lax.psum(sums, REPLICAS)
 
     def _summed(self, state: State, batches: Arrays) -> tuple[Arrays, Array]:
@@ -61,13 +76,16 @@ class WholeStep(Step):
 
     def load(self, micro_batches: ByReplica, rate: float) -> Loaded:
         arrays = step.stacked([step.stacked([step.arrays_of(batch) for batch in own]) for own in micro_batches])
+        batching = self._stage.plan.batching
+        if isinstance(batching, FilledBatching):
+            arrays = _padded(arrays, batching.room_for(len(micro_batches[0])))
         batches = self._launcher.put_parts(arrays, self._stage.placed(BY_REPLICA))
         rate_everywhere = self._launcher.put(np.array(rate, np.float32), self._stage.placed(EVERYWHERE))
         return Loaded(step.shapes_of(arrays), batches, rate_everywhere)
 
-    def prepare(self, states: Sequence[State], updates: Sequence[Loaded]) -> None:
-        arguments = {loaded.key: (states[0], loaded.batches, loaded.rate) for loaded in updates}
-        self._update.prepare(arguments, threads=machine.this_machine().cores)
+    def compilations(self, states: Sequence[State], updates: Sequence[Loaded]) -> list[Compilation]:
+        by_key = {loaded.key: (states[0], loaded.batches, loaded.rate) for loaded in updates}
+        return [Compilation(self._update, key, arguments) for key, arguments in by_key.items()]
 
     def update(self, states: Sequence[State], loaded: Loaded) -> tuple[list[State], Array]:
         state, figures = self._update(loaded.key, states[0], loaded.batches, loaded.rate)

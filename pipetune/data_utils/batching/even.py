@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from pipetune.data_utils.batching.batches import Batching, SizesIn
-from pipetune.data_utils.batching.packing import Row, Shape, Sizes, pack_evenly
+from pipetune.data_utils.batching.packing import Row, Shape, Sizes, pack_evenly, pack_fixed
 from pipetune.utilities import wording
+from pipetune.utilities.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,15 @@ class EvenBatching(Batching):
 
     @property
     def shapes(self) -> list[UpdateShape]:
-        return [self.roomiest, *self.usual]
+        return list(dict.fromkeys([self.roomiest, *self.usual]))
 
     @property
     def description(self) -> str:
         roomiest = _described([self.roomiest])
-        if self.usual in ([], [self.roomiest]):
+        if not self.usual:
             return roomiest
+        if self.roomiest in self.usual:
+            return _described(self.usual)
         return f"{_described(self.usual)} (rarely {roomiest})"
 
     def _packed(self, sizes: Sizes, shape: UpdateShape) -> list[list[Row]] | None:
@@ -78,3 +81,33 @@ class EvenBatching(Batching):
             if self.replicas * shape.depth >= len(sizes):
                 raise ValueError(f"an example does not fit in {shape.rows} rows of {shape.length} tokens")
             shape = replace(shape, depth=2 * shape.depth)  # doubled, so that few depths are ever compiled
+
+
+@dataclass(frozen=True)
+class FilledBatching(EvenBatching):
+    """An update fills as many micro-batches of one shape as it needs. That suits long texts of unlike lengths.
+
+    `shape` holds any example. A `usual` shape has fewer rows, and serves the updates whose examples have no more
+    segments than that. Their depth is the number that a program has room for. It runs only those that the update has.
+    """
+
+    @property
+    def description(self) -> str:
+        rows = " or ".join(str(shape.rows) for shape in [*self.usual, self.roomiest])
+        return f"as many micro-batches of {rows} x {self.roomiest.length} tokens as an update fills"
+
+    def room_for(self, depth: int) -> int:
+        """Returns the depth of the program that runs so many micro-batches on each replica."""
+        room = self.roomiest.depth
+        while room < depth:
+            room *= 2
+        return room
+
+    def shaped(self, sizes_in: SizesIn) -> tuple[UpdateShape, list[list[Row]]]:
+        sizes = sizes_in(self.roomiest)
+        segments = max(map(len, sizes.values()))
+        shape = next((shape for shape in self.usual if segments <= shape.rows), self.roomiest)
+        planned = pack_fixed(sizes, shape)
+        depth = ceil_div(len(planned), self.replicas)
+        fillers: list[list[Row]] = [[] for _ in range(depth * self.replicas - len(planned))]
+        return replace(shape, depth=depth), planned + fillers

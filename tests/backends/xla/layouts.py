@@ -27,6 +27,10 @@ def task_options(task, folder):
         folder.mkdir(exist_ok=True)
         rows = kit.write_rows(folder / "rows.csv", kit.made_up_rows(19, seed=4, classes=_LABELS[task]))
         return {"data.train_file": rows, "data.validation_file": []}
+    if task == "token_classification":
+        return kit.tagging(folder)
+    if task == "question_answering":
+        return kit.answering(folder)
     if task in ("t5", "flan_t5"):
         return kit.text_to_text(folder, flan=task == "flan_t5")
     if task in ("classification", "windows"):

@@ -102,19 +102,37 @@ def test_one_launch_per_update_and_the_host_reads_only_old_figures(options, monk
 @pytest.mark.parametrize(("precision", "kind"), [("float32", "f32"), ("mixed_bfloat16", "bf16")])
 def test_no_float32_product_may_be_rounded(options, monkeypatch, precision, kind):
     """A CPU computes them in full whatever it is told, so this reads what a GPU would be told."""
-    texts = []
+    texts = {}
 
     def lower(self, program, arguments):
-        texts.append(program.jitted.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text())
+        texts[program.name] = program.jitted.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
         raise InterruptedError
 
     monkeypatch.setattr("pipetune.backends.xla.launcher.Launcher.compile", lower)
     with kit.started(options(xla=True, precision=precision)) as (setup, engine), pytest.raises(InterruptedError):
         kit.fit(setup, engine, 0, 1)
-    products = [line for line in texts[0].splitlines() if "dot_general" in line]
-    assert sum(line.endswith(f"x{kind}>") for line in products) > 0.8 * len(products) > 20
+    products = [line for line in texts["update"].splitlines() if "dot_general" in line]
+    assert sum(f"x{kind}>) ->" in line for line in products) > 0.8 * len(products) > 20
     wanted = "precision = [HIGHEST, HIGHEST]" if precision == "float32" else "precision = [HIGH"
-    assert all(wanted in line for line in products if line.endswith("xf32>"))
+    assert all(wanted in line for line in products if "xf32>) ->" in line)
+
+
+@pytest.mark.slow
+def test_prediction_is_compiled_beside_training(options):
+    with kit.started(options(xla=True)) as (setup, engine):
+        kit.fit(setup, engine, 0, 1)
+        assert engine.launcher.compilations == {"update": 1, "predict": 1}
+        setup.task.evaluate("validation", engine)
+        assert engine.launcher.compilations == {"update": 1, "predict": 1}
+
+
+def test_assigning_one_vector_leaves_the_others_of_its_buffer(options):
+    with kit.started(options(xla=True)) as (_, engine):
+        expected = kit.snapshot(engine)
+        assert len(engine.stages[0].buffers.places) > 20
+        expected["bert.embeddings.LayerNorm.bias"] = np.arange(16, dtype=np.float32)
+        engine.assign(WEIGHTS, [("bert.embeddings.LayerNorm.bias", np.arange(16))])
+        kit.assert_identical(kit.snapshot(engine), expected)
 
 
 @pytest.mark.slow

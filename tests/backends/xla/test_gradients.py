@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pipetune.backends.engine import WEIGHTS
+from pipetune.data_utils.batching.even import FilledBatching, UpdateShape
 from pipetune.run.setup import set_up
 from tests import kit
 from tests.backends.xla.layouts import LAYOUTS, TASKS, task_options
@@ -100,3 +101,18 @@ def test_half_precision_keeps_float32_weights_and_nearly_the_gradients(options, 
     expected = kit.raw_gradients(options())
     whole = [np.concatenate([gradients[name].ravel() for name in expected]) for gradients in (found, expected)]
     assert 1e-4 < np.linalg.norm(whole[0] - whole[1]) / np.linalg.norm(whole[1]) < error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_one_program_serves_updates_that_fill_unlike_numbers_of_micro_batches(options, replicas):
+    shape = UpdateShape(rows=1, length=32, slots=8, depth=8)
+    setup = set_up(options(xla=True, **exact(replicas=replicas)))
+    setup = replace(setup, plan=replace(setup.plan, batching=FilledBatching(replicas, shape=shape)))
+    engine = setup.start_engine()
+    engine.assign(WEIGHTS, setup.task.initial_weights())
+    updates = [kit.micro_batches(setup, update % len(setup.order)) for update in UPDATES]
+    assert len(updates[0][0]) > len(updates[1][0])
+    for micro_batches, expected in zip(updates, gradients_on(options())):
+        assert_close(kit.gradients_of(engine, micro_batches), expected.by_weight, 2e-4)
+    assert engine.launcher.compilations == {"gradients": 1}

@@ -12,7 +12,7 @@ import pytest
 import pipetune
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.xla import memory
-from pipetune.backends.xla.hardware import GB, Hardware
+from pipetune.backends.xla.hardware import GB, Hardware, absent_gpus
 from pipetune.backends.xla.layout import Planner
 from pipetune.model.blocks import parameter_count
 from pipetune.run.setup import set_up
@@ -30,17 +30,22 @@ def on_gpus(setup, count, gigabytes=80, **changes):
     return replace(setup, options=options, plan=Planner(options, setup.workload, hardware, Cluster()).plan())
 
 
+def on_h100s(setup, count, **changes):
+    hardware = replace(absent_gpus(f"h100x{count}"), **changes)
+    return replace(setup, plan=Planner(setup.options, setup.workload, hardware, Cluster()).plan())
+
+
 @pytest.mark.parametrize(
     ("gpus", "gigabytes", "shards", "expected"),
     [
         (1, 80, None, (1, 1, "none", False)),
         (4, 80, None, (1, 4, "none", False)),
         (4, 80, True, (1, 4, "moments", False)),
-        (4, 2.6, None, (1, 4, "moments", False)),
-        (4, 1.8, None, (1, 4, "moments", True)),
+        (4, 2.0, None, (1, 4, "moments", False)),
+        (4, 1.5, None, (1, 4, "moments", True)),
         (4, 1.2, None, (1, 4, "all", True)),
         (4, 1.8, False, (2, 2, "none", False)),
-        (1, 2.7, None, (1, 1, "none", True)),
+        (1, 2.2, None, (1, 1, "none", True)),
     ],
 )
 def test_memory_is_saved_only_as_far_as_it_is_short(gpus, gigabytes, shards, expected):
@@ -93,6 +98,10 @@ def shapes_and_real_share(setup):
     return shapes, real / computed
 
 
+BASE_LAYERS = {
+    "bert": {"num_hidden_layers": 12, "intermediate_size": 3072},
+    "modernbert": {"num_hidden_layers": 22, "intermediate_size": 1152, "pad_token_id": 0},
+}
 DATA = {
     "sst2": {"glue_task": "sst2", "dataset_dir": kit.SHARED / "glue"},
     "mrpc": {"glue_task": "mrpc", "dataset_dir": kit.SHARED / "glue"},
@@ -104,16 +113,61 @@ DATA = {
 @kit.needs_shared_data
 @pytest.mark.parametrize("gpus", [1, 4])
 @pytest.mark.parametrize("data", DATA)
-def test_a_real_run_has_few_shapes_little_padding_and_no_idle_replica(data, gpus):
-    setup = on_gpus(bert_base(**DATA[data], num_epochs=1 if data == "sst2" else 3), gpus)
+def test_a_real_run_has_one_shape_and_no_idle_replica(data, gpus):
+    setup = on_h100s(bert_base(**DATA[data], num_epochs=1 if data == "sst2" else 3), gpus)
     assert (len(setup.plan.stages), setup.plan.batching.replicas) == (1, gpus)
     for update in range(len(setup.order)):
         busy = [any(rows) for rows in setup.feed.rows(update)]
         assert sum(busy) == min(gpus, setup.order.size(update)) and len(busy) == gpus
     shapes, real_share = shapes_and_real_share(setup)
     print(f"{data} on {gpus}: {len(shapes)} shapes, {real_share:.1%} real; {setup.plan.headline}")
+    assert len(shapes) == 1
+    assert real_share >= 0.5
+
+
+@pytest.mark.slow
+@kit.needs_shared_data
+@pytest.mark.parametrize("gpus", [1, 4])
+@pytest.mark.parametrize("data", DATA)
+def test_where_compiling_costs_next_to_nothing_a_real_run_has_few_shapes_and_little_padding(data, gpus):
+    setup = on_h100s(bert_base(**DATA[data], num_epochs=1 if data == "sst2" else 3), gpus, teraflops=0.01)
+    shapes, real_share = shapes_and_real_share(setup)
     assert len(shapes) <= 4
     assert real_share >= 0.75
+
+
+def with_lengths(options, folder, lengths, family="bert"):
+    """Returns a run of three epochs on one H100, of a base model's config on texts with so many tokens."""
+    folder.mkdir()
+    sizes = {"hidden_size": 768, "num_attention_heads": 12, "max_position_embeddings": 8192}
+    sizes.update(BASE_LAYERS[family])
+    config = {"model_type": family, "vocab_size": 30522, "tokenizer_class": "BertTokenizer", **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "vocab.txt").write_text("\n".join(kit.VOCABULARY))
+    rows = [{"text": "a " * (length - 2), "label": length % 2} for length in lengths]
+    changes = {"data.train_file": kit.write_rows(folder / "rows.csv", rows), "global_batch.size": 32}
+    changes.update(model=str(folder), num_epochs=3, max_seq_length=8192, do_validation=False)
+    return set_up(options(**changes, backend="gpu", topology="h100", dry_run=True))
+
+
+@pytest.mark.slow
+def test_data_sets_of_like_lengths_get_the_same_one_shape(options, tmp_path):
+    shapes = set()
+    for seed, count in enumerate([3668, 2000, 5000]):
+        lengths = np.random.RandomState(seed).normal(53, 13, count).clip(19, 103).astype(int)
+        setup = with_lengths(options, tmp_path / str(seed), lengths)
+        shapes.update(setup.plan.batching.shapes, shapes_and_real_share(setup)[0])
+    assert len(shapes) == 1
+
+
+@pytest.mark.slow
+def test_long_documents_are_packed_and_need_one_program(options, tmp_path):
+    lengths = np.random.RandomState(0).lognormal(np.log(665), 1, 1000).clip(8, 8192).astype(int)
+    setup = with_lengths(options, tmp_path / "model", lengths, "modernbert")
+    shapes, real_share = shapes_and_real_share(setup)
+    print(f"{real_share:.1%} real; {setup.plan.headline}")
+    assert real_share >= 0.8
+    assert len({setup.plan.batching.room_for(shape.depth) for shape in shapes}) == 1
 
 
 @pytest.mark.slow
@@ -142,7 +196,8 @@ def t5_options(options, folder, source_words, target_words, **changes):
 
 
 @pytest.mark.slow
-def test_one_long_target_does_not_pad_every_update(options, tmp_path):
+def test_one_long_target_does_not_pad_every_update(options, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipetune.backends.xla.shapes._COMPILATION_SECONDS", 0)  # so that only padding counts
     sources = np.random.RandomState(0).randint(10, 30, 2000)
     setups = [set_up(t5_options(options, tmp_path, sources, [first, *[1] * 1999])) for first in (1, 120)]
     (_, without), (shapes, real_share) = map(shapes_and_real_share, setups)

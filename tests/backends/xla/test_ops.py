@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pipetune.backends.xla.ops import JaxOps
+from pipetune.model.attention import Attending
 
 
 def dropped(seed, rate=0.5):
@@ -36,3 +37,13 @@ def test_layer_norm_of_a_constant_vector_is_finite_in_float16():
         return JaxOps().layer_norm(x, jnp.ones(8), jnp.zeros(8), 1e-12).sum()
 
     assert all(np.isfinite(value).all() for value in jax.value_and_grad(total)(jnp.full([2, 8], 3, jnp.float16)))
+
+
+def test_scores_are_not_rounded_to_bfloat16():
+    """The scores are 256 and 257, which bfloat16 cannot tell apart."""
+    queries = jnp.array([[16, 1], [16, 1]], jnp.bfloat16)
+    keys = jnp.array([[16, 0], [16, 1]], jnp.bfloat16)
+    segments = jnp.ones([1, 2], jnp.int32)
+    how = Attending(heads=1, scale=1, dropout=0)
+    attended = JaxOps().attend(queries, keys, jnp.eye(2, dtype=jnp.bfloat16), segments, segments, how, None, None)
+    assert np.asarray(attended[0], np.float32) == pytest.approx([1 / (1 + np.e), np.e / (1 + np.e)], abs=0.005)

@@ -1,4 +1,4 @@
-"""`--compile-only`, as far as it goes without a TPU's compiler. test_tpu.py has the rest."""
+"""`--compile-only`, as far as it goes without a device's compiler. test_cuda.py and test_tpu.py have the rest."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 
 import pipetune
 from pipetune.backends import machine
-from pipetune.backends.xla import hardware, runtime
+from pipetune.backends.xla import cuda, hardware, runtime
 from pipetune.backends.xla.rehearsal import Rehearsal
 from pipetune.cli import main
 from pipetune.run.setup import set_up
@@ -32,16 +32,16 @@ def test_without_a_gpu_it_lowers_for_cuda_and_says_that_this_is_all(
 def test_every_task_lowers_for_a_tpu(options, tmp_path, monkeypatch, task):
     changes = {**task_options(task, tmp_path / "task"), "shard_optimizer_state": True}
     monkeypatch.setattr(runtime, "_absent_tpu_devices", lambda topology: runtime.local_devices("cpu"))
-    texts = []
+    texts = {}
 
     def lowered(self, traced, program):
-        texts.append(traced.lower(lowering_platforms=("tpu",)).as_text())
+        texts[program.name] = traced.lower(lowering_platforms=("tpu",)).as_text()
         raise InterruptedError
 
     monkeypatch.setattr(Rehearsal, "_compiled", lowered)
     with pytest.raises(InterruptedError):
         pipetune.train(options(**changes, backend="tpu", topology="v3-8", compile_only=True))
-    assert "reduce_scatter" in texts[0] and "bf16" in texts[0]
+    assert "reduce_scatter" in texts["update"] and "bf16" in texts["update"]
 
 
 @pytest.mark.slow
@@ -73,6 +73,12 @@ def test_recomputation_saves_memory(options, tmp_path, capsys):
         pipetune.train(options(**values, **kit.exact(micro_batch_size=8), enable_recomputation=recomputes))
     kept, recomputed = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes", capsys.readouterr().out))
     assert recomputed < 0.6 * kept
+
+
+def test_a_named_card_without_the_plug_in_says_what_to_install(options, monkeypatch):
+    monkeypatch.setattr(cuda, "installed_versions", list)
+    with pytest.raises(pipetune.UserError, match=r"pipetune\[gpu\].*pip install 'jax\[cuda13-local\]'"):
+        pipetune.train(options(backend="auto", topology="t4x2", compile_only=True))
 
 
 def test_libtpu_is_told_that_there_is_no_cloud_before_it_is_loaded(options, monkeypatch):

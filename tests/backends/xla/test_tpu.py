@@ -20,7 +20,7 @@ def bytes_per_core(output):
 def test_each_task_compiles(options, tmp_path, task, topology):
     changes = {**task_options(task, tmp_path / "task"), "backend": "tpu", "topology": topology, "compile_only": True}
     output, _ = kit.run_script(*options.flags(**changes), HF_HUB_OFFLINE="1")
-    assert f"Compiled every graph of the run for a {topology}" in output
+    assert f"Compiled every graph of the run for {topology}" in output
     assert bytes_per_core(output) > 0
 
 
