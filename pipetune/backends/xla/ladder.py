@@ -60,14 +60,16 @@ def row_lengths(needed: np.ndarray, updates: int, compilation_price: float, limi
     """Returns the ascending row lengths that finish a run soonest. The last holds every update but the outliers.
 
     Args:
-        needed: The row length that each update of a sample needs.
+        needed: The row length that each update needs, in the whole run or in a sample of it.
         updates: The number of updates in the run.
         compilation_price: The time of one compilation, as the sum of the row lengths of updates that take as long.
         limit: A length that only outliers can exceed.
     """
     ordinary_limit = min(limit, _OUTLIER_FACTOR * covering(needed))
     ordinary = needed[needed <= ordinary_limit]
-    lengths = [rung(min(_safe_length(ordinary, updates, compilation_price), ordinary_limit))]
+    is_whole_run = len(needed) >= updates
+    longest = ordinary.max() if is_whole_run else _safe_length(ordinary, updates, compilation_price)
+    lengths = [rung(min(longest, ordinary_limit))]
     candidates = sorted({rung(length) for length in ordinary.tolist()})
 
     def cost(chosen: list[int]) -> float:

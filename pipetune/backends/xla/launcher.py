@@ -25,7 +25,8 @@ def compiler_options(program: Program) -> dict[str, Any]:
         return {"xla_disable_hlo_passes": "cse_barrier_expander"}
     options = {}
     if platform == "gpu" and "xla_gpu_enable_triton_gemm" not in os.environ.get("XLA_FLAGS", ""):
-        # XLA would first compile and time dozens of Triton kernels for each matmul. Those of cuBLAS are ready.
+        # XLA tunes a Triton kernel for each distinct matmul before the first update, which its guide to persisted
+        # autotuning says can take long. The kernels of cuBLAS are compiled already.
         options["xla_gpu_enable_triton_gemm"] = False
     if platform == "gpu" and jax.distributed.is_initialized():
         # The processes would each autotune a share of the kernels, and wait a day for the others' results. Only the

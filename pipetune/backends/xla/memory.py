@@ -77,7 +77,7 @@ def stage_need(plan: XlaPlan, options: Options, stage: int, blocks: Sequence[Blo
     if plan.recomputation:
         ratio = (shape.target_percent or 0) / 100
         handed_on = sum(block.width * (ratio if block.side == "target" else 1) for block in blocks)
-        held = handed_on * (2 if arithmetic == "half" else 4)
+        held = handed_on * (4 if arithmetic == "float32" or plan.has_float32_residuals else 2)
     in_flight = 1
     if len(plan.stages) > 1:
         in_flight = schedules.in_flight(plan.schedule, stage, len(plan.stages), plan.batching.micro_batches)

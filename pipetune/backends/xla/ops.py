@@ -45,6 +45,7 @@ class JaxOps(Ops):
 
     is_mixed: bool = False  # then the few dense layers in float32 may use TF32, or three passes of bfloat16
     flash_attention: flash.Implementation | None = None
+    autocast: str | None = None  # the dtype to which dense layers round their inputs, and in which they answer
 
     arange = staticmethod(jnp.arange)
     asarray = staticmethod(jnp.asarray)
@@ -95,6 +96,8 @@ class JaxOps(Ops):
         return jnp.matmul(a, jnp.swapaxes(b, -1, -2) if transpose_b else b, precision=precision)
 
     def linear(self, x: Array, matrix: Array, bias: Array | None = None) -> Array:
+        if self.autocast:
+            x, matrix, bias = jax.tree.map(lambda array: array.astype(self.autocast), (x, matrix, bias))
         precision = None if x.dtype != jnp.float32 else "high" if self.is_mixed else "highest"
         product = jnp.einsum("ti,oi->to", x, matrix, precision=precision)
         return product if bias is None else product + bias

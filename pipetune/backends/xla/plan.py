@@ -28,6 +28,14 @@ class XlaPlan(Plan):
         return self.batching.replicas // self.hosts
 
     @property
+    def has_float32_residuals(self) -> bool:
+        """Whether only the layers' branches are in half precision, as under PyTorch's autocast.
+
+        Beside a huge activation, the residual stream would round away what a layer adds to it.
+        """
+        return self.precision != "float32" and any(block.has_outliers for block in self.blocks)
+
+    @property
     def features(self) -> list[str]:
         sharded = {"none": [], "moments": ["moments sharded"], "all": ["weights and moments sharded"]}[self.sharding]
         return [*(["XLA"] if self.backend == "cpu" else []), *sharded]

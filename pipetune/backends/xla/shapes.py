@@ -23,7 +23,7 @@ from pipetune.data_utils.batching.packing import Sizes, pack_evenly
 from pipetune.model.blocks import model_width
 from pipetune.utilities.arithmetic import ceil_div
 
-_SAMPLED_EXAMPLES = 8192
+_SAMPLED_EXAMPLES = 16384  # a run of no more than these is seen whole, and needs no room for surprises
 _FEWEST_SAMPLED_UPDATES = 16
 _NEIGHBOURS = 16  # updates that are sampled together
 _UPDATES_PER_TRIAL = 64

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
@@ -135,6 +136,13 @@ class Stage:
         """`function` sees one device's part of each array. Replicas exchange nothing unless it says so."""
         return jax.shard_map(function, mesh=mesh or self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
+    def _arithmetic(self, block: Block) -> tuple[JaxOps, str]:
+        """Returns the operations and the precision that a block is applied with."""
+        if not self.plan.has_float32_residuals:
+            return self.ops, self.plan.precision
+        half = DTYPES[self.plan.precision][1]
+        return replace(self.ops, autocast=half if block.is_layer else None), "float32"
+
     def forward(self, weights: Mapping[str, Array], arrays: Mapping[str, Array], *, training: bool) -> Arrays:
         """The `outputs`, from a micro-batch's inputs and the activations that enter the stage."""
         by_name = self.buffers.by_weight(weights, jnp.split)
@@ -144,7 +152,8 @@ class Stage:
             used = {role: parameter.name for role, parameter in block.parameters.items() if parameter.has_effect}
             axes = [(role, _split_axis(self.weight_specs.get(name, EVERYWHERE))) for role, name in used.items()]
             twin = _Twin(block, tuple((role, axis) for role, axis in axes if axis is not None))
-            function = _block_function(twin, self.ops, self.plan.precision, training, recomputes)
+            ops, precision = self._arithmetic(block)
+            function = _block_function(twin, ops, precision, training, recomputes)
             return function({role: by_name[name] for role, name in used.items()}, arguments)
 
         seed = arrays["seed"] + np.array([[0, self._first_seed]], np.int32)

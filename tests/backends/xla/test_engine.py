@@ -126,6 +126,34 @@ def test_prediction_is_compiled_beside_training(options):
         assert engine.launcher.compilations == {"update": 1, "predict": 1}
 
 
+@pytest.fixture
+def cache_events():
+    """The names of JAX's events from here on. Its cache on disk then keeps even the quickest of programs."""
+    events = []
+
+    def note(event, **details):
+        events.append(event.rpartition("/")[2])
+
+    threshold = jax.config.jax_persistent_cache_min_compile_time_secs
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.monitoring.register_event_listener(note)
+    yield events
+    jax.monitoring.unregister_event_listener(note)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", threshold)
+
+
+@pytest.mark.slow
+def test_other_data_of_like_lengths_finds_its_programs_in_the_cache(options, tmp_path, cache_events):
+    for seed, count in enumerate([900, 1300]):
+        cache_events.clear()
+        rows = kit.write_rows(tmp_path / f"{seed}.csv", kit.made_up_rows(count, seed))
+        changes = {"data.train_file": rows, "global_batch.size": 32, "seed": seed, "dropout": 0.1}
+        with kit.started(options(**changes, xla=True)) as (setup, engine):
+            kit.fit(setup, engine, 0, len(setup.order))
+        assert cache_events.count("cache_hits" if seed else "cache_misses") == 2  # the update, and prediction
+    assert "cache_misses" not in cache_events
+
+
 def test_assigning_one_vector_leaves_the_others_of_its_buffer(options):
     with kit.started(options(xla=True)) as (_, engine):
         expected = kit.snapshot(engine)

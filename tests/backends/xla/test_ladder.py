@@ -21,3 +21,7 @@ def test_more_lengths_are_compiled_only_where_they_save_more_than_they_cost():
 def test_neither_an_outlier_nor_an_impossible_update_sets_the_length():
     assert row_lengths(np.append(NEEDED, 5000), updates=300, compilation_price=1e6, limit=9000) == [384]
     assert row_lengths(NEEDED.clip(0, 256), updates=300, compilation_price=1e6, limit=256) == [256]
+
+
+def test_a_run_that_was_seen_whole_leaves_no_room_for_longer_updates():
+    assert row_lengths(NEEDED, updates=len(NEEDED), compilation_price=1e6, limit=1000) == [rung(NEEDED.max())] == [320]

@@ -13,7 +13,9 @@ import pipetune
 from pipetune.backends.cluster import Cluster
 from pipetune.backends.xla import memory
 from pipetune.backends.xla.hardware import GB, Hardware, absent_gpus
+from pipetune.backends.xla.ladder import rung
 from pipetune.backends.xla.layout import Planner
+from pipetune.data_utils.batching.even import longest_row
 from pipetune.model.blocks import parameter_count
 from pipetune.run.setup import set_up
 from tests import kit
@@ -30,9 +32,8 @@ def on_gpus(setup, count, gigabytes=80, **changes):
     return replace(setup, options=options, plan=Planner(options, setup.workload, hardware, Cluster()).plan())
 
 
-def on_h100s(setup, count, **changes):
-    hardware = replace(absent_gpus(f"h100x{count}"), **changes)
-    return replace(setup, plan=Planner(setup.options, setup.workload, hardware, Cluster()).plan())
+def on_cards(setup, topology):
+    return replace(setup, plan=Planner(setup.options, setup.workload, absent_gpus(topology), Cluster()).plan())
 
 
 @pytest.mark.parametrize(
@@ -89,15 +90,18 @@ def test_by_estimate_xlm_r_large_fits_a_v2_8_only_if_it_is_sharded(tmp_path):
     assert note.endswith("may run out of memory. Use --shard-optimizer-state true.")
 
 
-def shapes_and_real_share(setup):
+def shapes_and_real_share(setup, updates=None):
     shapes, real, computed = set(), 0, 0
-    for update in range(len(setup.order)):
+    for update in range(updates or len(setup.order)):
         shapes.add(setup.feed.shaped(update)[0])
         for batch in itertools.chain(*kit.micro_batches(setup, update)):
             real, computed = real + batch.real_tokens, computed + batch.computed_tokens
     return shapes, real / computed
 
 
+# BERT-base's layers take 510 MFLOP to train on a token, and an H100 reaches about a third of its 989 TFLOP/s.
+H100_TOKENS_PER_SECOND = 650_000
+COMPILATION_SECONDS = 30
 BASE_LAYERS = {
     "bert": {"num_hidden_layers": 12, "intermediate_size": 3072},
     "modernbert": {"num_hidden_layers": 22, "intermediate_size": 1152, "pad_token_id": 0},
@@ -113,25 +117,31 @@ DATA = {
 @kit.needs_shared_data
 @pytest.mark.parametrize("gpus", [1, 4])
 @pytest.mark.parametrize("data", DATA)
-def test_a_real_run_has_one_shape_and_no_idle_replica(data, gpus):
-    setup = on_h100s(bert_base(**DATA[data], num_epochs=1 if data == "sst2" else 3), gpus)
+def test_a_short_run_has_no_idle_replica_and_one_shape_that_pads_for_less_time_than_another_would_compile(data, gpus):
+    setup = on_cards(bert_base(**DATA[data], num_epochs=1 if data == "sst2" else 3), f"h100x{gpus}")
     assert (len(setup.plan.stages), setup.plan.batching.replicas) == (1, gpus)
+    longest = 0
     for update in range(len(setup.order)):
-        busy = [any(rows) for rows in setup.feed.rows(update)]
+        micro_batches = setup.feed.rows(update)
+        busy = [any(rows) for rows in micro_batches]
         assert sum(busy) == min(gpus, setup.order.size(update)) and len(busy) == gpus
+        longest = max(longest, longest_row(micro_batches))
     shapes, real_share = shapes_and_real_share(setup)
-    print(f"{data} on {gpus}: {len(shapes)} shapes, {real_share:.1%} real; {setup.plan.headline}")
-    assert len(shapes) == 1
-    assert real_share >= 0.5
+    (shape,) = shapes
+    padding_seconds = len(setup.order) * shape.tokens * (1 - real_share) / H100_TOKENS_PER_SECOND
+    print(f"{data} on {gpus}: {real_share:.1%} real, {padding_seconds:.1f} s of padding; {setup.plan.headline}")
+    assert padding_seconds < COMPILATION_SECONDS / 10
+    assert shape.length <= rung(rung(longest) + 1)  # at most one rung above the shortest that would do
 
 
 @pytest.mark.slow
 @kit.needs_shared_data
 @pytest.mark.parametrize("gpus", [1, 4])
 @pytest.mark.parametrize("data", DATA)
-def test_where_compiling_costs_next_to_nothing_a_real_run_has_few_shapes_and_little_padding(data, gpus):
-    setup = on_h100s(bert_base(**DATA[data], num_epochs=1 if data == "sst2" else 3), gpus, teraflops=0.01)
-    shapes, real_share = shapes_and_real_share(setup)
+def test_a_long_run_has_few_shapes_and_little_padding(data, gpus):
+    setup = on_cards(bert_base(**DATA[data], total_num_train_samples=32 * 100_000), f"t4x{gpus}")
+    shapes, real_share = shapes_and_real_share(setup, updates=1000)
+    print(f"{data} on {gpus}: {real_share:.1%} real; {setup.plan.headline}")
     assert len(shapes) <= 4
     assert real_share >= 0.75
 
@@ -196,8 +206,7 @@ def t5_options(options, folder, source_words, target_words, **changes):
 
 
 @pytest.mark.slow
-def test_one_long_target_does_not_pad_every_update(options, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipetune.backends.xla.shapes._COMPILATION_SECONDS", 0)  # so that only padding counts
+def test_one_long_target_does_not_pad_every_update(options, tmp_path):
     sources = np.random.RandomState(0).randint(10, 30, 2000)
     setups = [set_up(t5_options(options, tmp_path, sources, [first, *[1] * 1999])) for first in (1, 120)]
     (_, without), (shapes, real_share) = map(shapes_and_real_share, setups)
