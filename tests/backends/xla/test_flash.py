@@ -78,6 +78,27 @@ def test_a_run_tries_each_kind_of_layer_and_then_uses_it(long_texts, monkeypatch
     assert windows[:2] == [None, 3] and set(windows[2:]) == {None, 3}
 
 
+@pytest.mark.slow
+def test_cudnns_calls_are_lowered_within_an_update_on_several_cards(long_texts, monkeypatch):
+    """The check on the card calls them by themselves, and so would not show a clash with the rest of the program."""
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
+    monkeypatch.setitem(engine._FLASH_ATTENTION, "cpu", "cudnn")
+    monkeypatch.setattr(flash_check, "objection", lambda *given: None)
+    texts = []
+
+    def lower(self, program, arguments):
+        texts.append(program.jitted.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text())
+        raise InterruptedError
+
+    monkeypatch.setattr("pipetune.backends.xla.launcher.Launcher.compile", lower)
+    chosen = long_texts(**kit.exact(replicas=2), enable_recomputation=True)
+    with kit.started(chosen) as (setup, started), pytest.raises(InterruptedError):
+        kit.fit(setup, started, 0, 1)
+    for kernel in ("fmhaSoftmax", "fmhaSoftmaxBackward", "fmhaScaleBiasSoftmax", "fmhaScaleBiasSoftmaxBackward"):
+        assert f"@__cudnn${kernel}(" in texts[0]
+    assert "CustomSPMDPartitioning" not in texts[0]
+
+
 def refuse(*given):
     raise NotImplementedError("No engine for this graph.\nMuch more.")
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from pipetune.backends.engine import WEIGHTS
 from pipetune.data_utils.batching.even import FilledBatching, UpdateShape
@@ -101,6 +102,29 @@ def test_half_precision_keeps_float32_weights_and_nearly_the_gradients(options, 
     expected = kit.raw_gradients(options())
     whole = [np.concatenate([gradients[name].ravel() for name in expected]) for gradients in (found, expected)]
     assert 1e-4 < np.linalg.norm(whole[0] - whole[1]) / np.linalg.norm(whole[1]) < error
+
+
+def error_in_bfloat16(options, **changes):
+    found = kit.raw_gradients(options(**changes, xla=True, precision="mixed_bfloat16"))
+    expected = kit.raw_gradients(options(**changes))
+    difference = np.concatenate([(found[name] - value).ravel() for name, value in expected.items()])
+    return np.linalg.norm(difference) / np.sqrt(sum(np.square(value).sum() for value in expected.values()))
+
+
+@pytest.mark.slow
+def test_modernbert_keeps_what_its_layers_add_to_a_huge_activation(options, tmp_path):
+    """In bfloat16 the residual stream would then move in steps of 8. That reversed a gradient of ModernBERT-base."""
+    model = kit.write_small_bert(tmp_path / "model", **kit.NEWER_FAMILIES["modernbert"], mlp_bias=True)
+    weights = kit.weights_in(model)
+    weights["model.layers.0.mlp.Wo.weight"][:] = 0
+    weights["model.layers.0.mlp.Wo.bias"][:] = 1024
+    save_file(weights, f"{model}/model.safetensors")
+    assert 1e-4 < error_in_bfloat16(options, model=model) < 0.15
+
+
+@pytest.mark.slow
+def test_t5_in_bfloat16_has_nearly_the_gradients_in_stages_too(options, tmp_path):
+    assert 1e-4 < error_in_bfloat16(options, **kit.text_to_text(tmp_path / "task"), **exact(2)) < 0.15
 
 
 @pytest.mark.slow
