@@ -56,18 +56,20 @@ def _safe_length(needed: np.ndarray, updates: int, compilation_price: float) -> 
     return max(needed.max(), round(math.exp(logarithms.mean() + deviations * logarithms.std())))
 
 
-def row_lengths(needed: np.ndarray, updates: int, compilation_price: float, limit: int) -> list[int]:
+def row_lengths(
+    needed: np.ndarray, updates: int, compilation_price: float, limit: int, *, is_whole_run: bool = False
+) -> list[int]:
     """Returns the ascending row lengths that finish a run soonest. The last holds every update but the outliers.
 
     Args:
-        needed: The row length that each update needs, in the whole run or in a sample of it.
+        needed: The row length that each update of a sample needs.
         updates: The number of updates in the run.
         compilation_price: The time of one compilation, as the sum of the row lengths of updates that take as long.
         limit: A length that only outliers can exceed.
+        is_whole_run: Whether the sample has every update, so that no longer one can come.
     """
     ordinary_limit = min(limit, _OUTLIER_FACTOR * covering(needed))
     ordinary = needed[needed <= ordinary_limit]
-    is_whole_run = len(needed) >= updates
     longest = ordinary.max() if is_whole_run else _safe_length(ordinary, updates, compilation_price)
     lengths = [rung(min(longest, ordinary_limit))]
     candidates = sorted({rung(length) for length in ordinary.tolist()})

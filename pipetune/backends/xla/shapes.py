@@ -107,6 +107,10 @@ class ShapeFinder:
     def _most_slots(self) -> int | None:
         return self.workload.most_slots if self.packing else 1
 
+    @property
+    def _most_sampled_updates(self) -> int:
+        return max(_FEWEST_SAMPLED_UPDATES, _SAMPLED_EXAMPLES // self.examples_per_update)
+
     @cached_property
     def _sample(self) -> tuple[list[Sizes], int]:
         """(updates from all over the run, the run's number of updates). Without data, the largest that can be."""
@@ -115,7 +119,7 @@ class ShapeFinder:
             return [dict.fromkeys(range(self.examples_per_update), segments)], 1
         feed = self.workload.feed(EvenBatching(shape=self._blank))
         updates = len(feed.order)
-        count = min(updates, max(_FEWEST_SAMPLED_UPDATES, _SAMPLED_EXAMPLES // self.examples_per_update))
+        count = min(updates, self._most_sampled_updates)
         # In runs of neighbours, since each epoch that is touched must be shuffled.
         starts = range(0, count, _NEIGHBOURS)
         picked = [start * updates // count + i for start in starts for i in range(min(_NEIGHBOURS, count - start))]
@@ -174,7 +178,9 @@ class ShapeFinder:
         slots = min(limit, power_of_two(max(used_slots, spare_slots)))
         longest_segment = ordinary_maximum(np.array([max(map(max, sizes.values())) for sizes in sample]))
         longest_possible = max(used_slots * longest_segment, covering(needed))
-        lengths = row_lengths(needed, updates, self._compilation_tokens / (rows * depth), longest_possible)
+        price = self._compilation_tokens / (rows * depth)
+        is_whole_run = updates <= self._most_sampled_updates
+        lengths = row_lengths(needed, updates, price, longest_possible, is_whole_run=is_whole_run)
         usual = [replace(self._blank, rows=rows, length=length, slots=slots, depth=depth) for length in lengths]
         length = max(lengths[-1], rung(max(needed.max(), self.longest)))
         rows_of_an_example = ceil_div(self.workload.most_segments, min(slots, length // self.longest))

@@ -144,7 +144,7 @@ def cache_events():
 
 @pytest.mark.slow
 def test_other_data_of_like_lengths_finds_its_programs_in_the_cache(options, tmp_path, cache_events):
-    for seed, count in enumerate([900, 1300]):
+    for seed, count in enumerate([2000, 3000]):
         cache_events.clear()
         rows = kit.write_rows(tmp_path / f"{seed}.csv", kit.made_up_rows(count, seed))
         changes = {"data.train_file": rows, "global_batch.size": 32, "seed": seed, "dropout": 0.1}

@@ -24,4 +24,5 @@ def test_neither_an_outlier_nor_an_impossible_update_sets_the_length():
 
 
 def test_a_run_that_was_seen_whole_leaves_no_room_for_longer_updates():
-    assert row_lengths(NEEDED, updates=len(NEEDED), compilation_price=1e6, limit=1000) == [rung(NEEDED.max())] == [320]
+    lengths = row_lengths(NEEDED, updates=len(NEEDED), compilation_price=1e6, limit=1000, is_whole_run=True)
+    assert lengths == [rung(NEEDED.max())] == [320]

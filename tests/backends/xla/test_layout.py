@@ -206,11 +206,18 @@ def t5_options(options, folder, source_words, target_words, **changes):
 
 
 @pytest.mark.slow
-def test_one_long_target_does_not_pad_every_update(options, tmp_path):
+@pytest.mark.parametrize("is_compilation_repaid", [True, False])
+def test_one_long_target_does_not_pad_every_update(options, tmp_path, monkeypatch, is_compilation_repaid):
+    if is_compilation_repaid:  # this tiny model would need a million updates for that
+        monkeypatch.setattr("pipetune.backends.xla.shapes._COMPILATION_SECONDS", 0)
     sources = np.random.RandomState(0).randint(10, 30, 2000)
     setups = [set_up(t5_options(options, tmp_path, sources, [first, *[1] * 1999])) for first in (1, 120)]
-    (_, without), (shapes, real_share) = map(shapes_and_real_share, setups)
-    assert len(shapes) <= 4 and real_share > 0.85 * without > 0.6
+    (usual_shapes, without), (shapes, real_share) = map(shapes_and_real_share, setups)
+    assert real_share > 0.85 * without
+    if is_compilation_repaid:
+        assert len(shapes) <= 4 and 0.85 * without > 0.6
+    else:
+        assert (len(usual_shapes), len(shapes)) == (1, 2)
 
 
 @pytest.mark.slow
