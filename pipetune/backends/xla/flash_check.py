@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from pipetune.backends.xla import flash
+from pipetune.backends.xla.launcher import compiler_options
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.plan import XlaPlan
 from pipetune.model.attention import Attending
@@ -67,7 +69,7 @@ def _error(trial: Trial, ops: JaxOps, dtype: str, device: Any) -> float:
         output, pullback = jax.vjp(lambda *qkv: ops.attend(*qkv, segments, segments, trial.how, None, None), *inputs)
         return [array.astype(np.float32) for array in (output, *pullback(upstream))]
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=compiler_options(device.platform))
     def errors(arrays: list[Array], segments: Array) -> list[Array]:
         found = results(ops, arrays, segments)
         expected = results(replace(ops, flash_attention=None), arrays, segments)

@@ -18,8 +18,7 @@ from pipetune.model.ops import Array
 TRACING = threading.Lock()
 
 
-def compiler_options(program: Program) -> dict[str, Any]:
-    platform = program.mesh.devices.flat[0].platform
+def compiler_options(platform: str) -> dict[str, Any]:
     if platform == "cpu":
         # XLA would drop the barriers that delay each recomputation, and then keep all activations at once.
         return {"xla_disable_hlo_passes": "cse_barrier_expander"}
@@ -68,7 +67,7 @@ class Launcher:
     def compile(self, program: Program, arguments: Sequence[Any]) -> Callable[..., Any]:
         with TRACING:
             lowered = program.jitted.lower(*arguments)
-        return lowered.compile(compiler_options(program))
+        return lowered.compile(compiler_options(program.platform))
 
     def start_fetching(self, arrays: Any) -> None:
         """Then `np.asarray` finds them on the host, once they are computed."""
@@ -84,6 +83,7 @@ class Program:
     ) -> None:
         """`outputs` has a `PartitionSpec` for each result, or part of one. Results may overwrite argument `donated`."""
         self._launcher, self.name, self.mesh, self.donated = launcher, name, mesh, donated
+        self.platform: str = mesh.devices.flat[0].platform
         self.shardings = jax.tree.map(
             lambda spec: NamedSharding(mesh, spec), outputs, is_leaf=lambda node: isinstance(node, PartitionSpec)
         )

@@ -106,7 +106,7 @@ class Rehearsal(Launcher):
         try:
             with TRACING:
                 lowered = traced.lower()
-            return lowered.compile(compiler_options(program))
+            return lowered.compile(compiler_options(program.platform))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

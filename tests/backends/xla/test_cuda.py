@@ -111,7 +111,7 @@ def test_the_compiler_takes_the_options_of_several_processes(options, monkeypatc
     engine = set_up(options(backend="gpu", topology="h100", compile_only=True)).start_engine()
     program = Program(engine.launcher, "double", lambda x: 2 * x, engine.stages[0].mesh, EVERYWHERE)
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    assert compiler_options(program)["xla_gpu_shard_autotuning"] is False
+    assert compiler_options(program.platform)["xla_gpu_shard_autotuning"] is False
     assert program((), engine.states[0].counters["loss_scale"]).shape == ()
 
 
