@@ -28,8 +28,8 @@ def compiler_options(platform: str) -> dict[str, Any]:
         # autotuning says can take long. The kernels of cuBLAS are compiled already.
         options["xla_gpu_enable_triton_gemm"] = False
     if platform == "gpu" and jax.distributed.is_initialized():
-        # The processes would each autotune a share of the kernels, and wait a day for the others' results. Only the
-        # first one writes JAX's cache, so at the next start it finds the program there and never does its share.
+        # Each process would autotune a share of the kernels, and wait for the others'. But they compile on several
+        # threads, and so not in the same order.
         options["xla_gpu_shard_autotuning"] = False
     return options
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from typing import Iterator
+from typing import Any, Iterator
 
 from pipetune.backends import distributed
 from pipetune.backends.cluster import Cluster, this_cluster
@@ -15,6 +15,18 @@ from pipetune.utilities.errors import WorkerLost
 log = logging.getLogger(__name__)
 
 
+def _stop_caching_programs(jax: Any) -> None:
+    """Makes every process compile for itself, since only the first would write JAX's cache and find its programs there.
+
+    On CPUs, a program from the cache deadlocks with one that was just compiled. On GPUs, the process that skips the
+    compilation would also skip its share of autotuning, for which the others wait a day.
+    """
+    from jax.experimental.compilation_cache import compilation_cache
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX reads that setting only once
+
+
 def join(platform: str) -> Cluster:
     """Meets the other processes, if there are any, and returns this one's place among them."""
     if distributed.meeting(platform) is None and platform != "tpu":
@@ -22,6 +34,8 @@ def join(platform: str) -> Cluster:
     distributed.meet(platform)
     runtime.local_devices(platform)
     jax = import_jax(platform)
+    if jax.process_count(platform) > 1:
+        _stop_caching_programs(jax)
     return Cluster(jax.process_index(platform), jax.process_count(platform))
 
 

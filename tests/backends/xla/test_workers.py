@@ -45,10 +45,13 @@ def test_a_run_of_two_processes_matches_one(options, tmp_path):
     recipe = {**kit.PLAIN_SGD, "optimizer_opts.momentum": 0.5, "global_batch.size": 6, "global_batches_per_log": 3}
     folders = [tmp_path / "chief", tmp_path / "other"]
     flag_lists = [options.flags(**recipe, **kit.exact(), **SHARDED, run_dir=str(folder)) for folder in folders]
-    processes = kit.start_workers(*flag_lists)
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    processes = kit.start_workers(*flag_lists, **cache)
     alone = pipetune.train(options(**recipe))["run_dir"]
     assert [kit.finished(process)[1] for process in processes] == ["", ""]
 
+    # At the next start, the first worker alone would load its programs from there, and both would then hang.
+    assert not list(tmp_path.glob("cache/*"))
     assert not folders[1].exists()
     kit.assert_close(kit.changes(folders[0], options(**recipe)), kit.changes(alone, options(**recipe)), relative=1e-3)
     for ours, expected in zip(kit.read_records(folders[0]), kit.read_records(alone), strict=True):
