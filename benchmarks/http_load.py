@@ -12,7 +12,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from typing import Any, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from benchmarks.harness import ROOT, Figures
 HOST = "127.0.0.1"
 HEALTH = b"GET /health HTTP/1.1\r\nHost: benchmark\r\n\r\n"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "ORT_DISABLE_TELEMETRY": "1"}
 _START_SECONDS = 300
 _RAMP_SECONDS = 0.75  # at the start of a measurement, which do not count
 
@@ -108,14 +110,14 @@ async def _is_healthy(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def server(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[tuple[int, int]]:
+def server(command: Sequence[str], folder: Path = ROOT) -> Iterator[tuple[int, int]]:
     """Starts a command that takes --host and --port, and gives its port and its process id once it is healthy."""
     port = free_port()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
             [*command, "--host", HOST, "--port", str(port)],
-            cwd=ROOT,
-            env={**os.environ, **(environment or {})},
+            cwd=folder,
+            env={**os.environ, **_NO_TELEMETRY},
             stdout=log,
             stderr=log,
         )

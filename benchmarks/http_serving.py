@@ -20,6 +20,7 @@ from benchmarks import http_load
 from benchmarks.harness import (
     CORES,
     MINILM,
+    ROOT,
     SEED,
     Figures,
     absolute,
@@ -42,7 +43,6 @@ _LEAST_COSINE = 0.9  # between a server's outputs and `Predictor`'s. ONNX Runtim
 _LONE_BLOCK = 10  # texts that one side takes before the other has its turn
 # Each is (texts in a batch, workers). The first is plain dynamic batching, and the others pad less.
 _PEER_SETTINGS = [(CALLERS, 1), (4, CORES), (8, CORES)]
-_INFINITY_ENVIRONMENT = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
 
 
 class Contestant(NamedTuple):
@@ -51,6 +51,7 @@ class Contestant(NamedTuple):
     command: list[str]
     request: Callable[[str], bytes]
     outputs: Callable[[Any], list[float]]
+    folder: Path = ROOT  # to start it in
 
 
 def _by_label(labels: Sequence[dict[str, Any]]) -> list[float]:
@@ -107,20 +108,23 @@ class Case:
         return Contestant(command, lambda text: http_load.post("/predict", {"inputs": text}), list)
 
     def infinity(self, program: Path) -> Contestant:
-        """Its ONNX Runtime engine, on the same fused graph."""
-        command = [str(program), "v2", "--model-id", self.graph_folder(), "--engine", "optimum", "--device", "cpu"]
+        """Its ONNX Runtime engine, on the same fused graph. It finds a local graph only in its working folder."""
+        folder = Path(self.graph_folder())
+        command = [str(program), "v2", "--model-id", ".", "--engine", "optimum", "--device", "cpu"]
         command += ["--onnx-disable-optimize", "--no-model-warmup", "--pooling-method", "mean"]
-        command += ["--batch-size", "8", "--log-level", "warning"]
+        command += ["--batch-size", "8", "--served-model-name", "model", "--log-level", "warning"]
         if self.embeds:
             return Contestant(
                 command,
                 lambda text: http_load.post("/embeddings", {"input": [text]}),
                 lambda reply: reply["data"][0]["embedding"],
+                folder,
             )
         return Contestant(
             command,
             lambda text: http_load.post("/classify", {"input": [text]}),
             lambda reply: _by_label(reply["data"][0]),
+            folder,
         )
 
 
@@ -164,8 +168,7 @@ def _compare(case: Case, texts: Sequence[str], arguments: argparse.Namespace) ->
         turns = {}
         for name, contestant in contestants.items():
             say(f"Starting {name}")
-            environment = _INFINITY_ENVIRONMENT if name == "Infinity" else None
-            ports[name], _ = stack.enter_context(http_load.server(contestant.command, environment))
+            ports[name], _ = stack.enter_context(http_load.server(contestant.command, contestant.folder))
             _check_outputs(name, contestant, ports[name], texts[:_CHECKED_TEXTS], expected)
             turns[name] = partial(_under_load, ports[name], list(map(contestant.request, texts)), arguments.seconds)
         lone = _lone_caller(case, predictor, ports[OURS], texts[: arguments.lone_texts])

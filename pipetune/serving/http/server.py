@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import shlex
 import socket
 import threading
@@ -41,6 +42,14 @@ def _curl_line(service: Service, url: str, *, has_key: bool) -> str:
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if has_key else ""
     body = shlex.quote(json.dumps(route.example))
     return f"curl {shlex.quote(url + route.path)}{key} -H 'Content-Type: application/json' -d {body}"
+
+
+def _tokenize_without_the_gil(model: Model) -> None:
+    """Under --threads the tokenizer avoids its pool by a call that holds the GIL, and so would stall every caller."""
+    tokenizer = model.pretrained.tokenizer
+    if not tokenizer.uses_all_cores:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        tokenizer.uses_all_cores = True
 
 
 @contextlib.contextmanager
@@ -87,6 +96,7 @@ def running(options: ServeOptions) -> Iterator[Running]:
         listener = stack.enter_context(address.listen(address.permitted_address(options)))
         url = address.url_of(*listener.getsockname()[:2])
         model = Model(options)
+        _tokenize_without_the_gil(model)
         engine = stack.enter_context(contextlib.closing(model.start()))
         service = stack.enter_context(contextlib.closing(Service(model, options, engine)))
         if service.embedder and service.embedder.needs_kind:

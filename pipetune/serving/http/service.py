@@ -26,6 +26,8 @@ from pipetune.utilities.wording import counted
 _QUICK_CHARACTERS = 4096
 _QUICK_INPUTS = 16
 _COUNTING_THREADS = 2
+_COUNTED_CHARACTERS = 8192  # of a text. The tokens of the rest are estimated, to save tokenizing it twice
+_CHARACTERS_PER_TOKEN = 4
 _SPECIAL_TOKENS = 2  # as most models put around a text
 _TOKENIZED_PER_COMPUTED = 50  # about so many tokens are tokenized in the time that a small model takes for one
 _GENERATIONS_AT_ONCE = 2  # a short output then need not wait for a long one
@@ -119,10 +121,15 @@ class Service:
             self._has_warned_of_cuts = True  # once, or the log would be full of it
             self.model.inference.warn_of_cut_rows(len(cut))
 
+    def _length(self, text: str) -> int:
+        """Counts the tokens of one text. A list of texts would wait for the tokenizer's pool, which may be busy."""
+        (ids,) = self._tokenizer.encode([text[:_COUNTED_CHARACTERS]])
+        return len(ids) + max(0, len(text) - _COUNTED_CHARACTERS) // _CHARACTERS_PER_TOKEN
+
     def _token_counts(self, inputs: Sequence[Input]) -> list[int]:
-        """Takes one text at a time, since a list would wait for the tokenizer's pool, which a long text may hold."""
+        """Returns the room that each input takes in a batch."""
         distinct = {text for each in inputs for text in each.texts}
-        lengths = {text: len(self._tokenizer.encode([text])[0]) for text in distinct}
+        lengths = {text: self._length(text) for text in distinct}
         counts = [_SPECIAL_TOKENS + sum(lengths[text] for text in each.texts) for each in inputs]
         if self.embedder:  # it has no windows, so the rest of a long text costs only its tokenizing
             limit = self.model.inference.workload.max_length
