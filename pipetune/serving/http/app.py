@@ -99,9 +99,10 @@ class App:
             response = Response(pydantic_core.to_json(refusal.body(path)), refusal.status, refusal.headers, _JSON)
         self._record(path, response.status_code, started)
         await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
-        await send({"type": "http.response.body", "body": response.body, "more_body": True})
-        await upload.discard_rest()
-        await send({"type": "http.response.body"})
+        await send({"type": "http.response.body", "body": response.body, "more_body": not upload.is_complete})
+        if not upload.is_complete:
+            await upload.discard_rest()
+            await send({"type": "http.response.body"})
 
     async def _respond(self, request: Request, path: str, upload: bodies.Upload) -> Response:
         if path != describing.HEALTH_PATH:

@@ -121,4 +121,3 @@ class Batcher:
         """Waits for the batches that have begun."""
         self._threads.shutdown()
         self._long_threads.shutdown()
-        self._shared.close()

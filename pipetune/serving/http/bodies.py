@@ -24,11 +24,11 @@ class Upload:
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
-        self._is_complete = False
+        self.is_complete = False
 
     async def _next_chunk(self) -> bytes:
         message = await self._receive()
-        self._is_complete = not message.get("more_body")
+        self.is_complete = not message.get("more_body")
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         return message.get("body", b"")
@@ -38,7 +38,7 @@ class Upload:
         body = bytearray()
 
         async def read_chunks() -> None:
-            while not self._is_complete and len(body) <= most_bytes:
+            while not self.is_complete and len(body) <= most_bytes:
                 body.extend(await self._next_chunk())
 
         is_too_large = int(stated_length or 0) > most_bytes
@@ -62,7 +62,7 @@ class Upload:
     async def discard_rest(self) -> None:
         """Reads on after an early reply. Closing on a client that is still sending would lose it that reply."""
         with contextlib.suppress(ClientDisconnect):
-            while not self._is_complete:
+            while not self.is_complete:
                 await self._next_chunk()
 
     async def disconnection(self) -> None:

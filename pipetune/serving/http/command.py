@@ -1,11 +1,10 @@
-"""`pipetune serve`, and the Python call that does the same. Importing this needs none of the extra's packages."""
+"""`pipetune serve` and `pipetune.serve`. Importing this needs none of the extra's packages."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import logging
-import os
 import signal
 import sys
 import threading
@@ -13,7 +12,6 @@ import time
 from importlib.util import find_spec
 from typing import Any, Iterator
 
-from pipetune.options.loading import validate
 from pipetune.options.serving import API_KEY_VARIABLE, ServeOptions
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import TrainingError, UserError
@@ -61,14 +59,3 @@ def serve_command(options: ServeOptions) -> None:
                 raise TrainingError("The HTTP server has stopped. Its own error is above.")
             time.sleep(_POLL_SECONDS)
         log.info("Finishing the requests in flight. Press Ctrl-C to quit at once.")
-
-
-def serve(model: str | os.PathLike[str], **options: Any) -> None:
-    """Serves a model over HTTP until SIGTERM or Ctrl-C, as `pipetune serve` does.
-
-    `model` is anything that `pipetune.load` takes. The keywords are those of `load`, and the server's own, such as
-    `host`, `port` and `api_key`. It needs the extra `pipetune[serve]`. For example:
-
-        serve("runs/tickets", port=8080)
-    """
-    serve_command(validate(ServeOptions, {"model": model, **options}))

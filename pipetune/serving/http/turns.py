@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from itertools import islice
 from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
 
@@ -29,14 +29,22 @@ class SharedEngine:
         self.engine = engine
         rounds = ceil_div(turn_tokens, tokens_per_round(engine.batching))
         self.micro_batches_per_turn = rounds * engine.batching.replicas
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="pipetune-engine")  # a lock would not keep the order
+        self._turn_ended = threading.Condition()  # a plain lock would not keep the order
+        self._tickets = 0
+        self._ticket_in_turn = 0
 
     def in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Waits for the calls that came earlier, and then calls the function."""
-        return self._thread.submit(function, *arguments).result()
-
-    def close(self) -> None:
-        self._thread.shutdown()
+        with self._turn_ended:
+            ticket = self._tickets
+            self._tickets += 1
+            self._turn_ended.wait_for(lambda: self._ticket_in_turn == ticket)
+        try:
+            return function(*arguments)
+        finally:
+            with self._turn_ended:
+                self._ticket_in_turn += 1
+                self._turn_ended.notify_all()
 
 
 class EngineForBatch(InferenceEngine):

@@ -11,13 +11,13 @@ import sys
 import httpx
 import pytest
 
+import pipetune
 from pipetune.cli import main
 from pipetune.options.serving import API_KEY_VARIABLE, ServeOptions
 from pipetune.serving.http import address
-from pipetune.serving.http.command import serve
 from pipetune.utilities.errors import UserError
 from tests import kit
-from tests.serving.http.servers import begin_request, metric, reply_on, served, wait_until
+from tests.serving.http.servers import PATIENCE, begin_request, metric, reply_on, served, wait_until
 
 
 @pytest.fixture
@@ -47,13 +47,13 @@ def test_a_key_or_the_flag_permits_any_address(no_listening, monkeypatch):
 @pytest.mark.parametrize("key", ["", "two words", "cl\u00e9"])
 def test_a_key_that_no_client_could_send_is_refused_and_not_shown(no_listening, key):
     with pytest.raises(UserError, match=r"^--api-key is empty, or has") as refusal:
-        serve("any", api_key=key)
+        pipetune.serve("any", api_key=key)
     assert not key or key not in str(refusal.value)
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads():
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(UserError, match="Give another --port"):
-        serve("no/such/model", port=other.getsockname()[1])
+        pipetune.serve("no/such/model", port=other.getsockname()[1])
 
 
 def test_without_the_extra_it_says_how_to_install_it(no_listening, monkeypatch, capsys):
@@ -104,6 +104,21 @@ def test_a_signal_finishes_the_requests_in_flight_and_the_log_holds_no_text(mode
     assert "/predict 422" in log
     assert "1 row was cut" in log
     assert "secret" not in log
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_does_not_wait(models):
+    process, url, _ = started(models["classifier"], "--upload-timeout", "3600")
+    try:
+        with httpx.Client(base_url=url, trust_env=False) as client, begin_request(client, "red", unsent_bytes=3)[0]:
+            wait_until(lambda: metric(client, "pipetune_requests_in_progress") == 1)
+            process.send_signal(signal.SIGINT)
+            wait_until(lambda: not is_listening(client))
+            process.send_signal(signal.SIGINT)
+            _, errors = kit.finished(process, status=1, timeout=PATIENCE)
+    finally:
+        process.kill()
+    assert "Traceback" not in errors
 
 
 def is_listening(client):
