@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import time
@@ -86,6 +87,13 @@ class App:
         return Reply(self._document)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._answer(scope, receive, send)
+        except asyncio.CancelledError:  # a second Ctrl-C, for which uvicorn would print a traceback
+            with contextlib.suppress(RuntimeError):  # the reply had begun
+                await Response(status_code=503)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         path = scope["path"].rstrip("/") or "/"
         upload = bodies.Upload(receive)
