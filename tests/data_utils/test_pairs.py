@@ -56,6 +56,21 @@ def splits(path, **data):
         ("a.csv", "query,passage,label", "{q},{p},1\n{q},{n},0", TRIPLETS),
         ("a.jsonl", "", '{{"query": "{q}", "pos": ["{p}"], "neg": ["{n}"], "neg_scores": [0.1]}}', TRIPLETS),
         ("a.jsonl", "", '{{"question": "{q}", "positive_ctxs": [{{"title": "", "text": "{p}"}}]}}', PLAIN),
+        ("a.csv", "query,passage,relevant", "{q},{p},yes\n{q},{n},no", TRIPLETS),
+        ("a.csv", "question,answer,topic,page", "{q},{p},shop,7", PLAIN),
+        ("a.jsonl", "", '{{"query": "{q}", "docs": ["", "{n}", "{p}"], "labels": [1, 0, 1]}}', TRIPLETS),
+        (
+            "a.jsonl",
+            "",
+            '{{"query": "{q}", "passages": {{"is_selected": [0, 1], "passage_text": ["{n}", "{p}"]}}}}',
+            TRIPLETS,
+        ),
+        (
+            "a.jsonl",
+            "",
+            '{{"query": "{q}", "passages": [{{"is_selected": 0, "passage_text": "{n}"}}, {{"passage_text": "{p}"}}]}}',
+            TRIPLETS,
+        ),
     ],
 )
 def test_the_usual_forms_are_read_and_no_id_is_a_text(tmp_path, name, header, line, expected):
@@ -75,6 +90,22 @@ def test_the_usual_forms_are_read_and_no_id_is_a_text(tmp_path, name, header, li
         ("text1,text2,closeness", "{q},{p},{i}.5", "holds numbers", {"label_column": "closeness"}, SCORED),
         ("query,passage,label,n", "{q},{p},good,{i}.5", "holds classes", {"label_column": "n"}, SCORED),
         ("", "{q},{p},entailment", "holds classes", {"text_columns": ["1", "2"]}, PLAIN),
+        (
+            "query,passage,clicked",
+            "{q},{p},True\n{q},{n},False",
+            "holds numbers",
+            {"label_column": "clicked"},
+            TRIPLETS,
+        ),
+        ("query,passage,verdict", "{q},{p},good\n{q},{p},bad", "holds classes", {"text_columns": ["1", "2"]}, PLAIN),
+        ("query,passage,rating", "{q},{p},1{i}", "only 0 marks", {"score_means": "relevance"}, PLAIN),
+        (
+            "premise,hypothesis,label",
+            "{q},{p},{i}",
+            "stands for entailment",
+            {"score_means": "similarity"},
+            [{**pair, "label": index} for index, pair in enumerate(PLAIN)],
+        ),
     ],
 )
 def test_what_is_unclear_stops_with_a_fix_that_works(tmp_path, header, line, message, fix, expected):
@@ -92,6 +123,23 @@ def test_a_score_that_is_no_number_is_named_even_in_the_first_row(tmp_path):
         examples(path)
     with pytest.raises(UserError, match="line 1: the score is 'n/a'"):
         examples(path, header=False)
+
+
+def test_each_question_of_a_list_is_a_query(tmp_path):
+    path = write(tmp_path, "a.jsonl", "", '{{"questions": ["{q}", "{q} again"], "answer": "{p}"}}')
+    assert examples(path)[:2] == [PLAIN[0], {**PLAIN[0], "text": "How do I pay again"}]
+
+
+def test_a_list_of_scores_must_have_one_for_each_passage(tmp_path):
+    with pytest.raises(UserError, match="line 1 has 2 passages and 3 scores"):
+        examples(write(tmp_path, "a.jsonl", "", '{{"query": "{q}", "docs": ["{p}", "{n}"], "labels": [1, 0, 0]}}'))
+
+
+def test_similarities_are_not_read_as_the_grades_of_an_earlier_file(tmp_path):
+    graded = write(tmp_path, "a.csv", "query,passage,label", "{q},{p},1\n{q},{n},0")
+    scored = write(tmp_path, "b.csv", "sentence1,sentence2,score", "{q},{p},{i}.5")
+    with pytest.raises(UserError, match="scores its pairs"):
+        splits(graded, validation_file=scored)
 
 
 def test_a_file_of_ids_has_no_texts(tmp_path):
@@ -178,6 +226,25 @@ def test_pairs_that_are_all_tied_together_are_held_out_by_query(tmp_path):
     found = splits(kit.write_rows(tmp_path / "a.csv", rows))
     train, validation = ({pair.query for pair in found[name].pairs} for name in ("train", "validation"))
     assert (len(train), len(validation)) == (27, 3)
+
+
+@pytest.mark.parametrize("score", [{}, {"score": 0.5}])
+def test_a_pair_is_not_validated_on_while_its_reverse_is_trained_on(tmp_path, score):
+    rows = [
+        {"sentence1": f"{first} of {n}", "sentence2": f"{second} of {n}", **score}
+        for n in range(50)
+        for first, second in [("one form", "another form"), ("another form", "one form")]
+    ]
+    found = splits(kit.write_rows(tmp_path / "a.csv", rows))
+    trained = {pair.query for pair in found["train"].pairs}
+    held = {pair.passage for pair in found["validation"].pairs}
+    assert len(held) == 10 and not held & trained
+
+
+def test_both_answers_of_a_file_with_only_two_are_trained_on(tmp_path):
+    rows = [{"question": f"question {n}", "answer": f"the answer {n % 2}"} for n in range(40)]
+    found = splits(kit.write_rows(tmp_path / "a.csv", rows))
+    assert len(Collection.of(found["train"]).passages) == 2 and len(found["validation"]) == 4
 
 
 @kit.needs_shared_data

@@ -13,9 +13,9 @@ from pipetune.data_utils.readers.table import Table
 from pipetune.data_utils.schemas.binding import bind
 from pipetune.data_utils.schemas.schema import Request, Schema
 from pipetune.data_utils.schemas.tally import Tally
-from pipetune.data_utils.schemas.usual_names import USUAL_NAMES, first_named, names, ranked, tiers
+from pipetune.data_utils.schemas.usual_names import USUAL_NAMES, best_named, first_named, names, ranked, tiers
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.wording import quoted
+from pipetune.utilities.wording import counted, quoted
 
 QUERY_NAMES = ranked("query querytext anchor question questiontext searchquery searchterm claim prompt")
 # A column of one of these names is a query's passage. One of the others may as well be a label, or a text to generate.
@@ -24,7 +24,10 @@ PLAIN_PASSAGE_NAMES = ranked(
     "documenttext chunk paragraph"
 )
 PASSAGE_NAMES = PLAIN_PASSAGE_NAMES + ranked("answer answertext response text content body")
-SCORE_NAMES = tiers("score label similarity similarityscore relevance grade", "labels goldlabel target rating sim rel")
+SCORE_NAMES = tiers(
+    "score label similarity similarityscore relevance grade relevant isrelevant isselected",
+    "scores labels goldlabel target rating sim rel iscorrect ismatch",
+)
 _QUERY_IDS = tiers("queryid qid questionid", "id idx index uid uuid guid rowid exampleid pairid")
 _PASSAGE_IDS = tiers("passageid docid documentid corpusid pid chunkid contextid answerid")
 
@@ -37,6 +40,9 @@ PAIRS = Schema(
 )
 
 _SCORE_WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no": 0.0, "irrelevant": 0.0}
+# The fields of a record in a list of passages. Its `score` is no grade, but what some search engine has given it.
+_RECORD_TEXTS = ("text", "passage_text", "passage", "content", "contents")
+_RECORD_GRADES = ("is_selected", "is_relevant", "relevant", "relevance", "label")
 
 
 class Pair(NamedTuple):
@@ -58,6 +64,7 @@ class PairSet:
     pairs: Sequence[Pair]
     is_scored: bool  # whether the scores are similarities, as opposed to grades of relevance
     other_passages: Sequence[Pair] = ()  # a search runs over these too
+    is_symmetric: bool = False  # whether both texts of a scored pair are of one kind, and not a query and a passage
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -72,18 +79,46 @@ def score_in(cell: str) -> float | None:
     return _SCORE_WORDS.get(name_key(cell)) if number is None else number
 
 
-def texts_in(value: Any) -> list[str]:
-    """Returns the one text of a cell, or all of them if it holds a list of texts or of records with a `text`."""
+def scores_in(cell: str) -> list[float | None]:
+    """Returns the one score of a cell, or all of them if it holds a list. None stands for what is no number."""
+    parsed = parsed_cell(cell)
+    return [score_in(cell_text(item)) for item in parsed] if isinstance(parsed, list) else [score_in(cell)]
+
+
+def _field(item: Any, keys: Sequence[str]) -> str | None:
+    """Returns the first of these keys that a record has."""
+    return next((key for key in keys if key in item), None) if isinstance(item, dict) else None
+
+
+def _items(value: Any) -> list[Any]:
+    """Returns the texts or the records that a cell lists. Any other cell is one text."""
     parsed = parsed_cell(value)
     items = parsed if isinstance(parsed, list) else [parsed]
-    are_texts = all(isinstance(item, str) or (isinstance(item, dict) and "text" in item) for item in items)
-    if not are_texts:
-        items = [cell_text(value)]
-    texts = (normalize_cell(titled_text(item) if isinstance(item, dict) else item) for item in items)
-    return list(filter(None, texts))
+    are_texts = all(item is None or isinstance(item, str) or _field(item, _RECORD_TEXTS) for item in items)
+    return items if are_texts else [cell_text(value)]
 
 
-def _score(cell: str, place: str, table: Table) -> float | None:
+def _text(item: Any) -> str:
+    key = _field(item, _RECORD_TEXTS)
+    return normalize_cell(titled_text({**item, "text": item[key]}) if key else cell_text(item))
+
+
+def texts_in(value: Any) -> list[str]:
+    """Returns the one text of a cell, or all of them if it holds a list of texts or of records with a `text`."""
+    return list(filter(None, map(_text, _items(value))))
+
+
+def names_a_search(table: Table, columns: Sequence[int]) -> bool:
+    """Returns whether the names of these columns include that of a query and that of a passage."""
+    return bool(best_named(table, columns, QUERY_NAMES) and best_named(table, columns, PASSAGE_NAMES))
+
+
+def passage_id_column(table: Table, texts: Sequence[int]) -> int | None:
+    return first_named(table, _PASSAGE_IDS, but=texts)
+
+
+def _score(value: Any, place: str, table: Table) -> float | None:
+    cell = cell_text(value)
     score = score_in(cell)
     if score is None and cell.strip():
         fix = table.spec.flags({"label_column": ["NAME"]})
@@ -93,36 +128,53 @@ def _score(cell: str, place: str, table: Table) -> float | None:
     return score
 
 
+def _scored_passages(passages: Any, scores: Sequence[Any], place: str, table: Table) -> list[tuple[str, float | None]]:
+    """Returns each passage of a cell with its score. `scores` has the row's cell of those, if there is one."""
+    items = _items(passages)
+    if scores:
+        parsed = parsed_cell(scores[0])
+        written = parsed if isinstance(parsed, list) else [scores[0]] * len(items)
+    else:
+        keys = [_field(item, _RECORD_GRADES) for item in items]
+        written = [item[key] if key else 1 for item, key in zip(items, keys)]
+    if len(written) != len(items):
+        counts = f"{counted(len(items), 'passage')} and {counted(len(written), 'score')}"
+        raise UserError(f"{place} has {counts}. Give one score for each passage.")
+    texts = map(_text, items)
+    return [(text, _score(score, place, table)) for text, score in zip(texts, written) if text]
+
+
 def bind_pairs(table: Table, request: Request, tally: Tally, first_id: int) -> Iterator[Pair]:
     """Yields the table's pairs, and counts the rows that are left out. Without an id column, rows go by number."""
     spec = table.spec
     columns, rows = bind(table, request)
     query_column, passage_column = columns.texts
     negative_columns = table.find_all(spec.negative_columns, "--data.negative-columns")
-    passage_id_column = first_named(table, _PASSAGE_IDS, but=columns.texts)
+    id_of_passage = passage_id_column(table, columns.texts)
     is_scored = spec.score_means == "similarity"
     for row_id, (number, values) in enumerate(rows, first_id):
         place = table.origin.at(number)
-        query = normalize_cell(cell_text(values[query_column]))
-        passages = texts_in(values[passage_column])
+        queries = texts_in(values[query_column])
+        scores = [values[column] for column in columns.labels]
+        passages = _scored_passages(values[passage_column], scores, place, table)
         negatives = [text for column in negative_columns for text in texts_in(values[column])]
-        if max(map(len, [query, *passages, *negatives])) > MAX_CELL_CHARACTERS:
+        if max(map(len, ["", *queries, *dict(passages), *negatives])) > MAX_CELL_CHARACTERS:
             raise oversized_cell(place)
-        score = _score(cell_text(values[columns.labels[0]]), place, table) if columns.labels else 1.0
         name = str(row_id) if columns.id is None else cell_text(values[columns.id]).strip()
-        passage_id = "" if passage_id_column is None else cell_text(values[passage_id_column]).strip()
+        passage_id = "" if id_of_passage is None else cell_text(values[id_of_passage]).strip()
         group = "" if columns.group is None else cell_text(values[columns.group])
 
-        if is_scored and not (query and passages):
+        if is_scored and not (queries and passages):
             tally.add("row", "with an empty text, left out", place)
         elif not passages:
-            tally.add("row", "with no passage for its query, left out" if query else "with no text, left out", place)
-        elif not query:
+            tally.add("row", "with no passage for its query, left out" if queries else "with no text, left out", place)
+        elif not queries:
             if name or spec.format not in ("beir", "llama_index"):  # those list their corpus in such rows
                 tally.add("row", "with no query, whose passage is only searched", place)
-            yield from (Pair(name, "", passage_id, passage, 0.0) for passage in passages)
-        elif score is None:
+            yield from (Pair(name, "", passage_id, passage, 0.0) for passage, _ in passages)
+        elif any(score is None for _, score in passages):
             tally.add("row", "with no score, left out", place)
         else:
-            yield from (Pair(name, query, passage_id, passage, score, group) for passage in passages)
-            yield from (Pair(name, query, "", negative, 0.0, group) for negative in negatives)
+            for query in queries:
+                yield from (Pair(name, query, passage_id, passage, score or 0.0, group) for passage, score in passages)
+                yield from (Pair(name, query, "", negative, 0.0, group) for negative in negatives)

@@ -18,7 +18,7 @@ from pipetune.data_utils.schemas.pairs import (
     PLAIN_PASSAGE_NAMES,
     QUERY_NAMES,
     SCORE_NAMES,
-    score_in,
+    scores_in,
     texts_in,
 )
 from pipetune.data_utils.schemas.schema import Request
@@ -38,6 +38,8 @@ _SCORE_NAME = re.compile(r".*(?:score|similarity|relevance)")
 _ID_VALUE = re.compile(r"[\x21-\x7e]*\d[\x21-\x7e]*")  # no spaces, and a digit
 _MOSTLY = 0.9
 _MOST_GRADES = 11  # whole numbers from 0 to 10
+_MOST_VERDICTS = 5
+_MOST_VERDICT_WORDS = 3
 _LONGER_BY = 3  # a first column with so many times the characters of the second holds the passages
 
 
@@ -91,14 +93,18 @@ def _holds_texts(table: Table, column: int) -> bool:
 
 def _is_mostly_scores(table: Table, column: int) -> bool:
     cells = filled_cells(table.cells(column))
-    return 2 * sum(score_in(cell) is not None for cell in cells) > len(cells)
+    return 2 * sum(None not in scores_in(cell) for cell in cells) > len(cells)
+
+
+def _distinct_scores(table: Table, column: int) -> set[float]:
+    return {score or 0 for value in table.profile(column).values for score in scores_in(value)}
 
 
 def _holds_scores(table: Table, column: int) -> bool:
     """Returns whether a column holds fractions or a few grades. Many different whole numbers are ids."""
     if not _is_mostly_scores(table, column) or ID_SUFFIX.fullmatch(table.names[column]):
         return False
-    scores = {score_in(value) or 0 for value in table.profile(column).values}
+    scores = _distinct_scores(table, column)
     return any(score % 1 for score in scores) or (len(scores) <= _MOST_GRADES and table.profile(column).repeats)
 
 
@@ -158,6 +164,21 @@ def _refuse_classes(table: Table, columns: Sequence[int], texts: Sequence[int]) 
         )
 
 
+def _may_judge(table: Table, column: int, query_column: int) -> bool:
+    """Returns whether a column could say which of a query's passages are right, as its topic or its date could not."""
+    if _is_mostly_scores(table, column) and _distinct_scores(table, column) == {0, 1}:
+        return True
+    queries = table.cells(query_column)
+    return len(set(zip(queries, table.cells(column)))) > len(set(queries))
+
+
+def _holds_verdicts(table: Table, column: int) -> bool:
+    """Returns whether a column holds a few short words, such as good and bad."""
+    profile = table.profile(column)
+    is_short = profile.words <= _MOST_VERDICT_WORDS and len(profile.values) <= _MOST_VERDICTS
+    return is_short and profile.repeats and _holds_texts(table, column) and not _is_mostly_scores(table, column)
+
+
 def _infer_scores(table: Table, free: Sequence[int], texts: Sequence[int], are_texts_known: bool) -> list[int]:
     filled = [column for column in free if table.profile(column).filled]
     named = best_named(table, filled, SCORE_NAMES)
@@ -166,12 +187,16 @@ def _infer_scores(table: Table, free: Sequence[int], texts: Sequence[int], are_t
     candidates = [column for column in named if _is_mostly_scores(table, column)] if table.has_header else numeric
     if not (candidates or are_texts_known):
         repeating = [column for column in filled if table.profile(column).repeats and _holds_texts(table, column)]
-        _refuse_classes(table, named if table.has_header else repeating, texts)
+        verdicts = [
+            column for column in filled if _holds_verdicts(table, column) and _may_judge(table, column, texts[0])
+        ]
+        _refuse_classes(table, [*named, *verdicts] if table.has_header else repeating, texts)
     if len(candidates) > 1:
         readings = {f"To learn {table.shown([one])}": {"label_column": [table.title(one)]} for one in candidates}
         table.spec.doubt(f"{table.origin.name}: the scores could be in {table.shown(candidates)}", readings)
-    is_search = bool(best_named(table, texts[:1], QUERY_NAMES))
-    if numeric and not (candidates or are_texts_known or is_search):
+    if best_named(table, texts[:1], QUERY_NAMES):
+        numeric = [column for column in numeric if _may_judge(table, column, texts[0])]
+    if numeric and not (candidates or are_texts_known):
         table.spec.doubt(
             f"{table.origin.name}: {table.shown(numeric[:1])} holds numbers",
             {
@@ -182,14 +207,36 @@ def _infer_scores(table: Table, free: Sequence[int], texts: Sequence[int], are_t
     return candidates
 
 
+def _doubt_whole_scores(table: Table, columns: Columns, scores: set[float], is_search: bool) -> None:
+    """Stops at ratings whose lowest may mean no match, and at classes of inference, whose numbers are no order."""
+    column = f"{table.origin.name}: {table.shown(columns.labels)}"
+    if is_search and min(scores) > 0:
+        table.spec.doubt(
+            f"{column} goes from {min(scores):g} to {max(scores):g}, and only 0 marks a wrong passage",
+            {
+                "If every pair is a match": {"score_means": "relevance"},
+                "To learn the order of the scores": {"score_means": "similarity"},
+            },
+        )
+    if [last_key(table.names[text]) for text in columns.texts] == ["premise", "hypothesis"]:
+        raise UserError(
+            f"{column} may hold classes, where 0 often stands for entailment. Keep only the rows that match, without "
+            f"that column. If a higher number means more alike, pass {table.spec.flags({'score_means': 'similarity'})}."
+        )
+
+
 def _with_score_meaning(table: Table, request: Request, spec: ReadSpec, columns: Columns) -> ReadSpec:
     for earlier in request.earlier:
-        if earlier.score_means and bool(earlier.label_column) == bool(columns.labels):
+        is_alike = (earlier.text_columns, earlier.label_column) == (spec.text_columns, spec.label_column)
+        if earlier.score_means and is_alike:
             return spec.choose("the training file is read so", score_means=earlier.score_means)
     if not columns.labels or spec.format in RETRIEVAL_FORMATS:
         return spec.choose("each pair is a query and a passage for it", score_means="relevance")
-    scores = {score_in(value) or 0 for value in table.profile(columns.labels[0]).values}
-    is_search = best_named(table, columns.texts[:1], QUERY_NAMES) and not any(score % 1 for score in scores)
+    scores = _distinct_scores(table, columns.labels[0])
+    are_whole = not any(score % 1 for score in scores)
+    is_search = are_whole and bool(best_named(table, columns.texts[:1], QUERY_NAMES))
+    if are_whole and len(scores) > 1 and not spec.is_given("score_means"):
+        _doubt_whole_scores(table, columns, scores, is_search)
     if is_search or scores == {1}:
         return spec.choose("a query's passages are graded in whole numbers", score_means="relevance")
     return spec.choose("the pairs have scores", score_means="similarity")

@@ -10,8 +10,8 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 
 from pipetune.data_utils.history import History, SplitRecord
-from pipetune.data_utils.row_keys import RowKeys, text_keys
-from pipetune.data_utils.schemas.pairs import PAIRS, Pair, PairSet, bind_pairs
+from pipetune.data_utils.row_keys import RowKeys, group_numbers, text_keys
+from pipetune.data_utils.schemas.pairs import PAIRS, Pair, PairSet, bind_pairs, names_a_search
 from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.schemas.tally import Tally
 from pipetune.data_utils.sniffing.reading import Reading
@@ -23,7 +23,7 @@ from pipetune.utilities.wording import counted, quoted
 
 log = logging.getLogger(__name__)
 
-_LARGEST_GROUP_SHARE = 0.5  # if the pairs that are tied through their texts are more, passages cannot be held out
+_LARGEST_GROUP_SHARE = 0.5  # if so many pairs are tied through their texts, passages cannot be held out
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,11 @@ def read_pairs(paths: Sequence[str], reading: Reading, split: str | None, group_
     tally = Tally()
     rows: list[Pair] = []
     meanings = set()
+    is_search = False
     for path in paths:
         table = reading.open(path, request)
         meanings.add(table.spec.score_means)
+        is_search = is_search or names_a_search(table, table.find_all(table.spec.text_columns, "--data.text-columns"))
         rows += bind_pairs(table, request, tally, len(rows))
     tally.report()
     if len(meanings) > 1:
@@ -88,7 +90,8 @@ def read_pairs(paths: Sequence[str], reading: Reading, split: str | None, group_
     if not any(pair.query for pair in pairs):
         raise UserError(f"{source} has no query with a passage for it. Check --data.text-columns and the scores.")
     other_passages = [pair for pair in [*pairs, *rows] if not pair.query]
-    return PairSet(source, [pair for pair in pairs if pair.query], is_scored, other_passages)
+    asked = [pair for pair in pairs if pair.query]
+    return PairSet(source, asked, is_scored, other_passages, is_symmetric=is_scored and not is_search)
 
 
 def row_keys(pair_set: PairSet) -> RowKeys:
@@ -98,15 +101,26 @@ def row_keys(pair_set: PairSet) -> RowKeys:
     return RowKeys.of(texts, [pair.group for pair in pairs])
 
 
+def _chains(queries: np.ndarray, passages: np.ndarray) -> np.ndarray:
+    """Numbers the pairs so that those with a text in common are equal, on whichever side each has it."""
+    rows = np.arange(len(queries))
+    return group_numbers(np.concatenate([queries, passages]), np.concatenate([rows, rows]))[: len(rows)]
+
+
 def _groups(pair_set: PairSet, keys: RowKeys) -> np.ndarray:
     """Numbers the pairs that must stay together: those of one query, of one relevant passage, or of one group."""
     passages = text_keys([pair.passage for pair in pair_set.pairs])
-    is_tied = np.array([pair_set.is_scored or pair.score > 0 for pair in pair_set.pairs])
-    by_passage = keys.group_numbers(keys.texts, np.where(is_tied, passages, keys.texts))
-    if np.bincount(by_passage).max() <= _LARGEST_GROUP_SHARE * len(by_passage):
+    queries = text_keys([pair.query for pair in pair_set.pairs])
+    in_either_order = queries + passages  # a pair that is there again with its texts swapped has the same sum
+    if pair_set.is_scored:
+        by_passage = keys.group_numbers(in_either_order, passages)
+    else:
+        is_relevant = np.array([pair.score > 0 for pair in pair_set.pairs])
+        by_passage = keys.group_numbers(_chains(queries, np.where(is_relevant, passages, queries)))
+    if np.bincount(by_passage).max() < _LARGEST_GROUP_SHARE * len(by_passage):
         return by_passage
     log.info("Most pairs of %s are tied through shared passages, so it is split by query.", pair_set.source)
-    return keys.group_numbers()
+    return keys.group_numbers(in_either_order)
 
 
 def _hold_out(train: PairSet, options: Options, history: History) -> tuple[PairSet, PairSet | None, np.ndarray]:
