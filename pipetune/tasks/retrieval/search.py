@@ -31,16 +31,16 @@ def _best(scores_of: Callable[[slice], np.ndarray], queries: int, passages: int,
     depth = min(depth, passages)
     hits = Hits(np.zeros((queries, depth), np.int64), np.zeros((queries, depth), np.float32))
     # A file's passages come in the order of their queries, which must not decide among equal scores.
-    tie_breakers = np.random.RandomState(0).permutation(passages)
+    shuffled = np.argsort(np.random.RandomState(0).permutation(passages))
     step = max(1, _SCORES_AT_A_TIME // passages)
     for start in range(0, queries, step):
         part = slice(start, start + step)
-        scores = scores_of(part)
-        found = np.argpartition(-scores, depth - 1, axis=1)[:, :depth]
-        found = np.take_along_axis(found, np.argsort(tie_breakers[found], axis=1), 1)
+        scores = np.take(scores_of(part), shuffled, axis=1)
+        found = np.sort(np.argpartition(-scores, depth - 1, axis=1)[:, :depth], axis=1)
         order = np.argsort(-np.take_along_axis(scores, found, 1), axis=1, kind="stable")
-        hits.passages[part] = np.take_along_axis(found, order, 1)
-        hits.scores[part] = np.take_along_axis(scores, hits.passages[part], 1)
+        best_first = np.take_along_axis(found, order, 1)
+        hits.passages[part] = shuffled[best_first]
+        hits.scores[part] = np.take_along_axis(scores, best_first, 1)
     return hits
 
 
@@ -72,13 +72,17 @@ def by_bm25(queries: Sequence[str], passages: Sequence[str], depth: int = DEPTH)
     return _best(lambda part: (asked[part] @ by_word).toarray(), len(queries), len(passages), depth)
 
 
-def fused(*searches: Hits) -> Hits:
-    """Joins searches by reciprocal rank fusion, which needs no common scale of scores."""
-    hits = Hits(np.zeros_like(searches[0].passages), np.zeros_like(searches[0].scores))
+def fused(of_bm25: Hits, of_vectors: Hits) -> Hits:
+    """Joins two searches by reciprocal rank fusion, which needs no common scale of scores.
+
+    As in a search engine, BM25 has not found a passage that shares no word with the query.
+    """
+    hits = Hits(np.zeros_like(of_vectors.passages), np.zeros_like(of_vectors.scores))
     for query in range(len(hits.passages)):
         totals: dict[int, float] = {}
-        for search in searches:
-            for rank, passage in enumerate(search.passages[query].tolist(), 1):
+        matching = of_bm25.passages[query][of_bm25.scores[query] > 0]
+        for found in (matching, of_vectors.passages[query]):
+            for rank, passage in enumerate(found.tolist(), 1):
                 totals[passage] = totals.get(passage, 0) + 1 / (_FUSION_OFFSET + rank)
         best = sorted(totals, key=totals.__getitem__, reverse=True)[: hits.passages.shape[1]]
         hits.passages[query] = best
