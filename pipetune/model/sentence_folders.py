@@ -28,7 +28,7 @@ _MODEL_FILE = "config_sentence_transformers.json"
 _WEIGHTS_FILE = "model.safetensors"
 _POOLING_FOLDER = "1_Pooling"
 _SCORES = "scores"  # the output of a cross-encoder's last module
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}  # by the kind of text
 # In the order in which the vectors of several modes are joined.
 _POOLING_KEYS = {
     "cls": "pooling_mode_cls_token",
@@ -68,9 +68,14 @@ class SentenceModel:
 
     def prompt(self, kind: str | None) -> str:
         """Returns the prompt of a `query`, of a `document`, or of a text of no stated kind."""
-        names: Sequence[str] = {"query": ["query"], "document": _DOCUMENT_PROMPTS}.get(str(kind), [])
+        names = _PROMPT_NAMES.get(str(kind), ())
         own = [self.prompts[name] for name in names if name in self.prompts]
         return next(filter(None, own), "") if own else self.prompts.get(self.default_prompt_name or "", "")
+
+    def with_prompt(self, kind: str, prompt: str) -> SentenceModel:
+        """Returns the model with another prompt for a `query` or a `document`, in place of all that it had for it."""
+        others = {name: text for name, text in self.prompts.items() if name not in _PROMPT_NAMES[kind]}
+        return replace(self, prompts={**others, kind: prompt})
 
     def as_config(self) -> dict[str, Any]:
         """Returns the entry of an ONNX folder's config.json."""

@@ -6,12 +6,15 @@ import json
 import logging
 import os
 import sys
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator
 
 from pipetune.data_utils.readers.spec import ReadSpec, as_flag
+from pipetune.data_utils.schemas.pairs import PAIRS, names_a_search
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
+from pipetune.data_utils.schemas.schema import Request
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.sniffing.tasks import recognised_task
 from pipetune.data_utils.splits import ranking, span_files
@@ -53,8 +56,18 @@ def _text_to_text(options: Options, reading: Reading) -> Iterator[dict[str, Any]
     return ({"text": source, "label": target} for source, target in zip(sources, targets))
 
 
+def _is_table_of_pairs(options: Options) -> bool:
+    with terminal.logging_to(sys.stderr, "CRITICAL"), suppress(UserError):
+        table = Reading(options.data).preview(options.data.train_file[0], Request(PAIRS, "optional", "train"))
+        return names_a_search(table, table.columns)
+    return False
+
+
 def _ranking(options: Options, reading: Reading) -> Iterator[dict[str, Any]]:
-    """With data files, the file lists candidates, and each is shown with its texts. Otherwise it is a data file."""
+    """With data files, the file lists candidates, shown with their texts. Otherwise it has pairs, or is a data file."""
+    if not options.datafiles and _is_table_of_pairs(options):
+        yield from pair_examples(options.data.train_file, reading)
+        return
     for path in options.data.train_file:
         if not options.datafiles:
             yield from ({each.kind: each.id, "text": each.text.strip()} for each in ranking.stream_texts(path, reading))

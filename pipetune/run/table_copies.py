@@ -16,11 +16,12 @@ from pipetune.data_utils.readers.json_files import MISSING
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.readers.table import Row, Table
 from pipetune.data_utils.schemas.binding import bind
+from pipetune.data_utils.schemas.pairs import passage_id_column
 from pipetune.data_utils.schemas.questions import ANSWERING, detail_columns
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, TEXT_TO_TEXT, Request
 from pipetune.data_utils.schemas.tagging import TAGGING
 from pipetune.data_utils.sniffing.reading import Reading
-from pipetune.options.fields import SPAN_TASKS
+from pipetune.options.fields import PAIR_TASKS, SPAN_TASKS
 from pipetune.options.memory_tables import MemoryTable
 from pipetune.options.training import Options
 from pipetune.utilities import terminal
@@ -53,6 +54,7 @@ def _named_in(options: Options) -> list[str]:
     """Returns the columns that the options ask for, by name or by number. One word may list several."""
     data = options.data
     words = [*data.text_columns, *data.test_text_columns, *data.label_column, *options.keep_columns]
+    words += data.negative_columns
     words += filter(None, [data.id_column, data.group_column])
     return [name for word in words for name in (word, *word.split(","))]
 
@@ -74,7 +76,7 @@ def _only(fields: Mapping[str, Any], wanted: Collection[str], options: Options) 
 
 
 def _read_cells(source: MemoryTable, options: Options, reading: Reading) -> list[Any]:
-    """Returns the rows of a classifier's or a T5's table, with any labelling tool's verdicts and votes applied."""
+    """Returns the rows of a table of texts, with any labelling tool's verdicts and votes applied."""
     schema = CLASSIFICATION if options.task == "classification" else TEXT_TO_TEXT
     request = Request(schema, "optional" if source in options.data.test_file else "required")
     if source in options.data.unlabelled_file:
@@ -89,6 +91,10 @@ def _read_cells(source: MemoryTable, options: Options, reading: Reading) -> list
     names = table.names
     specs = [spec] if spec else reading.specs
     titles = [title for each in specs for title in (*each.text_columns, *each.label_column, each.id_column)]
+    if options.task in PAIR_TASKS:
+        titles += [title for each in specs for title in each.negative_columns]
+        passage_ids = passage_id_column(table, [])
+        titles += [] if passage_ids is None else [names[passage_ids]]
     return _with_only(table, rows, set(_positions(names, [*titles, *_named_in(options)])), options)
 
 

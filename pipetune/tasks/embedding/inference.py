@@ -41,6 +41,12 @@ class EmbeddingInference(Inference):
             log.warning(
                 "%s does not say how it pools, so its vectors are means of the tokens (--pooling)", pretrained.name
             )
+        if embedder.lacks_e5_prompts and options.query_prefix is None and options.document_prefix is None:
+            log.warning(
+                '%s expects prefixes that its files do not state. Pass --query-prefix "query: " --document-prefix '
+                '"passage: "',
+                pretrained.name,
+            )
         self._embedder = embedder
         self.dimensions = options.dimensions or embedder.width
         self.pooling = embedder.model.head.pooling_modes[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from dataclasses import replace
 from typing import Sequence
 
@@ -11,30 +10,24 @@ import numpy as np
 
 from pipetune.model.sentence_head import Module
 from pipetune.options.training import Options
-from pipetune.tasks.retrieval.embedder import DOCUMENT, QUERY, Embedder
+from pipetune.tasks.retrieval.embedder import DOCUMENT, Embedder
 from pipetune.utilities.errors import UserError
 
 log = logging.getLogger(__name__)
 
 EPOCHS = 2
 
-# The e5 models were trained with these prefixes, which their files do not state.
-_E5_NAME = re.compile(r"(?:^|/)(?:multilingual-)?e5-(?:small|base|large)(?:-v2|-unsupervised)?(?:@.*|/)?$")
-_E5_PROMPTS = {QUERY: "query: ", DOCUMENT: "passage: "}
 _LONGER_LIMIT = 512  # tokens
 _MOST_CUT_SHARE = 0.05
 _SAMPLED_TEXTS = 1000
 
 
 def _with_e5_prompts(embedder: Embedder, options: Options) -> Embedder:
-    has_prompts = any(embedder.model.prompts.values()) or (options.query_prefix, options.document_prefix) != (
-        None,
-        None,
-    )
-    if has_prompts or not _E5_NAME.search(embedder.pretrained.name):
+    has_given_prompts = options.query_prefix is not None or options.document_prefix is not None
+    if has_given_prompts or not embedder.lacks_e5_prompts:
         return embedder
     log.info("The prefixes are e5's own, 'query: ' and 'passage: ' (--query-prefix, --document-prefix)")
-    return replace(embedder, model=replace(embedder.model, prompts=_E5_PROMPTS))
+    return embedder.with_e5_prompts()
 
 
 def _with_room_for(embedder: Embedder, passages: Sequence[str]) -> Embedder:

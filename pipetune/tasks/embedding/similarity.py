@@ -10,12 +10,17 @@ import numpy as np
 from pipetune.data_utils.schemas.pairs import PairSet
 from pipetune.data_utils.splits.pairs import row_keys
 from pipetune.tasks.embedding.judging import SHOWN_CHARACTERS, SHOWN_ROWS, Judge, Vectors
-from pipetune.tasks.retrieval.embedder import QUERY
+from pipetune.tasks.retrieval.embedder import DOCUMENT, QUERY
 from pipetune.tasks.scorer import Baseline, ScoredRows, Scorer
 from pipetune.utilities.analysis import Table
 from pipetune.utilities.wording import shortened
 
 METRICS = ["spearman", "pearson"]
+
+
+def kinds_of(pair_set: PairSet) -> tuple[str, str]:
+    """Returns the kinds of a pair's two texts. Two sentences both get the prompt of a query."""
+    return QUERY, QUERY if pair_set.is_symmetric else DOCUMENT
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -53,13 +58,13 @@ class SimilarityScorer(Scorer):
 
 
 class SimilarityJudge(Judge):
-    """The two texts of a pair are of one kind, so both get the prompt of a query."""
+    """A pair's score is compared with the similarity of its two vectors."""
 
     metric_names = METRICS
-    kinds = (QUERY, QUERY)
 
     def __init__(self, pair_set: PairSet) -> None:
         self._pair_set = pair_set
+        self.kinds = kinds_of(pair_set)
         self.columns = ([pair.query for pair in pair_set.pairs], [pair.passage for pair in pair_set.pairs])
         self.labels = np.array([pair.score for pair in pair_set.pairs])
 

@@ -123,7 +123,7 @@ class EmbeddingTask(Task):
     def _training_pairs(self, train: PairSet, history: History, open_engine: OpenEngine | None) -> TrainingPairs:
         embedder = self._embedder
         if train.is_scored:
-            first, second = (embedder.encode(texts, QUERY) for texts in self._columns)
+            first, second = map(embedder.encode, self._columns, similarity.kinds_of(train))
             pairs = np.repeat(np.arange(len(train))[:, None], 2, axis=1)
             _, ranks = np.unique([pair.score for pair in train.pairs], return_inverse=True)  # only their order counts
             return TrainingPairs(first, second, pairs, scores=ranks)

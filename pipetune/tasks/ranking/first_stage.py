@@ -47,6 +47,8 @@ class EmbedderSearch:
         log.info("Finding the candidates of %s with %s", collection.source, self.model)
         options = LoadOptions.model_validate({"model": self.model})
         embedder = Embedder.of(Pretrained(options.as_run_options(), self.model), options)
+        if embedder.lacks_e5_prompts:
+            embedder = embedder.with_e5_prompts()
         engine = self.open_engine(embedder.workload, embedder.collator, embedder.initial_weights())
         with contextlib.closing(engine):
             queries = embedder.vectors(embedder.encode(collection.queries, QUERY), engine)

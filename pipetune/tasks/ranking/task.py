@@ -16,7 +16,7 @@ from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.pairs import PairData, load_pairs
 from pipetune.data_utils.splits.ranking import read_candidates, read_qrels, read_texts
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.weights import Tensors
+from pipetune.model.weights import InitialWeights, Tensors
 from pipetune.options.fields import flag
 from pipetune.options.training import DEFAULT_CROSS_ENCODER, DEFAULT_MODEL, Options
 from pipetune.tasks.checks import digest, lacks_own_data, suit_the_language
@@ -246,12 +246,20 @@ class RankingTask(Task):
         pairs = self._candidates[split].pairs
         return [[by_id[pair[side]] for pair in pairs] for side, by_id in enumerate(self._texts)]
 
+    def _starting_weights(self) -> InitialWeights | None:
+        """A resumed run has all that it needs in its checkpoint, so the starting weights may be gone."""
+        try:
+            return self.initial_weights()
+        except UserError as error:
+            log.warning("The untrained model is not scored, since its weights cannot be read: %s", error)
+            return None
+
     def after_training(
         self, engine: Engine, validation: Evaluation | None, on_host: HostEngine
     ) -> tuple[Evaluation | None, Findings]:
         """Scores the starting model too, if that was a ranker already."""
         judged = [split for split in self.splits if self._judged_queries(split)]
-        start = self.initial_weights() if self._options.do_training and judged else None
+        start = self._starting_weights() if self._options.do_training and judged else None
         if start is None or start.new:
             return validation, Findings(advice=_ADVICE)
         with with_starting_weights(engine, start):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Mapping, Sequence
@@ -29,6 +30,9 @@ from pipetune.utilities.errors import UserError
 QUERY = "query"
 DOCUMENT = "document"
 
+# The e5 models were trained with these prefixes, which their files do not state.
+_E5_NAME = re.compile(r"(?:^|/)(?:multilingual-)?e5-(?:small|base|large)(?:-v2|-unsupervised)?(?:@.*|/)?$")
+_E5_PROMPTS = {QUERY: "query: ", DOCUMENT: "passage: "}
 _POOLING_MODES = {"first": "cls", "mean": "mean"}  # by the option `pooling`
 _TEXTS_AT_A_TIME = 8192  # that are sorted by length and packed together
 
@@ -105,9 +109,9 @@ class Embedder:
                 raise UserError(f"{pretrained.name} joins several poolings, so it needs its own. Leave --pooling out.")
             model = replace(model, head=replace(model.head, pooling_modes=(_POOLING_MODES[options.pooling],)))
         given = {QUERY: options.query_prefix, DOCUMENT: options.document_prefix}
-        prompts = {kind: prefix for kind, prefix in given.items() if prefix is not None}
-        if prompts:
-            model = replace(model, prompts={**model.prompts, **prompts})
+        for kind, prefix in given.items():
+            if prefix is not None:
+                model = model.with_prompt(kind, prefix)
         own_limit = min(model.max_length or config.max_length, config.max_length)
         return cls(
             pretrained, config, model, sequence_limit(options.max_seq_length or own_limit, config, pretrained.name)
@@ -130,6 +134,13 @@ class Embedder:
     def collator(self) -> TextCollator:
         """A collator with no texts, which shows the arrays."""
         return TextCollator(Encoded(Examples.concatenate([]), None if self.model.head.pools_prompt else 0))
+
+    @property
+    def lacks_e5_prompts(self) -> bool:
+        return bool(_E5_NAME.search(self.pretrained.name)) and not any(self.model.prompts.values())
+
+    def with_e5_prompts(self) -> Embedder:
+        return replace(self, model=replace(self.model, prompts=_E5_PROMPTS))
 
     def keeping(self, dimensions: int) -> Embedder:
         return replace(self, model=replace(self.model, kept_dimensions=dimensions))

@@ -133,12 +133,49 @@ def test_scored_pairs_are_judged_by_their_rank_correlation(options, tmp_path):
     results = pipetune.train(options(**changes, query_prefix="seven "))
     rows = kit.read_rows(changes["data.validation_file"])
     with pipetune.load(results["run_dir"]) as model:
-        first, second = (model.embed([row[name] for row in rows], "query") for name in ("query", "passage"))
+        first = model.embed([row["query"] for row in rows], "query")
+        second = model.embed([row["passage"] for row in rows], "document")
     expected = stats.spearmanr([float(row["score"]) for row in rows], (first * second).sum(1))[0]
     assert results["validation"]["spearman"] == pytest.approx(expected)
     assert "spearman" in results["untrained"]["validation"]
     low, high = results["intervals"]["validation"]["spearman"]
     assert low < expected < high
+
+
+@pytest.mark.parametrize("names, prefix", [(("query", "passage"), "open"), (("sentence1", "sentence2"), "seven")])
+def test_a_scored_passage_has_the_prefix_of_a_document_and_a_sentence_that_of_a_query(options, tmp_path, names, prefix):
+    rows = [(row["query"], row["passage"], row["score"]) for row in pairs.made_up_pairs(9, 0, scored=True)]
+    rows = [dict(zip((*names, "score"), row)) for row in rows]
+    setup = set_up(from_rows(options, tmp_path, rows, query_prefix="seven ", document_prefix="open "))
+    assert kit.VOCABULARY[setup.task.collator.data.passages.examples.token_ids[1]] == prefix
+
+
+def test_an_empty_prefix_replaces_a_prompt_of_another_name(tmp_path):
+    model = pairs.write_small_embedder(tmp_path / "model")
+    Path(model, "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"passage": "open "}}))
+    with pipetune.load(model, document_prefix="") as embedder:
+        assert np.array_equal(embedder.embed("red", "document"), embedder.embed("red"))
+
+
+def test_a_published_e5_says_which_prefixes_it_lacks(tmp_path, capsys):
+    model = pairs.write_small_embedder(tmp_path / "e5-small-v2")
+    pipetune.load(model, query_prefix="query: ").close()
+    assert "expects prefixes" not in capsys.readouterr().err
+    pipetune.load(model).close()
+    assert "expects prefixes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "changes", [{"task": "embedding"}, {"task": "ranking", "candidates": 2, "pairs_per_epoch": 16}]
+)
+def test_a_table_in_memory_resumes_with_its_negatives_and_its_ids(options, changes):
+    rows = pairs.made_up_pairs(20, 0, negatives=1)
+    rows = [{**row, "passage_id": f"doc{number}", "author": "Ann"} for number, row in enumerate(rows)]
+    files = {"data.train_file": rows, "data.validation_file": []}
+    run_dir = pipetune.train(options(**changes, **files, stop_after_updates=1))["run_dir"]
+    copy = json.loads(Path(run_dir, "data/train_file.json").read_text())
+    assert list(copy[0]) == ["id", "query", "passage", "negative_1", "passage_id"]
+    assert pipetune.train({"resume": run_dir})["finished"]
 
 
 def test_e5_gets_its_prefixes_unless_others_are_given(options, tmp_path):

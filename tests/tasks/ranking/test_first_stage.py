@@ -66,3 +66,27 @@ def test_similarities_are_not_taken_for_relevance(options, tmp_path):
     with pytest.raises(UserError, match="score-means relevance"):
         set_up(options(**changes))
     assert set_up(options(**changes, **{"data.score_means": "relevance"})).task.samplers
+
+
+def test_e5_finds_candidates_with_its_prefixes(options, changes, tmp_path):
+    embedder = pairs.write_small_embedder(tmp_path / "e5-small-v2")
+    run_dir = pipetune.train(options(**changes, first_stage=embedder))["run_dir"]
+    rows = kit.read_rows(changes["data.validation_file"])
+    with pipetune.load(embedder) as model:
+        queries = model.embed([f"query: {row['query']}" for row in rows])
+        passages = model.embed([f"passage: {row['passage']}" for row in rows])
+    assert ranked_documents(run_dir) == list(map(set, np.argsort(-queries @ passages.T)[:, :3].tolist()))
+
+
+def test_a_run_on_trec_files_resumes_when_its_starting_weights_are_gone(options, tmp_path):
+    model = kit.write_small_bert(tmp_path / "start", outputs=1)
+    run_dir = pipetune.train(options(**kit.ranking(tmp_path), model=model, stop_after_updates=1))["run_dir"]
+    Path(model, "model.safetensors").unlink()
+    results = pipetune.train({"resume": run_dir})
+    assert results["finished"] and "untrained" not in results
+
+
+def test_inspect_shows_the_pairs_that_a_ranker_would_learn_from(changes):
+    first = kit.read_rows(changes["data.train_file"])[0]
+    shown = pipetune.inspect(changes["data.train_file"], task="ranking")
+    assert shown[0] == {"text": first["query"], "text_pair": first["passage"]}
