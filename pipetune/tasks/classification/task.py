@@ -79,7 +79,8 @@ class ClassificationTask(Task):
         dataset = load_for_model(options, access, pretrained, history, declared)
         if self._teacher:
             self._teacher.check(dataset)
-        self._rejects = bool(has_data and options.data.other_class)
+        # A starting model's "other" is fitted anew, or training would unlearn it. A teacher's is learnt.
+        self._rejects = bool(has_data and (options.data.other_class or (dataset.labels.other and not self._teacher)))
         if self._rejects:
             rejection.check(dataset)
         self._dataset = dataset

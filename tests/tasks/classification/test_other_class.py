@@ -48,6 +48,21 @@ def test_the_saved_model_holds_the_threshold_and_evaluate_scores_it(run):
     assert validated["in_scope_answered"] == kit.saved_models_scores(results, "validation")["in_scope_answered"] < 1
 
 
+@pytest.mark.slow
+def test_transformers_rejects_the_same_rows(run):
+    from transformers import pipeline
+
+    classify = pipeline("text-classification", model=str(run[0] / "model"))
+    answers = [answer["label"] for answer in classify([row["text"] for row in TEST])]
+    assert answers == [row["prediction"] for row in kit.read_rows(run[0] / "predictions/test.csv")]
+
+
+def test_further_training_keeps_the_answer(run, tmp_path):
+    results = train(str(run[0]), tmp_path / "run", train_file=rows_about(CLASSES, 120, seed=6), test_file=TEST)
+    assert results["other_class"]["name"] == "none"
+    assert results["test"]["other_rejected"] > 0.9
+
+
 def test_confidence_is_the_probability_of_the_prediction(run):
     rows = kit.read_rows(run[0] / "predictions/test.csv")
     assert list(rows[0])[:3] == ["id", "prediction", "confidence"]
