@@ -78,7 +78,7 @@ class DataOptions(FileFormatOptions):
     )
     answer_rate: float = Recipe(
         0.96,
-        "With other_class, the least share of the texts inside the classes that should get a class.",
+        "With other_class, the share of the texts inside the classes that should get a class.",
         ge=0.5,
         lt=1,
         **_FEW_LABELS,
