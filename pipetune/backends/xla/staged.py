@@ -6,6 +6,7 @@ Activations and their gradients go from device to device.
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any, Hashable, Sequence
 
 import jax
@@ -14,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from pipetune.backends import schedules
-from pipetune.backends.engine import LossFunction, sum_names
-from pipetune.backends.xla import step
+from pipetune.backends.engine import LossFunction, UpdateLoss, sum_names
+from pipetune.backends.xla import step, update_loss
 from pipetune.backends.xla.launcher import Launcher, Program
 from pipetune.backends.xla.rule import Rule, squared_norm
 from pipetune.backends.xla.stage import BY_REPLICA, EVERYWHERE, REPLICAS, Arrays, Stage, State, as_entry, own_entry
@@ -59,6 +60,8 @@ class _Programs:
         zeros = stage.on_each_replica(self._zeros, (weights,), each)
         forward = stage.on_each_replica(self._forward, (weights, EVERYWHERE, each, each), each)
         backward = stage.on_each_replica(self._backward, (each, weights, each, each), each)
+        differentiate = stage.on_each_replica(self._output_gradients, (EVERYWHERE, each, each), each)
+        self.output_gradients = Program(launcher, "loss", differentiate, mesh, each)
         self.zeros = Program(launcher, "zeros", zeros, mesh, each)
         self.forward = Program(launcher, "forward", forward, mesh, each)
         self.backward = Program(launcher, "backward", backward, mesh, each, donated=0)
@@ -75,19 +78,30 @@ class _Programs:
         )
 
     def _forward(self, weights: Arrays, loss_scale: Array, batch: Arrays, entering: Arrays) -> Any:
-        """(what goes on, what is saved). The last stage sends the loss's gradient on, to its own backward pass."""
+        """(what goes on, what is saved). The last stage sends the loss's gradient on, to its own backward pass.
+
+        If the loss couples the update's examples, it sends its outputs on as any other stage does.
+        """
         stage, batch = self._stage, own_entry(batch)
+        ends_in_loss = stage.is_last and not isinstance(self._loss, UpdateLoss)
 
         def run(trained: Arrays, entering: Arrays) -> tuple[Arrays, Array]:
             outputs = stage.forward({**weights, **trained}, {**batch, **entering}, training=True)
-            if not stage.is_last:
+            if not ends_in_loss:
                 return outputs, jnp.zeros(len(sum_names(self._loss)))
             sums = step.loss_sums(self._loss, outputs, batch)
             return {"loss": sums[0]}, sums
 
         trained = {name: weights[name] for name in stage.trainable}
         outputs, pullback, sums = jax.vjp(run, trained, own_entry(entering), has_aux=True)
-        return as_entry(({"loss": loss_scale} if stage.is_last else outputs, (_Saved.of(pullback, weights), sums)))
+        return as_entry(({"loss": loss_scale} if ends_in_loss else outputs, (_Saved.of(pullback, weights), sums)))
+
+    def _output_gradients(self, loss_scale: Array, outputs: Sequence[Arrays], labels: Sequence[Arrays]) -> Any:
+        """Returns the gradients of each micro-batch's outputs, and the loss's sums."""
+        joined = [jax.tree.map(lambda *entries: jnp.concatenate(entries), *by_turn) for by_turn in (outputs, labels)]
+        gradients, sums = update_loss.output_gradients(self._loss, joined[0], joined[1], loss_scale)
+        by_turn = [{name: array[turn] for name, array in gradients.items()} for turn in range(len(outputs))]
+        return as_entry((by_turn, sums))
 
     def _backward(self, total: Any, weights: Arrays, kept: Any, upstream: Arrays) -> Any:
         total, (saved, sums), upstream = own_entry((total, kept, upstream))
@@ -130,6 +144,7 @@ class StagedStep(Step):
 
     def __init__(self, launcher: Launcher, stages: Sequence[Stage], loss: LossFunction, rule: Rule) -> None:
         self._launcher, self._stages = launcher, stages
+        self._is_coupled = isinstance(loss, UpdateLoss)
         self._programs = [_Programs(launcher, stage, loss, rule) for stage in stages]
 
     def load(self, micro_batches: ByReplica, rate: float) -> Loaded:
@@ -143,23 +158,49 @@ class StagedStep(Step):
         return jax.tree.map(lambda array: self._launcher.move(array, self._stages[stage].mesh), arrays)
 
     def _totals(self, states: Sequence[State], key: Hashable, batches: Sequence[Sequence[Arrays]]) -> list[Any]:
-        stages, last = self._stages, len(self._stages) - 1
+        stages = self._stages
+        last = len(stages) - 1
+        turns = range(len(batches[0]))
+        schedule = stages[0].plan.schedule
         weights = weights_by_stage(self._launcher, stages, states, [stage.mesh for stage in stages])
         totals = [programs.zeros((), own) for programs, own in zip(self._programs, weights)]
         kept: dict[tuple[int, int], Any] = {}  # by (stage, micro-batch)
         sent: dict[tuple[int, int], Arrays] = {}  # to (stage, micro-batch), for its next pass
-        for index, (kind, turn) in schedules.in_order(stages[0].plan.schedule, len(stages), len(batches[0])):
-            programs, received = self._programs[index], sent.pop((index, turn), {})
+
+        def forward(index: int, turn: int) -> None:
+            received = sent.pop((index, turn), {})
+            arguments = weights[index], states[index].counters["loss_scale"], batches[index][turn], received
+            result, kept[index, turn] = self._programs[index].forward(key, *arguments)
+            receiver = min(index + 1, last)
+            sent[receiver, turn] = self._moved(result, receiver)
+
+        def backward(index: int, turn: int) -> None:
+            arguments = totals[index], weights[index], kept.pop((index, turn)), sent.pop((index, turn))
+            totals[index], result = self._programs[index].backward(key, *arguments)
+            if index:
+                sent[index - 1, turn] = self._moved(result, index - 1)
+
+        # A schedule that holds every micro-batch's activations anyway needs no second forward pass.
+        has_one_pass = self._is_coupled and schedules.in_flight(schedule, last, len(stages), len(turns)) == len(turns)
+        if self._is_coupled:
+            for turn, index in product(turns, range(len(stages))):
+                forward(index, turn)
+                if not has_one_pass:
+                    del kept[index, turn]
+            outputs = [sent.pop((last, turn)) for turn in turns]
+            labels = [step.labels_of(batch) for batch in batches[last]]
+            differentiate = self._programs[last].output_gradients
+            upstream, sums = differentiate((key, len(turns)), states[last].counters["loss_scale"], outputs, labels)
+            gradient_totals, _ = totals[last]
+            totals[last] = (gradient_totals, sums)
+        for index, (kind, turn) in schedules.in_order(schedule, len(stages), len(turns)):
             if kind == schedules.FORWARD:
-                arguments = weights[index], states[index].counters["loss_scale"], batches[index][turn], received
-                result, kept[index, turn] = programs.forward(key, *arguments)
-                receiver = min(index + 1, last)
-            else:
-                arguments = totals[index], weights[index], kept.pop((index, turn)), received
-                totals[index], result = programs.backward(key, *arguments)
-                receiver = index - 1
-            if receiver >= 0:
-                sent[receiver, turn] = self._moved(result, receiver)
+                if not has_one_pass:
+                    forward(index, turn)
+                continue
+            if self._is_coupled and index == last:
+                sent[last, turn] = upstream[turn]
+            backward(index, turn)
         return totals
 
     def _summed(self, states: Sequence[State], loaded: Loaded) -> tuple[list[Arrays], Array]:

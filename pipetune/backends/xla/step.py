@@ -49,6 +49,11 @@ def arrays_of(batch: MicroBatch) -> dict[str, np.ndarray]:
     return {**batch.inputs, _TARGETS: batch.targets, _LOSS_WEIGHTS: batch.weights}
 
 
+def labels_of(arrays: Arrays) -> Arrays:
+    """Returns those of a micro-batch's arrays that the loss reads."""
+    return {name: arrays[name] for name in (_TARGETS, _LOSS_WEIGHTS)}
+
+
 def stacked(entries: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
     return {name: np.stack([entry[name] for entry in entries]) for name in entries[0]}
 

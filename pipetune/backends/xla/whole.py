@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Mapping, Sequence
 
 import jax
@@ -9,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pipetune.backends.engine import LossFunction, sum_names
-from pipetune.backends.xla import step
+from pipetune.backends.engine import LossFunction, UpdateLoss, sum_names
+from pipetune.backends.xla import step, update_loss
 from pipetune.backends.xla.launcher import Compilation, Launcher, Program
 from pipetune.backends.xla.rule import Rule, squared_norm
-from pipetune.backends.xla.stage import BY_REPLICA, EVERYWHERE, REPLICAS, Arrays, Stage, State, own_entry
+from pipetune.backends.xla.stage import BY_REPLICA, EVERYWHERE, REPLICAS, Arrays, Stage, State, as_entry, own_entry
 from pipetune.backends.xla.step import Loaded, Step
 from pipetune.data_utils.batching.batches import ByReplica
 from pipetune.data_utils.batching.even import FilledBatching
@@ -41,6 +42,37 @@ class WholeStep(Step):
         self._update = Program(launcher, "update", self._next_state, stage.mesh, results, donated=0)
         self._gradients = Program(launcher, "gradients", self._summed, stage.mesh, (stage.gradient_specs(), EVERYWHERE))
 
+    def _coupled_gradients(
+        self, weights: Arrays, loss_scale: Array, batches: Arrays, depth: Array
+    ) -> tuple[Arrays, Array]:
+        """With several micro-batches, a first pass gives the loss all their outputs, and a second has the gradients."""
+        stage = self._stage
+        trained = {name: weights[name] for name in stage.trainable}
+        room = len(batches["seed"])
+
+        def forward(trained: Arrays, turn: Array) -> Arrays:
+            batch = {name: array[turn] for name, array in batches.items()}
+            return stage.forward({**weights, **trained}, batch, training=True)
+
+        if room == 1:
+            outputs, pullback = jax.vjp(partial(forward, turn=0), trained)
+            upstream, sums = update_loss.output_gradients(self._loss, as_entry(outputs), batches, loss_scale)
+            return pullback(own_entry(upstream))[0], sums
+
+        def keep_outputs(turn: Array, kept: Arrays) -> Arrays:
+            return {name: kept[name].at[turn].set(output) for name, output in forward(trained, turn).items()}
+
+        def accumulate(turn: Array, totals: Arrays) -> Arrays:
+            _, pullback = jax.vjp(partial(forward, turn=turn), trained)
+            (gradients,) = pullback({name: array[turn] for name, array in upstream.items()})
+            return jax.tree.map(jnp.add, totals, gradients)
+
+        shapes = jax.eval_shape(forward, trained, 0)
+        empty = {name: jnp.zeros((room, *output.shape), output.dtype) for name, output in shapes.items()}
+        outputs = lax.fori_loop(0, depth, keep_outputs, empty)
+        upstream, sums = update_loss.output_gradients(self._loss, outputs, batches, loss_scale)
+        return lax.fori_loop(0, depth, accumulate, jax.tree.map(jnp.zeros_like, trained)), sums
+
     def _on_replica(self, weights: Arrays, loss_scale: Array, batches: Arrays) -> tuple[Arrays, Array]:
         stage = self._stage
         batches = own_entry(batches)
@@ -56,7 +88,9 @@ class WholeStep(Step):
             return jax.tree.map(jnp.add, totals, differentiate(trained, batch))
 
         differentiate = jax.grad(scaled_loss, has_aux=True)
-        if len(batches["seed"]) == 1:  # a loop would only add its gradients to zeros
+        if isinstance(self._loss, UpdateLoss):
+            gradients, sums = self._coupled_gradients(weights, loss_scale, batches, depth)
+        elif len(batches["seed"]) == 1:  # a loop would only add its gradients to zeros
             gradients, sums = differentiate(trained, own_entry(batches))
         else:
             zeros = jax.tree.map(jnp.zeros_like, trained), jnp.zeros(len(sum_names(self._loss)))

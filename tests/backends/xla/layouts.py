@@ -1,6 +1,6 @@
 """The tasks and the layouts that this back end is tested on."""
 
-from tests import kit
+from tests import kit, pairs
 from tests.kit import exact
 
 # name -> (options, changes to the plan). Only a shortage of memory makes the planner shard the weights.
@@ -19,6 +19,7 @@ XLM_R_LARGE = {
     **{"model_type": "xlm-roberta", "vocab_size": 250002, "hidden_size": 1024, "num_hidden_layers": 24},
     **{"num_attention_heads": 16, "intermediate_size": 4096, "max_position_embeddings": 514, "type_vocab_size": 1},
 }
+_PAIRS = {"triplets": {"negatives": 1}, "scored_pairs": {"scored": True}}
 _LABELS = {"regression": (0.5, 1.25, 3.5), "multi_label": ('["a"]', '["a", "b"]', '["c"]')}
 
 
@@ -27,6 +28,8 @@ def task_options(task, folder):
         folder.mkdir(exist_ok=True)
         rows = kit.write_rows(folder / "rows.csv", kit.made_up_rows(19, seed=4, classes=_LABELS[task]))
         return {"data.train_file": rows, "data.validation_file": []}
+    if task in _PAIRS:
+        return {**pairs.embedding(folder, **_PAIRS[task]), "dimensions": [8]}
     if task == "token_classification":
         return kit.tagging(folder)
     if task == "question_answering":

@@ -45,6 +45,7 @@ RUNS = [
     ("cedr_knrm", "modernbert", "a100", {}),
     ("cedr_pacrr", "bert", "h100", {"precision": "float32"}),
     ("cedr_drmm", "bert", "h100", {"lora.rank": 2}),
+    ("triplets", "bert", "h100x2", kit.exact(replicas=2, grad_acc_steps_per_replica=2)),
     ("t5", "t5", "a100", {}),
     ("flan_t5", "mt5", "h100x2", {}),
 ]
@@ -92,7 +93,7 @@ def test_a_run_compiles(options, tmp_path, capsys, compiled, task, family, topol
     assert figure("Memory per GPU", output) > 0 and figure("Kernels per update", output) > 50
     precision = layout.get("precision", "mixed_float16" if topology.startswith("t4") else "mixed_bfloat16")
     assert precision in output
-    if "pipeline.stages" in layout:
+    if layout.get("pipeline.stages", 1) > 1:
         assert len(compiled["backward"]) == 2
     else:
         assert ("all-reduce" in compiled["update"][0]) == ("x" in topology)

@@ -59,6 +59,28 @@ def test_the_other_heads_and_losses(options, references, tmp_path, task):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "layout"),
+    [
+        ("triplets", "replicas"),  # in one pass, and with idle replicas in the short update
+        ("triplets", "sharded moments"),  # in two passes
+        ("triplets", "stages and replicas"),
+        ("scored_pairs", "sharded weights and recomputation"),
+    ],
+)
+def test_a_loss_that_couples_the_examples(options, references, tmp_path, task, layout):
+    check(options, references, tmp_path / "task", task, layout)
+
+
+@pytest.mark.slow
+def test_a_second_pass_draws_the_masks_of_the_first(options, tmp_path):
+    """Under fill_drain, stages keep their activations and make one pass."""
+    changes = {**task_options("triplets", tmp_path), "global_batch.grad_acc_steps_per_replica": 2, "dropout": 0.3}
+    once = kit.raw_gradients(options(**changes, **exact(2), **{"pipeline.schedule": "fill_drain"}, xla=True))
+    assert_close(kit.raw_gradients(options(**changes, **exact(1), xla=True)), once, 2e-4)
+
+
+@pytest.mark.slow
 def test_knrm_with_its_narrowest_kernel(options, tmp_path):
     changes, (layout_options, plan_changes) = task_options("cedr_knrm", tmp_path), LAYOUTS["stages and replicas"]
     found = gradients_on(options(**changes, **layout_options, xla=True), least_width=0, **plan_changes)

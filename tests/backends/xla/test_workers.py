@@ -26,7 +26,8 @@ SHARDED = {"global_batch.replicas": 4, "shard_optimizer_state": True, "xla": Tru
 
 @pytest.mark.slow
 def test_two_processes_have_the_cpu_back_ends_gradients_for_every_task(options, tmp_path):
-    script, tasks = tmp_path / "gradients.py", {task: task_options(task, tmp_path / task) for task in TASKS[:3]}
+    script = tmp_path / "gradients.py"
+    tasks = {task: task_options(task, tmp_path / task) for task in [*TASKS[:3], "triplets"]}
     script.write_text(SAVE_GRADIENTS)
     layouts = {task: {**kit.exact(2 if task == "t5" else 1), **SHARDED} for task in tasks}
     jobs = json.dumps({str(tmp_path / task): options.values(**tasks[task], **layouts[task]) for task in tasks})
