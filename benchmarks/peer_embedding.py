@@ -121,7 +121,7 @@ def _pooling(run: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Encode:
     batches = _Batches()
 
     def encode(texts: Sequence[str], size: int) -> np.ndarray:
-        by_row = {}
+        by_row: dict[int, np.ndarray] = {}
         for rows, inputs in batches(texts, size):
             sums = (inputs["attention_mask"][:, None].astype(np.float32) @ run(inputs))[:, 0]
             by_row.update(zip(rows.tolist(), sums / np.linalg.norm(sums, axis=1, keepdims=True)))

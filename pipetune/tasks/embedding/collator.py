@@ -73,6 +73,11 @@ class PairCollator:
     def _lengths(self) -> tuple[list[int], list[int]]:
         return self.data.queries.examples.lengths.tolist(), self.data.passages.examples.lengths.tolist()
 
+    @cached_property
+    def _further_targets(self) -> int:
+        """The most passages of one update that can answer one query, or 1 for a pair's score."""
+        return min(self.passages_per_update, max(map(len, self.data.answers), default=1))
+
     def sizes(self, example: int, shape: Shape | None = None) -> Sequence[int]:
         query_lengths, passage_lengths = self._lengths
         query, passages = self.data.texts_of(example)
@@ -101,23 +106,21 @@ class PairCollator:
         data = self.data
         pair_places = {example: place for place, example in enumerate(examples)}
         first_places = self._first_places(examples) if data.scores is None else {}
-        all_passages = np.zeros(self.passages_per_update, np.float32)
-        all_passages[list(first_places.values())] = 1
+        negative_places = set(first_places.values())
         for index, row in enumerate(rows):
             for own, piece in zip(targets[index], row):
-                place = pair_places[piece.example]
                 if piece.segment:
-                    own[PASSAGE_NUMBER] = self._passage_place(place, piece.segment) + 1
+                    place = self._passage_place(pair_places[piece.example], piece.segment)
+                    own[PASSAGE_NUMBER] = place + 1
+                    own[FIRST_TARGET] = place in negative_places
                     continue
-                own[QUERY_NUMBER] = place + 1
+                own[QUERY_NUMBER] = pair_places[piece.example] + 1
                 if data.scores is not None:
                     own[FIRST_TARGET] = data.scores[piece.example]
                     continue
                 query, _ = data.texts_of(piece.example)
-                compared = own[FIRST_TARGET:]
-                compared[:] = all_passages
-                compared[[first_places[answer] for answer in data.answers[query] if answer in first_places]] = 0
-                compared[place] = 1
+                numbers = sorted(first_places[answer] + 1 for answer in data.answers[query] if answer in first_places)
+                own[FIRST_TARGET : FIRST_TARGET + len(numbers)] = numbers
 
     def _text(self, example: int, segment: int) -> tuple[Encoded, int]:
         query, passages = self.data.texts_of(example)
@@ -130,8 +133,7 @@ class PairCollator:
         texts = [[self._text(piece.example, piece.segment) for piece in row] for row in rows]
         inputs = text_inputs(texts, shape, self.data.queries)
         grid = inputs["slots"].shape
-        further_targets = self.passages_per_update if self.data.scores is None else 1
-        targets = np.zeros((*grid, FIRST_TARGET + further_targets), np.float32)
+        targets = np.zeros((*grid, FIRST_TARGET + self._further_targets), np.float32)
         self._fill_targets(targets, rows, list(weights))
         examples = np.full(grid, -1, np.int64)
         loss_weights = np.zeros(grid, np.float32)

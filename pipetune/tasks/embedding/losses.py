@@ -2,7 +2,8 @@
 
 A slot's targets say which text it has: the number of the pair whose query it is, or its number among the update's
 passages. Both count from 1, and 0 stands for neither. Pair n has passage n, and the negatives follow the last pair's.
-A query's further targets are its pair's score, or else a 1 for each passage that it is compared with.
+A query's further targets are its pair's score, or else the numbers of the passages that answer it. A passage's is 1,
+unless the update has the same passage under another number too, which is then the one that serves as a negative.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ class _Update(NamedTuple):
     passages: Array  # [passages, width]
     targets: Array  # [pairs, further targets]
     weights: Array  # [pairs]
+    is_negative: Array  # [passages]
 
 
 def _by_number(ops: Ops, x: Array, numbers: Array, count: int) -> Array:
@@ -44,11 +46,13 @@ def _arranged(
     vectors = flatten(ops, outputs[EMBEDDING])
     targets = flatten(ops, targets)
     query_numbers = targets[:, QUERY_NUMBER]
+    passage_numbers = targets[:, PASSAGE_NUMBER]
     return _Update(
         queries=_by_number(ops, vectors, query_numbers, pairs),
-        passages=_by_number(ops, vectors, targets[:, PASSAGE_NUMBER], passages),
+        passages=_by_number(ops, vectors, passage_numbers, passages),
         targets=_by_number(ops, targets[:, FIRST_TARGET:], query_numbers, pairs),
         weights=_by_number(ops, ops.reshape(weights, [-1, 1]), query_numbers, pairs)[:, 0],
+        is_negative=_by_number(ops, targets[:, FIRST_TARGET:][:, :1], passage_numbers, passages)[:, 0],
     )
 
 
@@ -68,10 +72,19 @@ class InBatchNegatives:
     passages: int
     widths: Sequence[int]
 
+    def _is_compared(self, ops: Ops, update: _Update, own_passages: Array) -> Array:
+        """Returns [pairs, passages], with a 1 at each query's own passage and at its negatives."""
+        columns = self.passages + 1  # the first stands for no passage
+        places = ops.reshape(own_passages[:, None] * columns + ops.astype(update.targets, "int32"), [-1])
+        ones = ops.reshape(ops.zeros_like(update.targets) + 1, [-1, 1])
+        is_answer = ops.add_rows(ops.tile(ops.zeros_like(ones[:1]), [self.pairs * columns, 1]), places, ones)
+        is_negative = (1 - ops.reshape(is_answer, [self.pairs, columns])[:, 1:]) * update.is_negative[None, :]
+        return ops.maximum(is_negative, ops.one_hot(own_passages, self.passages))
+
     def __call__(self, ops: Ops, outputs: Mapping[str, Array], targets: Array, weights: Array) -> dict[str, Array]:
         update = _arranged(ops, outputs, targets, weights, self.pairs, self.passages)
         own_passages = ops.astype(ops.arange(self.pairs), "int32")
-        exclusions = (update.targets - 1) * _FAR_BELOW
+        exclusions = (self._is_compared(ops, update, own_passages) - 1) * _FAR_BELOW
         losses = ops.zeros_like(update.weights)
         for width in self.widths:
             queries, passages = _prefixes(ops, update, width)

@@ -1,6 +1,7 @@
 """Training an embedder: its negatives, what the run says, and its saved model."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,24 +9,31 @@ import pytest
 
 import pipetune
 from pipetune import UserError
+from pipetune.backends.cluster import Cluster
+from pipetune.backends.cpu.update_loss import differentiate
+from pipetune.model.sentence_head import EMBEDDING
 from pipetune.run.setup import set_up
-from pipetune.tasks.embedding.losses import FIRST_TARGET, PASSAGE_NUMBER, QUERY_NUMBER
+from pipetune.tasks.embedding.losses import PASSAGE_NUMBER, QUERY_NUMBER
 from tests import kit, pairs
 
 
 def compared_texts(setup, update=0):
-    """Returns, for each query of an update, the passages that it is compared with. Its own comes first."""
-    words = {}
-    queries = []
-    for batch in kit.micro_batches(setup, update)[0]:
-        for row, slot in np.ndindex(batch.weights.shape):
-            ids = batch.inputs["token_ids"][row][batch.inputs["segments"][row] == slot + 1]
-            text = " ".join(kit.VOCABULARY[token] for token in ids[1:-1])
-            targets = batch.targets[row, slot]
-            words[int(targets[PASSAGE_NUMBER]) - 1] = text
-            if targets[QUERY_NUMBER]:
-                queries.append((text, int(targets[QUERY_NUMBER]) - 1, np.flatnonzero(targets[FIRST_TARGET:])))
-    return [(text, words[own], sorted(words[each] for each in places if each != own)) for text, own, places in queries]
+    """Returns each query of an update with its own passage and its negatives, which are those that its loss moves."""
+    (batch,) = kit.micro_batches(setup, update)[0]
+    assert len(batch.weights) == 1
+    slots = range(batch.weights.shape[1])
+    tokens = [batch.inputs["token_ids"][0][batch.inputs["segments"][0] == slot + 1][1:-1] for slot in slots]
+    texts = [" ".join(kit.VOCABULARY[token] for token in ids) for ids in tokens]
+    vectors = {EMBEDDING: 1 + 0.1 * np.random.RandomState(0).randn(1, len(slots), 16).astype(np.float32)}
+    numbers = batch.targets[0]
+    found = []
+    for query in np.flatnonzero(numbers[:, QUERY_NUMBER]):
+        alone = replace(batch, weights=np.eye(len(slots), dtype=np.float32)[[query]])
+        _, (gradients,) = differentiate(setup.task.loss, [alone], [vectors], None, Cluster())
+        (own,) = np.flatnonzero(numbers[:, PASSAGE_NUMBER] == numbers[query, QUERY_NUMBER])
+        moved = set(np.flatnonzero(gradients[EMBEDDING][0].any(1))) - {query, own}
+        found.append((texts[query], texts[own], sorted(texts[slot] for slot in moved)))
+    return found
 
 
 def from_rows(options, folder, rows, **changes):
