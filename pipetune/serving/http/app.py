@@ -42,6 +42,10 @@ def _response(route: Route, reply: Reply) -> Response:
     return Response(content, headers={TRUNCATED_HEADER: ",".join(cut)} if cut else None, media_type=route.media_type)
 
 
+def _refusing_response(refusal: Refusal, path: str) -> Response:
+    return Response(pydantic_core.to_json(refusal.body(path)), refusal.status, refusal.headers, _JSON)
+
+
 def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
@@ -103,8 +107,7 @@ class App:
             self._record(path, _CALLER_LEFT, started)
             return
         except Exception as error:
-            refusal = _as_refusal(error)
-            response = Response(pydantic_core.to_json(refusal.body(path)), refusal.status, refusal.headers, _JSON)
+            response = _refusing_response(_as_refusal(error), path)
         self._record(path, response.status_code, started)
         await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
         await send({"type": "http.response.body", "body": response.body, "more_body": not upload.is_complete})

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field, PositiveInt
 from typing_extensions import Annotated, NotRequired, TypedDict
 
+from pipetune.serving.http.refusals import Refusal
 from pipetune.serving.http.route import Body, Reply, Route, Texts, TruncatingBody
 from pipetune.serving.http.service import Input, Result, Service
 from pipetune.serving.relevance import relevant_column
@@ -46,6 +47,9 @@ class CohereBody(Body):
         description='a list of texts, or of {"text": "..."}'
     )
     top_n: Optional[PositiveInt] = Field(None, description="the number of results to give, above 0")
+    max_tokens_per_doc: Optional[PositiveInt] = Field(
+        None, description="no less than the model's length, since the server's options decide how much is read"
+    )
     return_documents: Optional[bool] = Field(None, description="true to have each text in the reply, or false")
     raw_scores: bool = Field(False, description=_RAW_SCORES)
     model: Optional[str] = Field(None, description="any name, since the server has one model")
@@ -125,6 +129,12 @@ async def _rerank(service: Service, body: RerankingBody) -> Reply:
 
 
 async def _rerank_as_cohere(service: Service, body: CohereBody) -> Reply:
+    length = service.model.inference.workload.max_length
+    if (body.max_tokens_per_doc or length) < length:
+        message = (
+            f"`max_tokens_per_doc` is below the {length} that the model reads. Leave it out, or shorten the texts."
+        )
+        raise Refusal(422, message)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     scores, results = await _scores(service, body.query, texts, may_truncate=True)
     ranks: list[CohereResult] = []

@@ -86,7 +86,10 @@ def test_cohere_and_the_plain_route_rerank(models, name):
         second_version = cohere.ClientV2(KEY, base_url=url_of(client))
         documents = [{"text": text} for text in TEXTS[:9]]
         whole = first_version.rerank(query=QUERY, documents=documents, return_documents=True).results
-        best = second_version.rerank(model="any", query=QUERY, documents=TEXTS[:9], top_n=3).results
+        rerank = partial(second_version.rerank, model="any", query=QUERY, documents=TEXTS[:9])
+        best = rerank(top_n=3, max_tokens_per_doc=4096).results
+        with pytest.raises(cohere.UnprocessableEntityError, match="is below the"):
+            rerank(max_tokens_per_doc=2)
         with pytest.raises(cohere.UnauthorizedError):
             cohere.ClientV2("wrong", base_url=url_of(client)).rerank(model="any", query=QUERY, documents=TEXTS)
         client.headers["Authorization"] = f"Bearer {KEY}"

@@ -16,7 +16,7 @@ JSON = st.recursive(
     max_leaves=5,
 )
 # What a body that fits the schema may still be refused for.
-BEYOND_THE_SCHEMA = ("is empty", "This model reads", "`truncate` is false", "`dimensions` is more")
+BEYOND_THE_SCHEMA = ("is empty", "This model reads", "`truncate` is false", "`dimensions` is more", "is below the")
 
 
 def schema_of(described, document):
