@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import random
@@ -102,6 +103,7 @@ def main() -> None:
     texts = sentences(arguments.glue)[:_TEXTS]
     with pipetune.load(case.model(), logging="ERROR") as predictor:
         expected = case.outputs(predictor, texts)
+    gc.freeze()  # or the pauses of this process would count against the server
     with http_load.server(case.ours().command) as (port, process):
         overload = Overload(case, port, texts, expected)
         capacity = asyncio.run(overload.capacity())
