@@ -1,4 +1,8 @@
-"""The parts of a classifier's recipe that follow the model and the data. docs/benchmarks.md has the trials."""
+"""The parts of a classifier's recipe that follow the model and the data.
+
+They were chosen on rows cut from the training files. With a sentence encoder, a head from a probe did best on few rows
+a class, and one from the priors on multi-label data. A high learning rate for the head undid what a probe had gained.
+"""
 
 from __future__ import annotations
 
