@@ -12,9 +12,9 @@ from typing import Any, Mapping
 import pipetune
 from benchmarks.harness import BERT_BASE, MODERNBERT, T5_SMALL, print_table
 from pipetune.backends.xla import memory
+from pipetune.backends.xla.ahead_of_time import AheadOfTimeLauncher
 from pipetune.backends.xla.engine import XlaEngine
 from pipetune.backends.xla.plan import XlaPlan
-from pipetune.backends.xla.rehearsal import Rehearsal
 from pipetune.run.setup import set_up
 
 _DISTILBERT = "distilbert/distilbert-base-uncased"
@@ -62,7 +62,11 @@ def measure(case: Mapping[str, Any]) -> tuple[str, float, float]:
     setup = set_up(pipetune.load_options(**case, **without_data))
     with contextlib.closing(setup.start_engine()) as engine:
         engine.compile_training(setup.feed)
-    assert isinstance(setup.plan, XlaPlan) and isinstance(engine, XlaEngine) and isinstance(engine.launcher, Rehearsal)
+    assert (
+        isinstance(setup.plan, XlaPlan)
+        and isinstance(engine, XlaEngine)
+        and isinstance(engine.launcher, AheadOfTimeLauncher)
+    )
     return setup.plan.headline, memory.peak_bytes(setup.plan, setup.options), engine.launcher.peak_bytes
 
 

@@ -14,7 +14,7 @@ import pipetune
 from benchmarks.accuracy import SEEDS, Recipes, Row, split_files, spread, tiny
 from benchmarks.harness import BERT_TINY, print_table, run_job
 from benchmarks.samples import Rows
-from pipetune.options.training import DEFAULT_READER
+from pipetune.options.training import DEFAULT_ANSWERING_MODEL
 from pipetune.tasks.question_answering import metrics
 
 _EPOCHS = 6
@@ -49,11 +49,11 @@ class Spans(Recipes):
 
     def published_reader(self) -> Iterator[Row]:
         """We read the official file, and the peer its questions as flat rows."""
-        rows = Rows.of_xquad(self._data, DEFAULT_READER)
+        rows = Rows.of_xquad(self._data, DEFAULT_ANSWERING_MODEL)
         output = self._runs / "xquad-predictions.json"
-        pipetune.predict(DEFAULT_READER, input=self._data / Rows.XQUAD, output=output)
+        pipetune.predict(DEFAULT_ANSWERING_MODEL, input=self._data / Rows.XQUAD, output=output)
         ours = list(json.loads(output.read_text(encoding="utf-8")).values())
-        theirs = _peer_answers("answer", model=DEFAULT_READER, rows=rows.write(self._runs / "xquad.jsonl"))
+        theirs = _peer_answers("answer", model=DEFAULT_ANSWERING_MODEL, rows=rows.write(self._runs / "xquad.jsonl"))
         for name, answers in {"pipetune": ours, "PyTorch": theirs}.items():
             yield from ((name, metric, f"{score:.4f}") for metric, score in _scores(rows.records, answers).items())
         yield "both", "the same answer", f"{sum(a == b for a, b in zip(ours, theirs))} of {len(theirs)}"

@@ -46,7 +46,7 @@ def _train(arguments: Sequence[str]) -> None:
     parser = Parser(
         "pipetune train",
         "%(prog)s [--config FILE] [--OPTION VALUE ...]",
-        "Fine-tune, validate, test and export. A flag beats the config, which beats the default shown in [brackets].",
+        "Fine-tune, validate, test and save. A flag beats the config, which beats the default shown in [brackets].",
         short_help.TRAIN,
     )
     parser.add_argument(

@@ -76,7 +76,9 @@ def write_small_bert(folder, *, outputs=0, stddev=0.3, **config):
     random = np.random.RandomState(0)
     blocks = classifier_blocks(read_encoder_config(config, "small"), outputs)
     parameters = parameters_of(blocks if outputs else blocks[:-1])
-    tensors = {p.name: (stddev * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
+    tensors = {
+        p.name: (stddev * random.randn(*p.shape) + (p.kind == "norm_weight")).astype(np.float32) for p in parameters
+    }
     folder.mkdir(exist_ok=True)
     save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
@@ -100,7 +102,9 @@ def write_small_t5(folder, *, flan):
     config.update({"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if flan else {})
     random = np.random.RandomState(0)
     parameters = parameters_of(t5_blocks(read_t5_config(config, "small")))
-    tensors = {p.name: (0.3 * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
+    tensors = {
+        p.name: (0.3 * random.randn(*p.shape) + (p.kind == "norm_weight")).astype(np.float32) for p in parameters
+    }
     folder.mkdir(exist_ok=True)
     save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

@@ -28,7 +28,7 @@ _TICKETS_KEPT = 48
 _LAYERS_OF_ENCODER = {
     training.DEFAULT_MODEL: 6,
     training.DEFAULT_TAGGER: 2,
-    training.DEFAULT_READER: 2,
+    training.DEFAULT_ANSWERING_MODEL: 2,
     "cross-encoder/ms-marco-MiniLM-L6-v2": 2,
     kit.BERT_TINY: 2,
     "bert-base-uncased": 12,

@@ -81,7 +81,7 @@ class Gradients(NamedTuple):
     by_weight: dict[str, np.ndarray]
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """A stretch of work in a measured update, in seconds from the update's start."""
 
     replica: int
@@ -127,7 +127,7 @@ class Engine(InferenceEngine, Protocol):
     """A model on its devices, which it trains and applies. Its weights mean nothing until they are assigned."""
 
     model: Any = None  # the Keras model that it trains, if any. Otherwise users' callbacks get a `KerasView`
-    timeline: Sequence[Span] = ()  # of a recent update; empty where the back end cannot measure it
+    timeline: Sequence[TimeSpan] = ()  # of a recent update; empty where the back end cannot measure it
 
     def assign(self, group: str, tensors: Tensors) -> None:
         """Sets the `WEIGHTS`, or one of the optimizer's moments."""

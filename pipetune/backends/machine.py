@@ -66,19 +66,19 @@ def this_machine() -> Machine:
 
 
 def _jax_may_use(*platforms: str) -> bool:
-    """Whether the user's JAX_PLATFORMS, if there is one, lists any of these."""
+    """Returns whether the user's JAX_PLATFORMS, if there is one, lists any of these."""
     listed = os.environ.get("JAX_PLATFORMS", "").replace(",", " ").split()
     return not listed or any(platform in listed for platform in platforms)
 
 
 def has_gpu() -> bool:
-    """Whether NVIDIA's driver is here, and its cards are not all hidden. JAX says which can be used."""
+    """Returns whether NVIDIA's driver is here, and its cards are not all hidden. JAX says which can be used."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     return not hidden and _jax_may_use("cuda", "gpu") and any(map(os.path.exists, _GPU_DEVICE_FILES))
 
 
 def has_tpu() -> bool:
-    """By the PCI bus. TPU libraries would ask the cloud's metadata server."""
+    """Looks for a TPU on the PCI bus, since TPU libraries would ask the cloud's metadata server."""
     return _jax_may_use("tpu") and any(
         vendor.read_text().strip() == _GOOGLE and vendor.with_name("device").read_text().strip() in _TPU_CHIPS
         for vendor in _PCI_DEVICES.glob("*/vendor")

@@ -19,7 +19,7 @@ _MASKED_SCORE = -1e9  # scores are float32 in every precision
 _CHUNK = 512  # queries
 
 
-class Attending(NamedTuple):
+class AttentionConfig(NamedTuple):
     """The settings of a layer's attention."""
 
     heads: int
@@ -123,7 +123,7 @@ def attend(
     values: Array,
     segments: Array,
     key_segments: Array,
-    how: Attending,
+    how: AttentionConfig,
     relative: Relative | None,
     seed: Array | None,
 ) -> Array:
@@ -185,7 +185,7 @@ def segments_at_slots(ops: Ops, segments: Array, slots: Array) -> Array:
     return ops.sum(ops.one_hot(slots, ops.shape(segments)[1], dtype="int32") * segments[:, None, :], 2)
 
 
-def mean_shares(ops: Ops, segments: Array, slots: Array) -> Array:
+def mean_weights(ops: Ops, segments: Array, slots: Array) -> Array:
     """float32 [rows, slots, length]: each token's share in the mean of the slot's segment."""
     members = ops.astype(same_segment(ops, segments_at_slots(ops, segments, slots), segments), "float32")
     return members / ops.sum(members, 2, keepdims=True)

@@ -24,7 +24,7 @@ class Parameter:
 
     name: str
     shape: tuple[int, ...]
-    kind: Literal["matrix", "table", "bias", "gain"]
+    kind: Literal["matrix", "table", "bias", "norm_weight"]
     in_head: bool = False  # may be absent from a pretrained checkpoint, and learns at the head's learning rate
     trainable: bool = True  # a frozen weight is used and saved, but has no gradient and no moments
     is_adapter: bool = False  # is in no pretrained checkpoint, and a saved model merges it into its matrix
@@ -157,6 +157,6 @@ def dense_parameters(role: str, name: str, inputs: int, outputs: int, *, in_head
 
 def norm_parameters(role: str, name: str, width: int) -> dict[str, Parameter]:
     return {
-        f"{role}_weight": Parameter(f"{name}.weight", (width,), "gain"),
+        f"{role}_weight": Parameter(f"{name}.weight", (width,), "norm_weight"),
         f"{role}_bias": Parameter(f"{name}.bias", (width,), "bias"),
     }

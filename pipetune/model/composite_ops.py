@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pipetune.model import attention
-from pipetune.model.attention import Array, Attending, Relative
+from pipetune.model.attention import Array, AttentionConfig, Relative
 
 
 class CompositeOps(Protocol):
@@ -20,7 +20,7 @@ class CompositeOps(Protocol):
         values: Array,
         segments: Array,
         key_segments: Array,
-        how: Attending,
+        how: AttentionConfig,
         relative: Relative | None = None,
         seed: Array | None = None,
     ) -> Array:

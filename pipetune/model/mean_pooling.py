@@ -11,7 +11,7 @@ from typing import Iterator
 
 import numpy as np
 
-from pipetune.model.attention import first_tokens, mean_shares
+from pipetune.model.attention import first_tokens, mean_weights
 from pipetune.model.blocks import Block
 from pipetune.model.encoder import classifier_blocks, encoder_blocks
 from pipetune.model.families import read_encoder_config
@@ -41,7 +41,7 @@ def _pooler_bias(config: EncoderConfig) -> float:
 def mean_pooler(scope: Scope[EncoderConfig], hidden: Array, segments: Array, slots: Array) -> Array:
     """[rows, length, width] -> [rows, slots, width]"""
     ops, config = scope.ops, scope.config
-    token_weights = mean_shares(ops, segments, slots) + first_tokens(ops, segments, slots) / _GAIN**2
+    token_weights = mean_weights(ops, segments, slots) + first_tokens(ops, segments, slots) / _GAIN**2
     x = flatten(ops, ops.matmul(token_weights, ops.astype(hidden, "float32")))
     x = x - ops.mean(x, -1, keepdims=True)
     x = x * ops.rsqrt(ops.mean(ops.square(x), -1, keepdims=True) + config.epsilon / _GAIN**4)
@@ -64,7 +64,7 @@ def exported_constants(longer: EncoderConfig) -> Iterator[tuple[str, np.ndarray]
         if role in ("value_weight", "projection_weight"):
             yield parameter.name, identity * _GAIN
         else:
-            yield parameter.name, np.full(parameter.shape, parameter.kind == "gain", np.float32)
+            yield parameter.name, np.full(parameter.shape, parameter.kind == "norm_weight", np.float32)
     yield pooler.parameters["dense_weight"].name, identity * _POOLER_GAIN
     yield pooler.parameters["dense_bias"].name, np.full(longer.width, _pooler_bias(longer), np.float32)
 

@@ -192,7 +192,7 @@ class Pretrained:
 
     @property
     def has_modules(self) -> bool:
-        """Whether the encoder is followed by modules of Sentence Transformers."""
+        """Returns whether the encoder is followed by modules of Sentence Transformers."""
         return sentence_folders.has_modules(self._weights_source, self.head_config)
 
     @property

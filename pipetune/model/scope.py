@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Generic, Mapping, TypeVar
 
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.ops import Array, Ops
 
 _Config = TypeVar("_Config")
@@ -66,7 +66,7 @@ class Scope(Generic[_Config]):
         keys: Array,
         values: Array,
         segments: Array,
-        how: Attending,
+        how: AttentionConfig,
         relative: Relative | None = None,
         key_segments: Array | None = None,
     ) -> Array:

@@ -84,7 +84,7 @@ def initial_value(parameter: Parameter, seed: int, stddev: float) -> np.ndarray:
     if parameter.initial_values is not None:
         return np.reshape(np.asarray(parameter.initial_values, np.float32), parameter.shape)
     if not parameter.decays:
-        return np.full(parameter.shape, parameter.kind == "gain", np.float32)
+        return np.full(parameter.shape, parameter.kind == "norm_weight", np.float32)
     random = np.random.RandomState([seed, zlib.crc32(parameter.name.encode())])
     return (random.standard_normal(parameter.shape) * (parameter.stddev or stddev)).astype(np.float32)
 

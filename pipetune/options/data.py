@@ -11,7 +11,7 @@ from typing import Any, Dict, List, Literal, Optional, Union
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, WrapValidator
 from typing_extensions import Annotated
 
-from pipetune.options.fields import Recipe, Table
+from pipetune.options.fields import Recipe, RowTasks
 from pipetune.options.memory_tables import MemoryTable
 from pipetune.options.reading import SEPARATOR_HELP, FileFormatOptions, OneOrMore, ReadsLabels, as_list
 
@@ -84,7 +84,7 @@ class DataOptions(FileFormatOptions):
         **_FEW_LABELS,
     )
     hub_dataset: Optional[str] = Recipe(None, "A Hugging Face data set, as owner/name[:config][@REVISION].")
-    test_text_columns: OneOrMore = Table(list, "The test file's text columns, if named differently.", max_length=2)
+    test_text_columns: OneOrMore = RowTasks(list, "The test file's text columns, if named differently.", max_length=2)
     problem: Optional[Problem] = Recipe(None, "The kind of labels. Unset: inferred and printed.", tasks=CLASSIFICATION)
     positive_class: Optional[str] = Recipe(
         None,

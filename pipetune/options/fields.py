@@ -48,7 +48,7 @@ Layout = partial(_option, "layout")
 Output = partial(_option, "output")
 ROW_TASKS = ["classification", "text_to_text"]  # an example is a row of a table
 SPAN_TASKS = ["token_classification", "question_answering"]  # they find parts of a text
-Table = partial(Recipe, tasks=ROW_TASKS)
+RowTasks = partial(Recipe, tasks=ROW_TASKS)
 PAIR_TASKS = ["embedding", "ranking"]  # they learn from queries and passages
 Embedding = partial(Recipe, tasks=["embedding"])
 Spans = partial(Recipe, tasks=SPAN_TASKS)

@@ -55,7 +55,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _holds_splits(value: Any) -> bool:
-    """As a `DatasetDict` does."""
+    """Returns whether the value maps the names of splits to tables, as a `DatasetDict` does."""
     return isinstance(value, Mapping) and bool(value) and all(map(_is_split, value.values()))
 
 

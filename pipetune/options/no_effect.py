@@ -90,7 +90,7 @@ def _overruled(options: Options, precision: str) -> Iterator[tuple[str, Iterable
 
 
 def _reasons(options: Options, backend: str, precision: str) -> Iterator[tuple[str, Iterable[str]]]:
-    """(a reason, the options or sections that it leaves without effect). An option is listed under its first."""
+    """Yields each reason, with the options that it leaves without effect. An option's first reason counts."""
     yield from _unread(options, backend)
     yield from _by_compilation(options, backend)
     yield from _switched_off(options, ["replace_layers", "do_training", "do_validation", "do_test"])  # the broadest

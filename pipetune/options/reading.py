@@ -12,7 +12,7 @@ from typing import Any, Dict, List, Literal, Optional, get_args
 from pydantic import BeforeValidator, PositiveInt
 from typing_extensions import Annotated
 
-from pipetune.options.fields import PAIR_TASKS, SPAN_TASKS, Recipe, Section, Table, TaskName
+from pipetune.options.fields import PAIR_TASKS, SPAN_TASKS, Recipe, RowTasks, Section, TaskName
 
 NO_CHARACTER = "\x1f"  # stands for the delimiter `none`, since text does not hold it
 SEPARATOR_HELP = "What separates several labels in one cell."
@@ -112,7 +112,7 @@ class ReadOptions(Section):
     label_form: Optional[Literal["names", "lists", "vectors"]] = ReadsLabels(
         None, "Whether a label cell holds one name, a list of names, or a number for every label."
     )
-    label_separator: Optional[str] = Table(None, SEPARATOR_HELP)
+    label_separator: Optional[str] = RowTasks(None, SEPARATOR_HELP)
     no_label: Optional[OneOrMore] = ReadsLabels(
         None, "Cells that mean no label, or [] for none. Unset: a rare sign such as -."
     )

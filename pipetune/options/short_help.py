@@ -3,7 +3,7 @@
 OVERVIEW = """\
 usage: pipetune COMMAND [flags]
 
-  train     Fine-tune, validate, test and export
+  train     Fine-tune, validate, test and save
               pipetune train --data.train-file tickets.csv
   tune      Search a few settings, and train the best; takes the flags of train
   inspect   Show how a file is read, and its first examples
@@ -27,7 +27,7 @@ rest. `pipetune --version` prints the version."""
 TRAIN = """\
 usage: pipetune train [--config FILE] [--OPTION VALUE ...]
 
-Fine-tune, validate, test and export. A flag beats the config.
+Fine-tune, validate, test and save. A flag beats the config.
 
   --data.train-file FILE       CSV, TSV, JSON, Parquet or XLSX with labels
   --data.validation-file FILE  Unset: a part of the training rows
@@ -83,7 +83,7 @@ usage: pipetune predict --model DIR --input FILE [--output FILE]
 
 Apply a fine-tuned model. Rows keep their ids and their order.
 
-  --model DIR             A run folder, an export, an ONNX folder or a Hub name
+  --model DIR             A run, a saved model, an ONNX folder or a Hub name
   --input FILE...         CSV, TSV, JSON, Parquet, XLSX, or one text a line
   --output FILE           A .csv, .tsv or .jsonl file. Unset: standard output
   --text TEXT...          Texts, in place of --input
@@ -98,7 +98,7 @@ usage: pipetune evaluate --model DIR --input FILE
 
 Score a model, and print JSON.
 
-  --model DIR             A run folder, an export, an ONNX folder or a Hub name
+  --model DIR             A run, a saved model, an ONNX folder or a Hub name
   --input FILE...         CSV, TSV, JSON, Parquet or XLSX with labels
   --text-columns NAME...  Unset: as in training, or detected
   --label-column NAME     Unset: as in training, or detected
@@ -126,7 +126,7 @@ usage: pipetune export --model DIR --output DIR [--int8] [--input FILE]
 
 Write model.onnx, the config and the tokenizer, and check them.
 
-  --model DIR      A run folder, an export or a Hub name
+  --model DIR      A run folder, a saved model or a Hub name
   --output DIR     The folder to write
   --int8           Weights in int8: a quarter of the size, and faster on a CPU
   --input FILE...  Labelled rows on which to compare the scores of the two
@@ -138,7 +138,7 @@ usage: pipetune serve --model DIR [--host ADDRESS] [--port N] [--api-key KEY]
 Answer HTTP requests with a model, for curl and for the clients of OpenAI,
 Cohere and Hugging Face. It prints a request to try.
 
-  --model DIR     A run folder, an export, an ONNX folder or a Hub name
+  --model DIR     A run, a saved model, an ONNX folder or a Hub name
   --host ADDRESS  0.0.0.0 lets other machines in, and needs a key [127.0.0.1]
   --port N        0 takes any free port [8080]
   --api-key KEY   Required of every caller. Unset: PIPETUNE_API_KEY, or none

@@ -30,9 +30,9 @@ from pipetune.options.fields import (
     Output,
     Ranking,
     Recipe,
+    RowTasks,
     Section,
     Spans,
-    Table,
     TaskName,
     TextToText,
 )
@@ -51,7 +51,7 @@ DEFAULT_MODEL, DEFAULT_T5 = "sentence-transformers/all-MiniLM-L6-v2", "google/fl
 MULTILINGUAL_T5 = "bigscience/mt0-small"
 DEFAULT_TAGGER = "distilbert/distilbert-base-uncased"
 DEFAULT_CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-DEFAULT_READER = "distilbert/distilbert-base-cased-distilled-squad"
+DEFAULT_ANSWERING_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
 
 _GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"]
 _Level = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
@@ -76,7 +76,7 @@ XLA_BACKENDS = ["tpu", "gpu", "cpu"]
 ENCODER_TASKS = ["classification", "ranking", "embedding", *SPAN_TASKS]
 
 Benchmark = partial(Recipe, tasks=[*ROW_TASKS, "question_answering"], source="glue")
-Folds = partial(Table, source="files", needs=["do_training"])
+Folds = partial(RowTasks, source="files", needs=["do_training"])
 RankingFile = partial(DataFile, tasks=["ranking"])
 TargetFile = partial(DataFile, tasks=["text_to_text"])
 Wandb = partial(Output, needs=["enable_wandb"])
@@ -144,22 +144,22 @@ class GlobalBatchOptions(Section):
 
 
 class LearningRateOptions(Section):
-    """The peak rates, and the schedule that scales them over each phase."""
+    """The peak learning rates, and the schedule that scales them over each phase."""
 
     schedule_name: Literal["up_down", "cosine", "constant", "warmupconstant", "warmuplinear", "constantlinear"] = (
         Recipe("up_down", "The shape of the schedule.")
     )
     max_learning_rate: Optional[PositiveFloat] = Recipe(
         None,
-        "The peak rate. Unset: chosen from the model's width, and higher with LoRA or for a small set of tags or "
-        "answers; 3e-4 for T5.",
+        "The peak learning rate. Unset: chosen from the model's width, and higher with LoRA or for a small set of "
+        "tags or answers; 3e-4 for T5.",
     )
     head_learning_rate: Optional[PositiveFloat] = Recipe(
         None,
-        "The peak rate of the pooler and head. Unset: on your own data, up to 10 times an encoder's "
+        "The peak learning rate of the pooler and head. Unset: on your own data, up to 10 times an encoder's "
         "max_learning_rate; 0.01 from priors with mean pooling.",
     )
-    warmup_frac: float = Recipe(0.1, "The share of updates over which the rate rises.", ge=0, le=1)
+    warmup_frac: float = Recipe(0.1, "The share of updates over which the learning rate rises.", ge=0, le=1)
     warmup_updates: Optional[NonNegativeInt] = Recipe(None, "Their number, in place of warmup_frac.")
 
 
@@ -216,9 +216,9 @@ class ValidationOptions(Section):
     every: Union[Literal["epoch", "end"], PositiveInt] = Recipe(
         "epoch", "Validate each epoch, each N updates, or once."
     )
-    metric: Optional[str] = Recipe(None, "The score that picks the model to export. Unset: the task's first.")
+    metric: Optional[str] = Recipe(None, "The score that picks the model to save. Unset: the task's first.")
     export: Optional[Literal["best", "last"]] = Recipe(
-        None, "The weights to export. Unset: the best, unless the validation rows cannot tell which those are."
+        None, "The weights to save. Unset: the best, unless the validation rows cannot tell which those are."
     )
     patience: Optional[PositiveInt] = Recipe(None, "Stop after this many validations without a better score.")
 
@@ -235,7 +235,7 @@ class IpuOptions(Section):
     """The settings that Graphcore's configs keep under `ipu_config`, and the chip to compile for."""
 
     matmul_available_memory_proportion_per_pipeline_stage: Optional[List[float]] = Layout(
-        None, "The share of tile memory that a matrix product may use: one value per IPU, despite the name."
+        None, "The share of tile memory that a matmul may use: one value per IPU, despite the name."
     )
     replicated_tensor_sharding: bool = Layout(False, "Split off-chip optimizer state across replicas.")
     recomputation_mode: Optional[Literal["RecomputeThenBackpropagate", "RecomputeAndBackpropagateInterleaved"]] = (
@@ -262,14 +262,14 @@ class Options(Section):
         None,
         f"A folder, or a hub name[@REVISION]. Unset: {DEFAULT_MODEL}, or a multilingual one if the text is not "
         f"English; for text_to_text, {DEFAULT_T5}, or {MULTILINGUAL_T5} for a language that it lacks; for "
-        f"token_classification, {DEFAULT_TAGGER}; for question_answering, {DEFAULT_READER}; for ranking "
+        f"token_classification, {DEFAULT_TAGGER}; for question_answering, {DEFAULT_ANSWERING_MODEL}; for ranking "
         f"from a table of pairs, {DEFAULT_CROSS_ENCODER}.",
         input_path=True,
     )
     tokenizer: Optional[str] = Recipe(None, "As for model. Unset: the model's own.", input_path=True)
     pretrained_ckpt_path: Optional[str] = Recipe(
         None,
-        "Start from these weights: a run folder, a checkpoint, an export or a Graphcore pretraining checkpoint.",
+        "Start from these weights: a run folder, a checkpoint, a saved model or a Graphcore pretraining checkpoint.",
         input_path=True,
     )
     teacher: Optional[str] = Training(
@@ -312,7 +312,7 @@ class Options(Section):
     use_projection_bias: bool = Recipe(True, "False zeroes and freezes the attention output bias.", tasks=ENCODER_TASKS)
     bert_config: Optional[BertConfig] = Recipe(None, "", group="A BERT with random weights, in place of --model")
 
-    glue_task: GlueTaskName = Table("mrpc", "The GLUE task.", source="glue", group="GLUE")
+    glue_task: GlueTaskName = RowTasks("mrpc", "The GLUE task.", source="glue", group="GLUE")
     dataset_dir: Optional[str] = Benchmark(
         None,
         "The folder with GLUE's TSV files, or SQuAD's JSON files. If they are not there: downloaded.",
@@ -322,7 +322,7 @@ class Options(Section):
     generated_dataset: bool = Benchmark(False, "Use made-up rows of the task's shape, to test a set-up.")
 
     data: DataOptions = Recipe(DataOptions, "", source="files", group="Your own data")
-    later_phases: List[Phase] = Table(
+    later_phases: List[Phase] = RowTasks(
         list, "Files to go on training with: [{train_file: F, num_epochs: N}, ...].", source="files", input_path=True
     )
 
@@ -366,7 +366,7 @@ class Options(Section):
     )
 
     prefix: Optional[str] = TextToText(
-        None, "Put before every source. Unset: the export's, or none.", group="Text to text"
+        None, "Put before every source. Unset: the saved model's, or none.", group="Text to text"
     )
     max_target_length: Optional[PositiveInt] = TextToText(
         None, "Tokens per target, trained on or generated. Unset: twice the longest target, from 128 to 1,024."
@@ -501,12 +501,12 @@ class Options(Section):
 
     @property
     def uses_xla_on_cpu(self) -> bool:
-        """Whether a CPU runs this through XLA, which alone computes in float16 there."""
+        """Returns whether a CPU runs this through XLA, which alone computes in float16 there."""
         return bool(self.xla) or self.precision in ("float16", "mixed_float16")
 
     @property
     def has_trec_files(self) -> bool:
-        """Whether a ranker's texts and candidates are given, as opposed to found in a table of pairs."""
+        """Returns whether a ranker's texts and candidates are given, as opposed to found in a table of pairs."""
         return self.task == "ranking" and bool(self.datafiles)
 
     @property

@@ -73,7 +73,7 @@ def curves(title: str, series: dict[str, list[tuple[float, float]]], exported: i
     x = Axis.covering([0, *(update for update, _ in points)], LEFT, RIGHT, whole=True)
     y = Axis.covering([value for _, value in points], BOTTOM, TOP)
     lines = [(name, [(x(update), y(value)) for update, value in curve]) for name, curve in series.items()]
-    return Chart(title, "update", x, y, lines, marker=(x(exported), "exported") if exported else None)
+    return Chart(title, "update", x, y, lines, marker=(x(exported), "saved") if exported else None)
 
 
 def histogram(lengths: np.ndarray, limit: int) -> Chart:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 
 _MEASURES = {
     "parameters": "parameters",
@@ -13,7 +13,7 @@ _MEASURES = {
 }
 
 
-def side_by_side(results: Mapping[str, Any], metric_names: Sequence[str]) -> Table | None:
+def side_by_side(results: Mapping[str, Any], metric_names: Sequence[str]) -> ReportTable | None:
     """Returns the table for a run that had a teacher. `results` is the content of results.json."""
     teacher = results.get("teacher")
     if not teacher:
@@ -22,4 +22,4 @@ def side_by_side(results: Mapping[str, Any], metric_names: Sequence[str]) -> Tab
     for split in [name for name in teacher if name not in _MEASURES]:
         rows += [[f"{split} {name}", results[split][name], teacher[split][name]] for name in metric_names[:2]]
     rows += [[title, results["student"][name], teacher[name]] for name, title in _MEASURES.items()]
-    return Table("Student and teacher", ["", "student", "teacher"], rows)
+    return ReportTable("Student and teacher", ["", "student", "teacher"], rows)

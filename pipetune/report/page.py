@@ -11,11 +11,11 @@ import jinja2
 import numpy as np
 import yaml
 
-from pipetune.backends.engine import Span
+from pipetune.backends.engine import TimeSpan
 from pipetune.options.training import Options
 from pipetune.report import charts
 from pipetune.report.distillation import side_by_side
-from pipetune.utilities.analysis import Confidence, ErrorAnalysis, Table
+from pipetune.utilities.analysis import Confidence, ErrorAnalysis, ReportTable
 from pipetune.utilities.writing import whole_file
 
 _MOST_CLASSES_DRAWN = 160
@@ -32,7 +32,7 @@ class RunSummary:
     options: Options  # resolved
     results: Mapping[str, Any]  # as in results.json
     analyses: Mapping[str, ErrorAnalysis]  # by split
-    doubtful_rows: Mapping[str, Table]  # by the name of the file that has them all
+    doubtful_rows: Mapping[str, ReportTable]  # by the name of the file that has them all
     defeats: Sequence[str]  # by baselines, in words
     metric_names: Sequence[str]
     records: Sequence[Mapping[str, Any]]  # the lines of metrics.jsonl
@@ -43,7 +43,7 @@ class RunSummary:
     replicas: int
     stages: Sequence[str]  # the blocks of each, in words
     packing: Mapping[str, float] | None  # `fill` and `padded_fill`
-    spans: Sequence[Span]  # of one update
+    spans: Sequence[TimeSpan]  # of one update
 
 
 def number(value: Any) -> Any:
@@ -87,7 +87,7 @@ def _timeline(run: RunSummary) -> dict[str, Any] | None:
 
 
 def _confusion(names: Sequence[str], counts: np.ndarray) -> dict[str, Any]:
-    """With very many classes, those that are involved in most mistakes."""
+    """Returns the confusion matrix to draw. Of very many classes, it keeps those with the most mistakes."""
     mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_DRAWN])
     shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[np.ix_(shown, shown)]

@@ -1,4 +1,4 @@
-"""The end of a run: picks the model, scores it, and writes the export, the predictions and the results."""
+"""The end of a run: picks the model, scores it, and writes the saved model, the predictions and the results."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pipetune.run.score_sheet import ScoreSheet
 from pipetune.run.setup import Setup, host_engine
 from pipetune.run.state import TrainerState
 from pipetune.tasks.task import Evaluation
-from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, Table
+from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, ReportTable
 from pipetune.utilities.model_source import read_json
 from pipetune.utilities.writing import FORMAT_VERSION, to_json, whole_file, whole_folder, write_json, write_rows
 
@@ -42,7 +42,7 @@ def _load_best(
     validations: dict[int, Evaluation],
     cross_fitter: CrossFitter | None,
 ) -> int:
-    """Puts the weights to export into the engine, and returns their update."""
+    """Puts the weights to save into the engine, and returns their update."""
     if not setup.exports_best or state.best_update in (None, state.update):
         return state.update
     if state.update not in validations:  # stopped between two validations
@@ -61,7 +61,7 @@ def _load_best(
         log.warning("The best checkpoint, of update %d, is damaged (%s); the last model takes its place", best, error)
         return state.update
     engine.assign(WEIGHTS, checkpoint.tensors(WEIGHTS, parameters_of(setup.workload.blocks)))
-    log.info("The best %s was at update %d of %d; that model is exported", setup.leading_metric, best, state.update)
+    log.info("The best %s was at update %d of %d; that model is saved", setup.leading_metric, best, state.update)
     return best
 
 
@@ -98,7 +98,7 @@ def _records(folder: RunFolder) -> list[dict[str, Any]]:
     return [json.loads(line) for line in folder.metrics.read_text(encoding="utf-8").splitlines()]
 
 
-def _write_table(table: Table, path: Path) -> None:
+def _write_table(table: ReportTable, path: Path) -> None:
     if not table.rows:
         path.unlink(missing_ok=True)  # from before the run was resumed
         return
@@ -125,7 +125,7 @@ def finish(
         update = _load_best(setup, engine, folder, state, validations, cross_fitter)
     else:
         update = restored_update
-        log.info("A callback set the weights when training ended; those are scored and exported")
+        log.info("A callback set the weights when training ended; those are scored and saved")
     as_trained = None
     if "validation" in task.splits:
         as_trained = validations.get(update) or task.evaluate("validation", engine)

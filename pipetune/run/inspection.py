@@ -64,7 +64,7 @@ def _is_table_of_pairs(options: Options) -> bool:
 
 
 def _ranking(options: Options, reading: Reading) -> Iterator[dict[str, Any]]:
-    """With data files, the file lists candidates, shown with their texts. Otherwise it has pairs, or is a data file."""
+    """Yields candidates with their texts if there are data files, and otherwise pairs or a data file's texts."""
     if not options.datafiles and _is_table_of_pairs(options):
         yield from pair_examples(options.data.train_file, reading)
         return

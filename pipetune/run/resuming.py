@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def stored_options(given: Options) -> Options:
-    """Those in the config.yml of the run to resume."""
+    """Returns the options in the config.yml of the run to resume."""
     folder = RunFolder(str(given.resume))
     if given.run_dir and Path(given.run_dir).resolve() != folder.path.resolve():
         raise UserError("--resume continues a run in its own folder, so --run-dir cannot name another. Remove one.")

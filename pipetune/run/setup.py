@@ -56,14 +56,14 @@ def default_learning_rate(width: int) -> float:
 
 
 def _default_lora_rate(width: int) -> float:
-    """An adapter starts from zero, as a head does, so both get about the head's usual rate."""
+    """An adapter starts from zero, as a head does, so both get about the head's usual learning rate."""
     return float(f"{min(1e-3, _DEFAULT_HEAD_FACTOR * default_learning_rate(width)):.2g}")
 
 
 def _default_head_rate(options: Options, peak: float, width: int) -> float:
-    """A new head learns ten times as fast as the encoder, up to ten times the encoder's default rate.
+    """A new head learns ten times as fast as the encoder, up to ten times the encoder's default learning rate.
 
-    Benchmarks keep their published recipes, which have one rate. An adapter starts from zero, as the head does.
+    Benchmarks keep their published recipes, with one learning rate. An adapter starts from zero, as the head does.
     """
     is_benchmark = not (options.uses_own_data or options.task == "ranking")
     if is_benchmark or options.lora.rank or options.task not in ENCODER_TASKS:
@@ -142,7 +142,7 @@ class Setup:
 
     @property
     def exports_best(self) -> bool:
-        """Whether the validation rows choose the weights to export. Otherwise those are the last."""
+        """Returns whether the validation rows choose the weights to save. Otherwise those are the last."""
         return self.options.validation.every != "end" and self.options.validation.export == "best"
 
     @cached_property
@@ -288,5 +288,5 @@ def set_up(
     plan = backend.plan(options, workload, cluster)
     notes = no_effect_notes(given, backend.name, plan.precision)
     if options.validation.export == "last" and not given.validation.export:
-        notes.append(f"The last weights will be exported, since {task.why_last_weights} (--validation.export)")
+        notes.append(f"The last weights will be saved, since {task.why_last_weights} (--validation.export)")
     return Setup(options, pretrained.name, task, order, workload, backend, plan, cluster, notes, history)

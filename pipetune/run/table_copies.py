@@ -148,7 +148,7 @@ def with_tables_saved(config: Any, run_folder: Path) -> Any:
 
 
 def with_copies_named(config: Any, run_folder: Path) -> Any:
-    """Those copies have the same paths in every run, so each is named by its content, as in `<table 3f2a91c0>`."""
+    """Names each table's copy by its content, as in `<table 3f2a91c0>`, since its path is the same in every run."""
     if isinstance(config, Mapping):
         return {name: with_copies_named(value, run_folder) for name, value in config.items()}
     if isinstance(config, list):

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Model:
-    """Its config is read and checked at once. Its weights wait for `start`."""
+    """A saved model. Its config is read and checked at once, and its weights are loaded by `start`."""
 
     def __init__(self, options: LoadOptions) -> None:
         self.options = options

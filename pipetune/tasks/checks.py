@@ -34,7 +34,7 @@ def sequence_limit(wanted: int | None, config: EncoderConfig, model_name: str) -
 
 
 def lacks_own_data(options: Options, access: DataAccess) -> bool:
-    """Whether a dry or compile-only run goes on without the user's files or Hub data set."""
+    """Returns whether a dry or compile-only run goes on without the user's files or Hub data set."""
     files = [
         path for path in (*options.data.train_file, *options.data.unlabelled_file) if not isinstance(path, MemoryTable)
     ]
@@ -72,7 +72,7 @@ def log_lengths(data_name: str, encoded: Mapping[str, Examples], limit: object) 
 
 
 def shared_rows(held_out: Split, training: Sequence[Split]) -> list[tuple[int, Split, int]]:
-    """(a held-out row, and the training split and row that first have its text)"""
+    """Returns each held-out row whose text is trained on, with the first training split and row that have it."""
     keys = held_out.keys.texts
     first: dict[int, tuple[Split, int]] = {}
     for split in training:

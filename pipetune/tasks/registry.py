@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple
 
 from pipetune.data_utils.sniffing.tasks import recognised_task
 from pipetune.options.loading import replaced
-from pipetune.options.training import DEFAULT_MODEL, DEFAULT_READER, DEFAULT_T5, DEFAULT_TAGGER, Options
+from pipetune.options.training import DEFAULT_ANSWERING_MODEL, DEFAULT_MODEL, DEFAULT_T5, DEFAULT_TAGGER, Options
 from pipetune.tasks.classification.inference import ClassificationInference
 from pipetune.tasks.classification.task import ClassificationTask
 from pipetune.tasks.embedding.inference import EmbeddingInference
@@ -40,7 +40,7 @@ TASKS = {
     "embedding": TaskKind(EmbeddingTask, EmbeddingInference, DEFAULT_MODEL, applies_models=True),
     "text_to_text": TaskKind(TextToTextTask, TextToTextInference, DEFAULT_T5, takes_evaluator=True),
     "ranking": TaskKind(RankingTask, RankingInference, DEFAULT_MODEL, applies_models=True),
-    "question_answering": TaskKind(AnsweringTask, AnsweringInference, DEFAULT_READER),
+    "question_answering": TaskKind(AnsweringTask, AnsweringInference, DEFAULT_ANSWERING_MODEL),
     "token_classification": TaskKind(TaggingTask, TaggingInference, DEFAULT_TAGGER),
     "classification": TaskKind(ClassificationTask, ClassificationInference, DEFAULT_MODEL),
 }

@@ -87,7 +87,7 @@ class Task(Protocol):
     reading: Reading | None = None  # how each of its files was read
     folds: np.ndarray | None = None  # `Dataset.folds`, if the task can be cross-validated
     split_record: SplitRecord = SplitRecord()
-    why_last_weights: str = ""  # the reason, if the validation rows should not choose the weights to export
+    why_last_weights: str = ""  # the reason, if the validation rows should not choose the weights to save
 
     def label_rows(self, open_engine: OpenEngine, on_host: HostEngine) -> None:
         """Lets a model label the texts that have no label, before a real run is planned."""
@@ -218,7 +218,7 @@ class EmbedsTexts(Protocol):
 
     @property
     def needs_kind(self) -> bool:
-        """Whether queries or documents have a prefix, and a text of no stated kind has none."""
+        """Returns whether queries or documents have a prefix, and a text of no stated kind has none."""
 
     def embeddings(self, texts: Sequence[str], engine: InferenceEngine, kind: str | None = None) -> Embeddings: ...
 

@@ -15,7 +15,7 @@ Curve = List[Tuple[float, float]]
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """Rows to show under a title. Cells may hold users' text, so whoever shows them must escape them."""
 
     title: str
@@ -34,14 +34,14 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Highlighted:
-    """A cell of a `Table` in which some stretches are marked."""
+    """A cell of a `ReportTable` in which some stretches are marked."""
 
     text: str
     marks: Sequence[Mark]
 
     @property
     def parts(self) -> list[tuple[str, str, str]]:
-        """(text, kind, label) from start to end, with the kind plain between the marks."""
+        """Returns the text as parts of (text, kind, label). Those between the marks have the kind `plain`."""
         parts, position = [], 0
         for start, end, kind, label in self.marks:
             parts += [(self.text[position:start], "plain", ""), (self.text[start:end], kind, label)]
@@ -62,7 +62,7 @@ class Confidence:
     reliability: dict[str, Curve]  # (probability, share that came true), as trained and once calibrated
     errors: dict[str, float]  # the expected calibration error of each
     coverage: Curve  # (share of the rows, surest first, and the accuracy on those)
-    cuts: Table
+    cuts: ReportTable
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Findings:
 
     recorded: dict[str, Any] = field(default_factory=dict)  # for results.json
     notes: dict[str, list[str]] = field(default_factory=dict)  # by split: what else its rows were used for
-    tables: dict[str, Table] = field(default_factory=dict)  # of doubtful rows, by the name of the file that lists all
+    tables: dict[str, ReportTable] = field(default_factory=dict)  # of doubtful rows, by the name of their file
     advice: str = ""  # what to try, should a baseline win
 
 
@@ -94,8 +94,8 @@ class ErrorAnalysis:
     confusion: tuple[Sequence[str], np.ndarray] | None = None  # names, and counts [true, predicted]
     scatter: tuple[np.ndarray, np.ndarray] | None = None  # true and predicted values
     confidence: Confidence | None = None
-    tables: list[Table] = field(default_factory=list)
-    samples: Table | None = None  # a few predictions for the terminal
+    tables: list[ReportTable] = field(default_factory=list)
+    samples: ReportTable | None = None  # a few predictions for the terminal
 
 
 def bootstrap(

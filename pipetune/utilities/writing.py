@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, TextIO
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.scratch import scratch_folder
 
-FORMAT_VERSION = 3  # of run folders, checkpoints and exports
+FORMAT_VERSION = 3  # of run folders, checkpoints and saved models
 PARTIAL_SUFFIX = ".partial"  # of a folder that is being filled or removed
 
 _OPEN_FILES = Path("/proc/self/fd")

@@ -73,7 +73,7 @@ def test_chunks_of_a_long_row_change_nothing(options, tmp_path, monkeypatch):
 @pytest.mark.parametrize("window", [None, 2, 30])
 def test_chunks_in_numpy_change_nothing(monkeypatch, window):
     arrays, segments = np.random.RandomState(0).randn(3, 2 * 23, 8), np.array([[1] * 9 + [2] * 12 + [0] * 2, [1] * 23])
-    arguments = NumpyOps(), *arrays, segments, segments, attention.Attending(2, 0.5, 0, window), None, None
+    arguments = NumpyOps(), *arrays, segments, segments, attention.AttentionConfig(2, 0.5, 0, window), None, None
     whole = attention.attend(*arguments)
     monkeypatch.setattr(attention, "_CHUNK", 5)
     np.testing.assert_allclose(attention.attend(*arguments), whole, atol=1e-6)
@@ -83,7 +83,7 @@ def test_xla_holds_one_chunk_of_scores_at_a_time():
     """With the chunks written out, it ran them side by side, and held the whole square three times."""
 
     def total(queries, keys, values, segments):
-        how = attention.Attending(heads=1, scale=0.5, dropout=0)
+        how = attention.AttentionConfig(heads=1, scale=0.5, dropout=0)
         return JaxOps().attend(queries, keys, values, segments, segments, how).sum()
 
     x, segments = jax.ShapeDtypeStruct((8192, 8), "float32"), jax.ShapeDtypeStruct((1, 8192), "int32")

@@ -29,7 +29,7 @@ from pipetune.backends.engine import (
     Lookahead,
     Outputs,
     Runner,
-    Span,
+    TimeSpan,
     UpdateLoss,
     sum_names,
 )
@@ -187,7 +187,7 @@ class CpuEngine(Engine):
 
     def _keep_timeline(self, started: float, drained: float) -> None:
         places = sorted({(span.replica, span.stage) for span in self._pipeline.spans})
-        spans = self._pipeline.spans + [Span(*place, "update", drained, time.perf_counter()) for place in places]
+        spans = self._pipeline.spans + [TimeSpan(*place, "update", drained, time.perf_counter()) for place in places]
         self.timeline = [span._replace(start=span.start - started, end=span.end - started) for span in spans]
 
     def compile_training(self, feed: TrainingFeed) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from pipetune.backends import schedules
 from pipetune.backends.cpu.autodiff.tape import TapeOps
 from pipetune.backends.cpu.stage import Stage, Values
-from pipetune.backends.engine import Span
+from pipetune.backends.engine import TimeSpan
 from pipetune.backends.schedules import Step
 from pipetune.data_utils.batching.batches import ByReplica, MicroBatch
 
@@ -74,7 +74,7 @@ class Pipeline:
 
     def __init__(self, stages: Sequence[Sequence[Stage]], schedule: str) -> None:
         self.stages = stages
-        self.spans: list[Span] = []  # of the last update, in `time.perf_counter` seconds
+        self.spans: list[TimeSpan] = []  # of the last update, in `time.perf_counter` seconds
         self._schedule = schedule
         self._places = [(replica, number) for replica, line in enumerate(stages) for number in range(len(line))]
         # Exactly one thread per stage: with fewer, a stage would wait for one that cannot start.
@@ -96,7 +96,7 @@ class Pipeline:
                 queues.send(replica, number + 1, kind, values)
                 if is_last:
                     sweep.on_outputs(stage.ops, place, values)
-            self.spans.append(Span(replica, number, kind, start, time.perf_counter()))
+            self.spans.append(TimeSpan(replica, number, kind, start, time.perf_counter()))
 
     def _run_sweep(self, micro_batches: ByReplica, sweep: _Sweep) -> None:
         """Raises the error of a stage that fails."""

@@ -23,13 +23,13 @@ from pipetune.utilities.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def _is_rehearsal(options: Options) -> bool:
+def _needs_no_device(options: Options) -> bool:
     return options.compile_only or options.dry_run
 
 
 def _absent_topology(options: Options, platform: str) -> str | None:
     """Returns the machine of this platform that a dry run or --compile-only is for, if the options name one."""
-    if not (options.topology and _is_rehearsal(options)):
+    if not (options.topology and _needs_no_device(options)):
         return None
     named_platform = "tpu" if options.topology in SLICES else "gpu"
     return options.topology if named_platform == platform else None
@@ -48,7 +48,7 @@ class XlaBackend(Backend):
         raise NotImplementedError
 
     def cluster(self, options: Options) -> Cluster:
-        return this_cluster() if _is_rehearsal(options) else workers.join(self.name)
+        return this_cluster() if _needs_no_device(options) else workers.join(self.name)
 
     def plan(self, options: Options, workload: Workload, cluster: Cluster) -> Plan:
         hardware = self.hardware(options, workload, cluster)
@@ -92,7 +92,7 @@ class TpuBackend(XlaBackend):
         return bool(_absent_topology(options, self.name)) or (machine.has_tpu() and _is_installed("libtpu"))
 
     def prepare(self, options: Options) -> Mapping[str, Any]:
-        if not (machine.has_tpu() or _is_rehearsal(options)):
+        if not (machine.has_tpu() or _needs_no_device(options)):
             raise UserError(
                 "--backend tpu: this machine has no TPU, or JAX_PLATFORMS hides it. Use --backend cpu, where --xla "
                 "runs the same programs, or compile for a TPU with --compile-only --topology v5e-8."
@@ -117,7 +117,7 @@ class GpuBackend(XlaBackend):
         return machine.has_gpu() and _is_installed(*cuda.PLUG_INS.values())
 
     def prepare(self, options: Options) -> Mapping[str, Any]:
-        if not (machine.has_gpu() or _is_rehearsal(options)):
+        if not (machine.has_gpu() or _needs_no_device(options)):
             raise UserError(
                 "--backend gpu: this machine has no NVIDIA driver, or CUDA_VISIBLE_DEVICES or JAX_PLATFORMS hides "
                 "every card. Use --backend cpu, where --xla runs the same programs, or compile for a GPU with "

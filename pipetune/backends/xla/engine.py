@@ -27,10 +27,10 @@ from pipetune.backends.engine import (
     sum_names,
 )
 from pipetune.backends.xla import flash, flash_check, workers
+from pipetune.backends.xla.ahead_of_time import AheadOfTimeLauncher
 from pipetune.backends.xla.inference import MeshRunner, Predictor
 from pipetune.backends.xla.launcher import Launcher, Program, compile_together
 from pipetune.backends.xla.plan import XlaPlan
-from pipetune.backends.xla.rehearsal import Rehearsal
 from pipetune.backends.xla.rule import Rule
 from pipetune.backends.xla.stage import EVERYWHERE, Arrays, Stage, State, make_mesh, split
 from pipetune.backends.xla.staged import StagedStep, weights_by_stage
@@ -59,7 +59,7 @@ class XlaEngine(Engine):
         self._plan, self._job, self._cluster, self.batching = plan, job, cluster, plan.batching
         self._own_devices = devices[cluster.index]
         self._explained = partial(workers.failures_explained, cluster)
-        self.launcher = Rehearsal(plan) if job.options.compile_only else Launcher()
+        self.launcher = AheadOfTimeLauncher(plan) if job.options.compile_only else Launcher()
         self.stages = [Stage(plan, index, devices, cluster.index) for index in range(len(plan.stages))]
         if self._passes_flash_check():
             for stage in self.stages:
@@ -78,7 +78,7 @@ class XlaEngine(Engine):
         self._outfeed = OutfeedQueue()
 
     def _passes_flash_check(self) -> bool:
-        """Whether the run has a use for flash attention, and every process finds that it works."""
+        """Returns whether the run has a use for flash attention, and every process finds that it works."""
         plan = self._plan
         hardware = plan.hardware
         # cuDNN's kernels need Ampere, as bfloat16 does, and cannot be compiled for an absent card.
@@ -202,14 +202,14 @@ class XlaEngine(Engine):
         compile_together(compilations, threads=machine.this_machine().cores)
 
     def compile_training(self, feed: TrainingFeed) -> None:
-        assert isinstance(self.launcher, Rehearsal)
+        assert isinstance(self.launcher, AheadOfTimeLauncher)
         self._compile_ahead(feed, self._plan.batching.shapes)
         for loaded in self._fillers(feed, self._plan.batching.shapes):
             with self.launcher.counting_an_update():
                 self.states, _ = self._step.update(self.states, loaded)
 
     def compilation_summary(self) -> str:
-        assert isinstance(self.launcher, Rehearsal)
+        assert isinstance(self.launcher, AheadOfTimeLauncher)
         return self.launcher.summary()
 
     def _reports(self, count: int | None = None) -> list[UpdateReport]:

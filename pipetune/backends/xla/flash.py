@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipetune.model.attention import Attending
+from pipetune.model.attention import AttentionConfig
 from pipetune.model.ops import Array
 from pipetune.utilities.arithmetic import ceil_div
 
@@ -33,8 +33,8 @@ _HEAD_ALIGNMENT = 8
 _BLOCK = 128  # queries
 
 
-def suits(how: Attending, length: int, width: int) -> bool:
-    """Whether `attend` takes rows of this length, with this many values for each token."""
+def suits(how: AttentionConfig, length: int, width: int) -> bool:
+    """Returns whether `attend` takes rows of this length, with this many values for each token."""
     head_width = width // how.heads
     head_fits = head_width % _HEAD_ALIGNMENT == 0 and head_width + _CODE_WIDTH <= _WIDEST_HEAD
     return head_fits and SHORTEST_ROW <= length < _CODES and not how.is_causal
@@ -96,7 +96,9 @@ def _within_window(
     return attended.reshape(rows, count * _BLOCK, heads, head_width)[:, :length]
 
 
-def attend(queries: Array, keys: Array, values: Array, segments: Array, how: Attending, using: Implementation) -> Array:
+def attend(
+    queries: Array, keys: Array, values: Array, segments: Array, how: AttentionConfig, using: Implementation
+) -> Array:
     """Returns [tokens, width] from three arrays of that shape. `segments` is [rows, length]."""
     by_head = [x.reshape(*segments.shape, how.heads, -1) for x in (queries * how.scale, keys, values)]
     if how.window is None:

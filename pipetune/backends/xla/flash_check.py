@@ -14,7 +14,7 @@ from pipetune.backends.xla import flash
 from pipetune.backends.xla.launcher import compiler_options
 from pipetune.backends.xla.ops import JaxOps
 from pipetune.backends.xla.plan import XlaPlan
-from pipetune.model.attention import Attending
+from pipetune.model.attention import AttentionConfig
 from pipetune.model.blocks import DTYPES, run_blocks
 from pipetune.model.ops import Array
 
@@ -27,7 +27,7 @@ _SEGMENT_ENDS = (0.01, 0.3, 0.35, 0.9)  # as shares of the trial's row; padding 
 class Trial(NamedTuple):
     """A call of flash attention that the run makes."""
 
-    how: Attending
+    how: AttentionConfig
     length: int
     width: int
 
@@ -38,7 +38,7 @@ class _RecordingOps(JaxOps):
 
     trials: list[Trial] = field(default_factory=list, compare=False)
 
-    def _flash(self, queries: Array, keys: Array, values: Array, segments: Array, how: Attending) -> Array:
+    def _flash(self, queries: Array, keys: Array, values: Array, segments: Array, how: AttentionConfig) -> Array:
         self.trials.append(Trial(how, segments.shape[1], queries.shape[1]))
         return queries
 

@@ -1,4 +1,4 @@
-"""Puts arrays on devices, and compiles and launches programs. `Rehearsal` does the same without devices."""
+"""Puts arrays on devices, and compiles and launches programs. `AheadOfTimeLauncher` does the same without devices."""
 
 from __future__ import annotations
 

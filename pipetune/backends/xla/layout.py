@@ -116,7 +116,7 @@ class Planner:
         return "float32" if self.hardware.platform == "cpu" or self.workload.float16_objection else "mixed_float16"
 
     def _arrangements(self) -> list[tuple[list[int], int]]:
-        """(device mapping, replicas on this host)"""
+        """Returns the possible pairs of a device mapping and a number of replicas on this host."""
         hardware = self.hardware
         if self.exact:
             mapping = self.written.device_mapping or [0]

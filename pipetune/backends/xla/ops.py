@@ -12,7 +12,7 @@ from jax import lax
 
 from pipetune.backends.xla import flash
 from pipetune.model import attention
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.dropout import keys_of, random_bits, threshold_of
 from pipetune.model.ops import Array, Function, Ops
 
@@ -109,7 +109,7 @@ class JaxOps(Ops):
         values: Array,
         segments: Array,
         key_segments: Array,
-        how: Attending,
+        how: AttentionConfig,
         relative: Relative | None = None,
         seed: Array | None = None,
     ) -> Array:
@@ -120,7 +120,7 @@ class JaxOps(Ops):
             return self._flash(queries, keys, values, segments, how)
         return attention.attend(_ScoringOps(), queries, keys, values, segments, key_segments, how, relative, seed)
 
-    def _flash(self, queries: Array, keys: Array, values: Array, segments: Array, how: Attending) -> Array:
+    def _flash(self, queries: Array, keys: Array, values: Array, segments: Array, how: AttentionConfig) -> Array:
         assert self.flash_attention is not None
         return flash.attend(queries, keys, values, segments, how, self.flash_attention)
 
@@ -142,14 +142,14 @@ class JaxOps(Ops):
 
         return _cheap_to_redo(apply)(x)
 
-    def layer_norm(self, x: Array, gain: Array, bias: Array, epsilon: float) -> Array:
-        def apply(x: Array, gain: Array, bias: Array) -> Array:
+    def layer_norm(self, x: Array, weight: Array, bias: Array, epsilon: float) -> Array:
+        def apply(x: Array, weight: Array, bias: Array) -> Array:
             wide = x.astype(jnp.float32)
             centred = wide - wide.mean(1, keepdims=True)
             normalised = centred * lax.rsqrt(jnp.square(centred).mean(1, keepdims=True) + epsilon)
-            return (normalised * gain + bias).astype(x.dtype)
+            return (normalised * weight + bias).astype(x.dtype)
 
-        return _cheap_to_redo(apply)(x, gain, bias)
+        return _cheap_to_redo(apply)(x, weight, bias)
 
     def dropout(self, x: Array, rate: float, seed: Array) -> Array:
         # A keyed hash of each element's index fuses into its neighbours, and is far less work than Threefry.

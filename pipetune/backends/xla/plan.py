@@ -29,7 +29,7 @@ class XlaPlan(Plan):
 
     @property
     def has_float32_residuals(self) -> bool:
-        """Whether only the layers' branches are in half precision, as under PyTorch's autocast.
+        """Returns whether only the layers' branches are in half precision, as under PyTorch's autocast.
 
         Beside a huge activation, the residual stream would round away what a layer adds to it.
         """

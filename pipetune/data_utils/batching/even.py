@@ -19,12 +19,12 @@ class UpdateShape(Shape):
 
     @property
     def tokens(self) -> int:
-        """Of a micro-batch, or of its source side."""
+        """Counts the tokens of a micro-batch, or of its source side."""
         return self.rows * self.length
 
 
 def _described(shapes: list[UpdateShape]) -> str:
-    """Of shapes that differ only in length."""
+    """Describes shapes that differ only in length."""
     *shorter, longest = (str(shape.length) for shape in shapes)
     lengths = f"{', '.join(shorter)} or {longest}" if shorter else longest
     first = shapes[0]

@@ -24,7 +24,7 @@ _ENCLOSED_NAMES = re.compile(r"(?:<[^<>]+> ?)+|(?:\[[^\[\]]+\] ?){2,}")  # Stack
 _PRINTED = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)(\s+(?=['"\d]))?|\barray|,\s*dtype=[^)]+""")
 _EMPTY_LISTS = frozenset(("()", "{}", "set()", "c()", "character(0)"))
 _TRUTH_VALUES = {"true": "1", "false": "0"}
-_ROUNDING = 0.021  # by which shares of two decimals may miss a sum of 1
+_ROUNDING = 0.021  # by which probabilities of two decimals may miss a sum of 1
 
 
 def without_types(cell: str) -> str:
@@ -81,7 +81,7 @@ def as_list(cell: str, *, bare_words: bool = True) -> list[str] | None:
     return None
 
 
-def as_share(cell: str) -> float | None:
+def as_probability(cell: str) -> float | None:
     """Returns the number from 0 to 1 in a cell."""
     number = as_number(_TRUTH_VALUES.get(cell.casefold(), cell))
     return number if number is not None and 0 <= number <= 1 else None
@@ -107,16 +107,19 @@ def as_vector(cell: str) -> list[float] | None:
     return numbers if numbers and all(0 <= number <= 1 for number in numbers) else None
 
 
-def as_named_shares(cell: str) -> dict[str, float] | None:
+def as_named_probabilities(cell: str) -> dict[str, float] | None:
     """Returns an object such as spaCy's `cats`, as a data frame saves it in a cell."""
     if not cell.startswith("{"):
         return None
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
-            shares = {
-                str(name).strip(): as_share(cell_text(value)) for name, value in parse(without_types(cell)).items()
+            probabilities = {
+                str(name).strip(): as_probability(cell_text(value))
+                for name, value in parse(without_types(cell)).items()
             }
-            return None if None in shares.values() else {name: share or 0.0 for name, share in shares.items()}
+            if None in probabilities.values():
+                return None
+            return {name: probability or 0.0 for name, probability in probabilities.items()}
     return None
 
 
@@ -130,5 +133,5 @@ def vector_length(cells: Collection[str]) -> int | None:
     return min(lengths, default=None)
 
 
-def sums_to_one(shares: Collection[float]) -> bool:
-    return abs(sum(shares) - 1) <= _ROUNDING
+def sums_to_one(probabilities: Collection[float]) -> bool:
+    return abs(sum(probabilities) - 1) <= _ROUNDING

@@ -10,7 +10,7 @@ from typing import Collection, NamedTuple
 import numpy as np
 
 from pipetune.data_utils.readers.cells import as_number
-from pipetune.data_utils.readers.lists import as_list, as_named_shares, as_share, as_vector, sums_to_one
+from pipetune.data_utils.readers.lists import as_list, as_named_probabilities, as_probability, as_vector, sums_to_one
 from pipetune.data_utils.schemas.label_names import BINARY_VALUES, NameMatcher, normalize_label
 from pipetune.data_utils.schemas.rows import LabelCells, LabelSpace, Rows, Split
 from pipetune.options.data import Problem
@@ -28,15 +28,15 @@ class LabelFormat(NamedTuple):
     problem: Problem
     form: str = "lists"  # among names, `[a]` is a name and not a list
     separator: str | None = None
-    marks: Collection[str] = ()  # cells that mean no label
+    missing_values: Collection[str] = ()  # cells that mean no label
     empty_means: str | None = None
     decimal_sign: str | None = None
 
-    def shares_in(self, cell: str) -> dict[str, float]:
+    def probabilities_in(self, cell: str) -> dict[str, float]:
         """Returns the names in a cell, and how far each applies."""
-        shares = as_named_shares(cell)
-        if shares:
-            return shares
+        probabilities = as_named_probabilities(cell)
+        if probabilities:
+            return probabilities
         items = as_list(cell, bare_words=self.form != "names")
         if items is None:
             items = cell.split(self.separator) if self.separator else [cell]
@@ -51,15 +51,15 @@ class Targets(NamedTuple):
     soft: np.ndarray | None = None
 
 
-def column_shares(cells: LabelCells) -> list[float | None] | None:
+def column_probabilities(cells: LabelCells) -> list[float | None] | None:
     """Returns the number from 0 to 1 in each of several label columns, or None where it is something else.
 
     Where only the labels that apply are marked, an empty cell means no. Beside a 0, it leaves the row unlabelled.
     """
-    shares = [BINARY_VALUES.get(cell.casefold(), as_share(cell)) for cell in cells]
-    if "-1" in cells or ("" in cells and 0 in shares):
+    probabilities = [BINARY_VALUES.get(cell.casefold(), as_probability(cell)) for cell in cells]
+    if "-1" in cells or ("" in cells and 0 in probabilities):
         return None
-    return [share if cell else 0 for cell, share in zip(cells, shares)]
+    return [probability if cell else 0 for cell, probability in zip(cells, probabilities)]
 
 
 class TargetEncoder:
@@ -89,42 +89,44 @@ class TargetEncoder:
             log.info("The labels are read as positions in the model's names: %s%s", meanings, ending)
         return index
 
-    def _named_shares(self, rows: Rows, cells: LabelCells) -> dict[str, float] | None:
+    def _named_probabilities(self, rows: Rows, cells: LabelCells) -> dict[str, float] | None:
         # A multi-label model with a single label has a single column of 0 and 1, which is named after it.
         is_named_after_label = self.labels.problem == "multi_label" and tuple(rows.label_columns) == self.labels.names
         if len(rows.label_columns) > 1 or is_named_after_label:
-            shares = column_shares(cells)
-            if shares and None in shares:
-                column = rows.label_columns[shares.index(None)]
-                cell = cells[shares.index(None)]
+            probabilities = column_probabilities(cells)
+            if probabilities and None in probabilities:
+                column = rows.label_columns[probabilities.index(None)]
+                cell = cells[probabilities.index(None)]
                 raise UserError(
                     f"{rows.location_of(cells)}: {quoted(column)} is {quoted(cell)}, but each of several label columns "
                     "must hold a number from 0 to 1. Correct the cell, or name one column with --data.label-column."
                 )
-            return {column: share for column, share in zip(rows.label_columns, shares) if share} if shares else None
+            if not probabilities:
+                return None
+            return {column: value for column, value in zip(rows.label_columns, probabilities) if value}
         if cells[0] in self.labels.names:
             return {cells[0]: 1}
         if self.label_format.form == "vectors":
-            return {str(position): share for position, share in enumerate(as_vector(cells[0]) or ()) if share}
-        return {name: share for name, share in self.label_format.shares_in(cells[0]).items() if share}
+            return {str(position): value for position, value in enumerate(as_vector(cells[0]) or ()) if value}
+        return {name: value for name, value in self.label_format.probabilities_in(cells[0]).items() if value}
 
-    def _shares(self, rows: Rows, cells: LabelCells) -> dict[int, float] | None:
+    def _probabilities(self, rows: Rows, cells: LabelCells) -> dict[int, float] | None:
         """Returns how far each label applies to a row, or None if the row does not say."""
-        is_marked = any(cell in self.label_format.marks for cell in cells)
-        named = self._named_shares(rows, cells) if cells and not is_marked else None
+        is_missing = any(cell in self.label_format.missing_values for cell in cells)
+        named = self._named_probabilities(rows, cells) if cells and not is_missing else None
         may_be_empty = self.labels.problem == "multi_label" and self.label_format.empty_means != "unlabelled"
         if named is None or not (named or may_be_empty):
             return None
         if self.labels.problem == "single_label" and not sums_to_one(named.values()):
             raise UserError(
                 f"{rows.location_of(cells)} has the labels {listed(list(named))}, but the problem is single_label. "
-                "Keep one, or shares that sum to 1; or use --data.problem multi_label. For a multi-label model whose "
-                "config has no problem_type, pass --problem multi_label."
+                "Keep one, or probabilities that sum to 1; or use --data.problem multi_label. For a multi-label model "
+                "whose config has no problem_type, pass --problem multi_label."
             )
-        return {self._index(name, rows, cells): share for name, share in named.items()}
+        return {self._index(name, rows, cells): probability for name, probability in named.items()}
 
     def _regression_target(self, rows: Rows, cells: LabelCells) -> float:
-        if not any(cells) or cells[0] in self.label_format.marks:
+        if not any(cells) or cells[0] in self.label_format.missing_values:
             return np.nan
         items = as_list(cells[0]) or cells
         if self.label_format.decimal_sign == "point":
@@ -144,17 +146,19 @@ class TargetEncoder:
         if self.labels.problem == "regression":
             values = np.array([self._regression_target(rows, cells) for cells in distinct], np.float64)[inverse]
             return Targets(values, np.isnan(values))
-        found = [self._shares(rows, cells) for cells in distinct]
-        unlabelled = np.array([shares is None for shares in found], bool)[inverse]
-        is_soft = any(share < 1 for shares in found for share in (shares or {}).values())
+        found = [self._probabilities(rows, cells) for cells in distinct]
+        unlabelled = np.array([probabilities is None for probabilities in found], bool)[inverse]
+        is_soft = any(probability < 1 for probabilities in found for probability in (probabilities or {}).values())
         if self.labels.problem == "single_label" and not is_soft:
-            return Targets(np.array([min(shares or [-1]) for shares in found], np.int32)[inverse], unlabelled)
+            return Targets(
+                np.array([min(probabilities or [-1]) for probabilities in found], np.int32)[inverse], unlabelled
+            )
         table = np.zeros((len(found), len(self.labels.names)), np.float32)
-        for position, shares in enumerate(found):
-            table[position, list(shares or ())] = list((shares or {}).values())
+        for position, probabilities in enumerate(found):
+            table[position, list(probabilities or ())] = list((probabilities or {}).values())
         if self.labels.problem == "multi_label":
             return Targets((table >= 0.5).astype(np.float32)[inverse], unlabelled, table[inverse] if is_soft else None)
-        table /= np.maximum(table.sum(1, keepdims=True), 0.5)  # the shares may be rounded
+        table /= np.maximum(table.sum(1, keepdims=True), 0.5)  # the probabilities may be rounded
         return Targets(table.argmax(1).astype(np.int32)[inverse], unlabelled, table[inverse])
 
 

@@ -255,7 +255,7 @@ def _check_choice(table: Table, request: Request, known: Columns, columns: Colum
 def _hold_names(table: Table, request: Request, labels: list[int]) -> bool:
     if labels == _as_earlier(table, request, "label_column"):
         return bool(request.earlier[0].join_label_columns)
-    return not any(label_columns.holds_shares(table, column) for column in labels)
+    return not any(label_columns.holds_probabilities(table, column) for column in labels)
 
 
 def sniff_columns(table: Table, request: Request) -> ReadSpec:

@@ -7,7 +7,7 @@ import re
 from typing import Sequence
 
 from pipetune.data_utils.readers.cells import as_number, filled_cells, name_key
-from pipetune.data_utils.readers.lists import as_share
+from pipetune.data_utils.readers.lists import as_probability
 from pipetune.data_utils.readers.table import SAMPLE_ROWS, Table
 from pipetune.data_utils.schemas.label_names import BINARY_VALUES, spelling_key
 from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
@@ -50,10 +50,10 @@ def _is_binary(table: Table, column: int) -> bool:
     return all(map(_is_zero_or_one, table.profile(column).values))
 
 
-def holds_shares(table: Table, column: int, *, fractions: bool = True) -> bool:
+def holds_probabilities(table: Table, column: int, *, fractions: bool = True) -> bool:
     """Returns whether a column says how far one label applies. A stray cell is refused later, with its line."""
     cells = filled_cells(table.cells(column))
-    fitting = [cell for cell in cells if _is_zero_or_one(cell) or (fractions and as_share(cell) is not None)]
+    fitting = [cell for cell in cells if _is_zero_or_one(cell) or (fractions and as_probability(cell) is not None)]
     return len(fitting) >= _MOSTLY * len(cells)
 
 
@@ -179,15 +179,19 @@ def _by_values(table: Table, free: Sequence[int]) -> list[int]:
 
 
 def _label_group(table: Table, free: Sequence[int]) -> list[int]:
-    """Returns the shares in an object such as spaCy's `cats`."""
+    """Returns the probabilities in an object such as spaCy's `cats`."""
     parents = {column: name_key(table.names[column].rpartition(".")[0]) for column in free}
     group = [column for column in free if parents[column] in ("cats", "label", "labels")]
-    are_shares = all(as_share(value) is not None for column in group for value in table.profile(column).values)
-    return group if len(group) > 1 and are_shares else []
+    are_probabilities = all(
+        as_probability(value) is not None for column in group for value in table.profile(column).values
+    )
+    return group if len(group) > 1 and are_probabilities else []
 
 
 def _one_for_each_label(table: Table, candidates: list[int], free: Sequence[int]) -> list[int]:
-    if not all(could_be_labels(table, each) and holds_shares(table, each, fractions=False) for each in candidates):
+    if not all(
+        could_be_labels(table, each) and holds_probabilities(table, each, fractions=False) for each in candidates
+    ):
         return []
     others = [column for column in free if column not in candidates]
     constant = [column for column in others if len(table.profile(column).values) == 1 and _is_binary(table, column)]

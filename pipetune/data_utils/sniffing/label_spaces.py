@@ -7,14 +7,14 @@ from collections import Counter
 from typing import Any, Sequence, cast
 
 from pipetune.data_utils.readers.cells import as_number, name_key
-from pipetune.data_utils.readers.lists import as_named_shares, vector_length
+from pipetune.data_utils.readers.lists import as_named_probabilities, vector_length
 from pipetune.data_utils.readers.spec import ReadSpec
 from pipetune.data_utils.schemas import label_names
 from pipetune.data_utils.schemas.label_names import MAX_CLASSES, NameMatcher, distinct_names, spelling_key
 from pipetune.data_utils.schemas.rows import LabelSpace, Rows
-from pipetune.data_utils.schemas.targets import LabelFormat, TargetEncoder, column_shares
+from pipetune.data_utils.schemas.targets import LabelFormat, TargetEncoder, column_probabilities
 from pipetune.data_utils.schemas.tfrecords import MetaData
-from pipetune.data_utils.sniffing import marks, odd_rows, problems
+from pipetune.data_utils.sniffing import missing_labels, odd_rows, problems
 from pipetune.data_utils.sniffing.empty_rows import check_empty_rows
 from pipetune.data_utils.sniffing.problems import LabelCounts
 from pipetune.options.data import Problem
@@ -45,7 +45,7 @@ def _label_counts(labelled: Sequence[Rows], spec: ReadSpec) -> LabelCounts:
     return LabelCounts(counts, locate, spec)
 
 
-def _without_marks(labels: LabelCounts, found: Sequence[str]) -> LabelCounts:
+def _without_missing_labels(labels: LabelCounts, found: Sequence[str]) -> LabelCounts:
     if not labels.spec.is_given("no_label"):
         for cell in filter(labels.counts.get, found):
             reading = f"{quoted(cell)} is read as no label, in {counted(labels.counts[cell], 'row')}"
@@ -53,12 +53,14 @@ def _without_marks(labels: LabelCounts, found: Sequence[str]) -> LabelCounts:
     return labels._replace(counts={cell: count for cell, count in labels.counts.items() if cell not in found})
 
 
-def model_label_format(space: LabelSpace, rows: Rows, spec: ReadSpec, known_marks: Sequence[str] = ()) -> LabelFormat:
+def model_label_format(
+    space: LabelSpace, rows: Rows, spec: ReadSpec, known_missing_values: Sequence[str] = ()
+) -> LabelFormat:
     """Returns how `rows` write the labels of the problem that a model was trained for."""
     counts = _cell_counts(rows)
     found = list(spec.no_label or ())
     if not spec.is_given("no_label"):
-        found += [*known_marks, *marks.sure_marks(counts, NameMatcher(space.names).knows)]
+        found += [*known_missing_values, *missing_labels.sure_values(counts, NameMatcher(space.names).knows)]
     # A model's own name may hold a comma, which then separates nothing.
     cells = [cell for cell in counts if cell not in found and cell not in space.names]
     separator = named_character(spec.label_separator) or problems.separator_in(cells)
@@ -95,7 +97,7 @@ def names_in(rows: Rows) -> set[str]:
     if len(rows.label_columns) > 1:
         return {name.rpartition(".")[2] for name in rows.label_columns} | set(rows.label_columns)
     cells = set(_cell_counts(rows))
-    return cells.union(*(as_named_shares(cell) or () for cell in cells if cell.startswith("{")))
+    return cells.union(*(as_named_probabilities(cell) or () for cell in cells if cell.startswith("{")))
 
 
 def _format_of_columns(labelled: Sequence[Rows], spec: ReadSpec, problem: Problem | None) -> LabelFormat:
@@ -112,8 +114,8 @@ def _format_of_columns(labelled: Sequence[Rows], spec: ReadSpec, problem: Proble
             raise label_columns_differ(first, rows)
         rows.label_columns = [first_names[name_key(name)] for name in rows.label_columns]
     distinct = {cells for rows in labelled[: 1 if spec.is_format_1 else None] for cells in rows.labels}
-    shares = [row for row in map(column_shares, distinct) if row and None not in row]
-    return LabelFormat(problem or problems.problem_of_shares(cast(Any, shares), spec))
+    probabilities = [row for row in map(column_probabilities, distinct) if row and None not in row]
+    return LabelFormat(problem or problems.problem_of_probabilities(cast(Any, probabilities), spec))
 
 
 def _one_spelling_each(labels: LabelCounts, label_format: LabelFormat, first: Rows) -> list[str]:
@@ -121,7 +123,7 @@ def _one_spelling_each(labels: LabelCounts, label_format: LabelFormat, first: Ro
     uses: Counter[str] = Counter()
     in_first = _cell_counts(first)
     for cell in labels.counts:
-        uses.update(dict.fromkeys(label_format.shares_in(cell), in_first[cell]))
+        uses.update(dict.fromkeys(label_format.probabilities_in(cell), in_first[cell]))
     if not labels.spec.merge_spellings:
         return list(uses)
     by_use = [name for name, _ in uses.most_common()]
@@ -191,7 +193,7 @@ def _doubt_rows(first: Rows, labels: LabelCounts, label_format: LabelFormat, giv
     if label_format.problem == "single_label" and not (given_problem or spec.repeated_texts):
         odd_rows.doubt_repeated_texts(first, spec)
     if label_format.problem == "multi_label" and not str(spec.exporter).startswith("label_studio"):
-        empty = {(cell,) for cell in ("", *labels.counts) if not label_format.shares_in(cell)}
+        empty = {(cell,) for cell in ("", *labels.counts) if not label_format.probabilities_in(cell)}
         check_empty_rows(spec, first.origins[-1], first.numbers, [cells in empty for cells in first.labels])
 
 
@@ -230,10 +232,10 @@ def choose_labels(
     labels = _label_counts(labelled, spec)
     if spec.no_label is None:
         is_known = NameMatcher(known.names if known else ()).knows
-        marks.doubt_marks(labels.counts, is_known, spec, labels.locate)
-        found = marks.sure_marks(labels.counts, is_known)
+        missing_labels.stop_if_unsure(labels.counts, is_known, spec, labels.locate)
+        found = missing_labels.sure_values(labels.counts, is_known)
         spec = spec.choose("no other cell is a rare sign or a spreadsheet's error", no_label=found)
-    labels = _without_marks(labels, spec.no_label or ())
+    labels = _without_missing_labels(labels, spec.no_label or ())
 
     problem = _settled_problem(first, labels, options, known, meta)
     if len(first.label_columns) > 1:
@@ -241,7 +243,7 @@ def choose_labels(
     else:
         label_format = problems.infer_format(labels, problem)
     label_format = label_format._replace(
-        marks=spec.no_label or (), empty_means=spec.empty_means, decimal_sign=spec.decimal_sign
+        missing_values=spec.no_label or (), empty_means=spec.empty_means, decimal_sign=spec.decimal_sign
     )
     space = LabelSpace(label_format.problem, _names(first, labels, label_format, meta))
     if known and _fits_model(known, space, options):

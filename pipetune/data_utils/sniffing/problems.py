@@ -11,7 +11,7 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 from pipetune.data_utils.readers.cells import as_number
 from pipetune.data_utils.readers.lists import (
     as_list,
-    as_named_shares,
+    as_named_probabilities,
     as_numbers,
     as_vector,
     sums_to_one,
@@ -70,9 +70,9 @@ def separator_in(cells: Collection[str]) -> str | None:
     return " " if bare and all(_NUMBERS_WITH_SPACES.fullmatch(cell) for cell in bare) else None
 
 
-def problem_of_shares(rows: Collection[Sequence[float]], spec: ReadSpec) -> Problem:
+def problem_of_probabilities(rows: Collection[Sequence[float]], spec: ReadSpec) -> Problem:
     """Rows with a number for every label have one class each, if their numbers all sum to 1."""
-    is_soft = any(share % 1 for row in rows for share in row)
+    is_soft = any(probability % 1 for row in rows for probability in row)
     return "single_label" if all(map(sums_to_one, rows)) and (is_soft or not spec.is_format_1) else "multi_label"
 
 
@@ -103,7 +103,11 @@ def _refuse_broken_vectors(labels: LabelCounts) -> None:
     if as_number(first) is not None or _THOUSANDS.fullmatch(first):
         return
     lists = {cell: numbers for cell in counts if as_number(cell) is None and (numbers := as_numbers(cell))}
-    meant = [cell for cell, row in lists.items() if len(set(row)) < len(row) or any(0 < share < 1 for share in row)]
+    meant = [
+        cell
+        for cell, row in lists.items()
+        if len(set(row)) < len(row) or any(0 < probability < 1 for probability in row)
+    ]
     total = sum(counts.values())
     if sum(counts[cell] for cell in meant) < _SOME * total:
         return
@@ -117,23 +121,23 @@ def _refuse_broken_vectors(labels: LabelCounts) -> None:
         )
 
 
-def _format_of_shares(labels: LabelCounts, problem: Problem | None) -> LabelFormat | None:
+def _format_of_probabilities(labels: LabelCounts, problem: Problem | None) -> LabelFormat | None:
     """Returns the format of cells that say how far every label applies, by position or by name."""
     counts = labels.counts
     if _are_vectors(labels, problem):
         return LabelFormat(
-            problem or problem_of_shares([as_vector(cell) or () for cell in counts], labels.spec), "vectors"
+            problem or problem_of_probabilities([as_vector(cell) or () for cell in counts], labels.spec), "vectors"
         )
-    if counts and problem != "regression" and all(map(as_named_shares, counts)):
-        rows = [list((as_named_shares(cell) or {}).values()) for cell in counts]
-        return LabelFormat(problem or problem_of_shares(rows, labels.spec))
+    if counts and problem != "regression" and all(map(as_named_probabilities, counts)):
+        rows = [list((as_named_probabilities(cell) or {}).values()) for cell in counts]
+        return LabelFormat(problem or problem_of_probabilities(rows, labels.spec))
     return None
 
 
 def _format_of_lists(labels: LabelCounts) -> LabelFormat:
     """A labelling tool writes an empty list for a row that nobody has labelled, also where each row has one class."""
     label_format = LabelFormat("multi_label", "lists", separator_in(labels.counts))
-    sizes = [len(label_format.shares_in(cell)) for cell in labels.counts]
+    sizes = [len(label_format.probabilities_in(cell)) for cell in labels.counts]
     has_one_each = max(sizes) == 1 and sum(sizes) > 1
     if has_one_each and labels.spec.empty_means != "negative" and not labels.spec.is_format_1:
         log.info("No row has two labels, so an empty list means not labelled. --data.empty-means overrides that.")
@@ -262,9 +266,9 @@ def infer_format(labels: LabelCounts, problem: Problem | None) -> LabelFormat:
         return LabelFormat(problem or "multi_label", form, separator or separator_in(counts))
     if separator:
         problem = problem or "multi_label"
-    of_shares = _format_of_shares(labels, problem)
-    if of_shares:
-        return of_shares
+    of_probabilities = _format_of_probabilities(labels, problem)
+    if of_probabilities:
+        return of_probabilities
     if problem == "multi_label":
         return LabelFormat(problem, "lists", separator or separator_in(counts))
     if not problem:

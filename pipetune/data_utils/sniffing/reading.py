@@ -36,7 +36,7 @@ _OF_THE_LAYOUT = ("format", "header", "delimiter", "quoting", "quote_style", "sh
 _OF_THE_LABELS = ("label_separator", "no_label", "decimal_sign", "empty_means", "repeated_texts", "annotations")
 _OF_THE_TAGS = ("tag_names", "outside_tag", "word_separator")
 _OF_ALL_LABELS = ("label_form", "label_separator", "no_label", "merge_spellings")
-_PRIVATE = {"file", "reasons"}  # a saved model holds no paths, and of cells only the marks for no label
+_PRIVATE = {"file", "reasons"}  # a saved model holds no paths, and of cells only the missing-label values
 _OF_ONE_COMMAND = {"is_later", "is_format_1"}
 
 

@@ -61,8 +61,8 @@ def _check_names(declared: Declared, rows: Rows, encoder: TargetEncoder) -> None
     names = declared.labels.names
     found: dict[str, LabelCells] = {}  # name -> the first cells that hold it
     for cells in dict.fromkeys(rows.labels):
-        if len(cells) == 1 and cells[0] not in label_format.marks:
-            for name in [cells[0]] if cells[0] in names else label_format.shares_in(cells[0]):
+        if len(cells) == 1 and cells[0] not in label_format.missing_values:
+            for name in [cells[0]] if cells[0] in names else label_format.probabilities_in(cells[0]):
                 found.setdefault(name, cells)
     matcher = NameMatcher(names)
     unknown = [name for name in found if not matcher.knows(name)]

@@ -18,7 +18,7 @@ from pipetune.data_utils.schemas.schema import CLASSIFICATION, Request
 from pipetune.data_utils.schemas.targets import RowWarnings, TargetEncoder, keep_all_rows, keep_complete_rows
 from pipetune.data_utils.schemas.tfrecords import read_meta_data
 from pipetune.data_utils.sniffing import label_spaces
-from pipetune.data_utils.sniffing.marks import are_placeholders
+from pipetune.data_utils.sniffing.missing_labels import are_placeholders
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.declared_classes import (
@@ -64,7 +64,7 @@ def _read_splits(
         request = replace(
             training, split=kind, class_names=class_names, labels="optional" if kind == "test" else "required"
         )
-        # The first release stored no label columns, but it named a model's outputs after them.
+        # Version 0.1.0 stored no label columns, but it named a model's outputs after them.
         request = replace(request, output_names=label_spaces.columns_named_after(begun))
         own = {"text_columns": data.test_text_columns} if kind == "test" and data.test_text_columns else {}
         rows[split] = read_rows(paths, reading, request, kept, **own)
@@ -91,7 +91,9 @@ def _is_scored(test: Rows, labelled: list[Rows], spec: ReadSpec, begun: LabelSpa
     if test.tokens is not None:
         is_placeholder = cells <= {"0"}
     else:
-        is_placeholder = are_placeholders(cells, _label_cells(labelled), detects_marks=not spec.is_given("no_label"))
+        is_placeholder = are_placeholders(
+            cells, _label_cells(labelled), detects_missing_values=not spec.is_given("no_label")
+        )
     if is_placeholder and cells:
         log.info("%s: every label is %s, so the rows are predicted but not scored.", test.source, listed(sorted(cells)))
     if begun and not is_placeholder:  # a head that is half trained cannot take on a test file's other labels

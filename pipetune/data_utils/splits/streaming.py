@@ -17,7 +17,7 @@ from pipetune.data_utils.schemas.tfrecords import tfrecord_chunks
 from pipetune.data_utils.schemas.usual_names import SUGGESTION
 from pipetune.data_utils.sniffing.formats import container_of
 from pipetune.data_utils.sniffing.label_spaces import columns_named_after, label_columns_differ, model_label_format
-from pipetune.data_utils.sniffing.marks import may_mean_no_label
+from pipetune.data_utils.sniffing.missing_labels import may_mean_no_label
 from pipetune.data_utils.sniffing.reading import Reading
 from pipetune.data_utils.splits.kept_columns import KeptColumns
 from pipetune.data_utils.tokens.chunking import bounded_chunks
@@ -132,7 +132,7 @@ def stream_split(
     warnings = RowWarnings()
     kept = KeptColumns(keep_columns)
     encoder = TargetEncoder(labels) if labels else None
-    marks = [mark for trained in reading.stored[:1] for mark in trained.no_label or ()]
+    missing_values = [value for trained in reading.stored[:1] for value in trained.no_label or ()]
     count = 0
     for rows in row_chunks(paths, reading, request, kept, chunk_rows):
         if labels is None or encoder is None:
@@ -145,8 +145,8 @@ def stream_split(
                 )
             # The first cell that lists several labels may come late.
             spec = reading.specs[-1] if reading.specs else reading.label_spec()
-            encoder.label_format = model_label_format(labels, rows, spec, marks)
-            marks = list(encoder.label_format.marks)
+            encoder.label_format = model_label_format(labels, rows, spec, missing_values)
+            missing_values = list(encoder.label_format.missing_values)
             split = keep_complete_rows(rows, encoder, warnings)
         kept.check([split])
         count += len(split)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Sequence
 
-from pipetune.model.attention import Attending
+from pipetune.model.attention import AttentionConfig
 from pipetune.model.blocks import Block, Parameter, dense_parameters, norm_parameters
 from pipetune.model.families.base import HIDDEN, EncoderConfig, Family
 from pipetune.model.families.embeddings import embedding_block
@@ -114,7 +114,7 @@ def encoder_layer(scope: Scope[EncoderConfig], hidden: Array, segments: Array, s
     queries = scope.dense("query", x)
     keys = scope.dense("key", context)
     values = scope.dense("value", context)
-    how = Attending(config.heads, (config.width // config.heads) ** -0.5, config.attention_dropout)
+    how = AttentionConfig(config.heads, (config.width // config.heads) ** -0.5, config.attention_dropout)
     attended = scope.attend(queries, keys, values, query_segments, how, key_segments=segments)
     return ops.checkpoint(unflatten(ops, after_attention(scope, x, attended), query_segments))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.blocks import Block, Parameter, norm_parameters
 from pipetune.model.families.bert import BERT
 from pipetune.model.families.config_checks import Json, unsupported
@@ -81,11 +81,11 @@ class DebertaConfig(RelativeConfig):
 
     def attention_terms(
         self, scope: Scope[RelativeConfig], table: Array, buckets: np.ndarray
-    ) -> tuple[Attending, Relative]:
+    ) -> tuple[AttentionConfig, Relative]:
         table = scope.dropout(table, self.hidden_dropout)
         relative = Relative(buckets, keys=scope.dense("key", table), queries=scope.dense("query", table))
         scale = (_TERMS_IN_A_SCORE * self.width // self.heads) ** -0.5
-        return Attending(self.heads, scale, self.attention_dropout), relative
+        return AttentionConfig(self.heads, scale, self.attention_dropout), relative
 
 
 def _refuse_other_variants(config: Json, name: str) -> None:

@@ -6,7 +6,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Mapping, Sequence
 
-from pipetune.model.attention import Attending, first_tokens, mean_shares
+from pipetune.model.attention import AttentionConfig, first_tokens, mean_weights
 from pipetune.model.blocks import Block, Parameter, dense_parameters, norm_parameters
 from pipetune.model.families.base import HIDDEN, EncoderConfig, Family
 from pipetune.model.families.config_checks import Json, unsupported
@@ -176,7 +176,7 @@ def _layer(
     base = config.local_base if is_local else config.global_base
     window = config.window if is_local else None
     queries, keys = (ops.rotate(each, positions, config.heads, base) for each in (queries, keys))
-    how = Attending(config.heads, (config.width // config.heads) ** -0.5, config.attention_dropout, window)
+    how = AttentionConfig(config.heads, (config.width // config.heads) ** -0.5, config.attention_dropout, window)
     attended = scope.attend(queries, keys, values, segments, how)
     x = x + scope.dropout(scope.dense("projection", attended), config.attention_dropout)
 
@@ -197,7 +197,7 @@ def global_layer(scope: Scope[ModernBertConfig], hidden: Array, segments: Array,
 
 def _pooler(scope: Scope[ModernBertConfig], hidden: Array, segments: Array, slots: Array) -> Array:
     ops, config = scope.ops, scope.config
-    token_weights = (mean_shares if config.pooling == "mean" else first_tokens)(ops, segments, slots)
+    token_weights = (mean_weights if config.pooling == "mean" else first_tokens)(ops, segments, slots)
     x = ops.astype(flatten(ops, ops.matmul(token_weights, ops.astype(hidden, "float32"))), scope.dtype)
     return unflatten(ops, config.token_head_features(scope, x), slots)
 

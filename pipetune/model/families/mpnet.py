@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.blocks import Parameter
 from pipetune.model.families.config_checks import Json, unsupported
 from pipetune.model.families.relative import RelativeConfig
@@ -60,6 +60,6 @@ class MPNetConfig(RelativeConfig):
 
     def attention_terms(
         self, scope: Scope[RelativeConfig], table: Array, buckets: np.ndarray
-    ) -> tuple[Attending, Relative]:
+    ) -> tuple[AttentionConfig, Relative]:
         scale = (self.width // self.heads) ** -0.5
-        return Attending(self.heads, scale, self.attention_dropout), Relative(buckets, bias=table)
+        return AttentionConfig(self.heads, scale, self.attention_dropout), Relative(buckets, bias=table)

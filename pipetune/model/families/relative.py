@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.blocks import Block, Parameter
 from pipetune.model.families.base import EncoderConfig
 from pipetune.model.families.bert import BertConfig, after_attention
@@ -29,7 +29,7 @@ class RelativeConfig(BertConfig):
     @abstractmethod
     def attention_terms(
         self, scope: Scope[RelativeConfig], table: Array, buckets: np.ndarray
-    ) -> tuple[Attending, Relative]:
+    ) -> tuple[AttentionConfig, Relative]:
         """Returns how a layer attends, and what it makes of the table [rows, heads or width] to add to its scores."""
 
     def embedding_blocks(self) -> list[Block]:

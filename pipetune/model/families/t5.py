@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Tuple
 
 import numpy as np
 
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.blocks import Block, Parameter
 from pipetune.model.families.config_checks import ACTIVATIONS, Json, check_numbers
 from pipetune.model.ops import Array
@@ -134,7 +134,7 @@ def _attend(scope: Scope[T5Config], layer: str, x: Array, context: KeysAndValues
     config = scope.config
     queries = scope.dense(f"{layer}_q", flatten(ops, x))
     keys, values = (flatten(ops, array) for array in context)
-    how = Attending(config.heads, 1, config.dropout, is_causal=seeing.is_causal)
+    how = AttentionConfig(config.heads, 1, config.dropout, is_causal=seeing.is_causal)
     attended = scope.attend(queries, keys, values, seeing.segments, how, seeing.relative, seeing.key_segments)
     return scope.dropout(unflatten(ops, scope.dense(f"{layer}_o", attended), x), config.dropout)
 
@@ -216,7 +216,7 @@ def _layer_block(config: T5Config, stack: str, index: int) -> Block:
     parameters = {}
     for number, (role, module, matrices) in enumerate(sublayers):
         prefix = f"{stack}.block.{index}.layer.{number}"
-        parameters[f"{role}_norm"] = Parameter(f"{prefix}.layer_norm.weight", (width,), "gain")
+        parameters[f"{role}_norm"] = Parameter(f"{prefix}.layer_norm.weight", (width,), "norm_weight")
         for matrix, shape in matrices.items():
             parameters[f"{role}_{matrix}_weight"] = Parameter(f"{prefix}.{module}.{matrix}.weight", shape, "matrix")
     # Costs are per token of source and target together, of which a block sees about half.
@@ -240,9 +240,9 @@ def t5_blocks(config: T5Config) -> list[Block]:
     for stack in ("encoder", "decoder"):
         name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         tables[f"{stack}_bias"] = Parameter(name, (config.buckets, config.heads), "bias")
-    memory = {"norm": Parameter("encoder.final_layer_norm.weight", (width,), "gain")}
+    memory = {"norm": Parameter("encoder.final_layer_norm.weight", (width,), "norm_weight")}
     head = {
-        "norm": Parameter("decoder.final_layer_norm.weight", (width,), "gain", in_head=True),
+        "norm": Parameter("decoder.final_layer_norm.weight", (width,), "norm_weight", in_head=True),
         "output_weight": Parameter(LM_HEAD, words.shape, "matrix", in_head=True) if config.has_lm_head else words,
     }
     ids, embedded = ["source_ids", "target_ids"], ["source", "source_bias", "target", "target_bias"]

@@ -9,7 +9,7 @@ import numpy as np
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.tasks.classification import confidence, metrics, other_class
 from pipetune.tasks.classification.outputs import decode_targets
-from pipetune.utilities.analysis import ErrorAnalysis, Table
+from pipetune.utilities.analysis import ErrorAnalysis, ReportTable
 from pipetune.utilities.wording import shortened
 
 _MISTAKES, _SAMPLES, _CONFUSIONS = 25, 4, 15
@@ -27,7 +27,7 @@ def answers(labels: LabelSpace, targets: np.ndarray) -> list[Any]:
     return [", ".join(value) or "(none)" if isinstance(value, list) else value for value in values]
 
 
-def _samples(labels: LabelSpace, split: Split, logits: np.ndarray) -> Table:
+def _samples(labels: LabelSpace, split: Split, logits: np.ndarray) -> ReportTable:
     rows = np.unique(np.linspace(0, len(split) - 1, _SAMPLES).astype(int))
     columns = {"prediction": answers(labels, metrics.decisions(labels, logits[rows]))}
     if labels.problem == "single_label":
@@ -35,10 +35,10 @@ def _samples(labels: LabelSpace, split: Split, logits: np.ndarray) -> Table:
     if split.targets is not None:
         columns["label"] = answers(labels, split.targets[rows])
     columns["text"] = [row_text(split, row, 70) for row in rows]
-    return Table("A few predictions", list(columns), list(zip(*columns.values())))
+    return ReportTable("A few predictions", list(columns), list(zip(*columns.values())))
 
 
-def _mistakes(labels: LabelSpace, split: Split, targets: np.ndarray, logits: np.ndarray) -> Table:
+def _mistakes(labels: LabelSpace, split: Split, targets: np.ndarray, logits: np.ndarray) -> ReportTable:
     predicted = metrics.decisions(labels, logits)
     wrong = np.flatnonzero((predicted != targets).reshape(len(targets), -1).any(1))
     if labels.problem == "single_label":
@@ -52,13 +52,13 @@ def _mistakes(labels: LabelSpace, split: Split, targets: np.ndarray, logits: np.
     given = answers(labels, targets[rows]), answers(labels, predicted[rows])
     cells = zip([split.ids[row] for row in rows], texts, *given, severity[rows].tolist())
     title = "Largest errors" if labels.problem == "regression" else "Most confident mistakes"
-    return Table(title, ["id", "text", "label", "prediction", measure], list(cells))
+    return ReportTable(title, ["id", "text", "label", "prediction", measure], list(cells))
 
 
-def _confusions(names: Sequence[str], matrix: np.ndarray) -> Table:
+def _confusions(names: Sequence[str], matrix: np.ndarray) -> ReportTable:
     mixed_up = [(int(matrix[i, j]), names[i], names[j]) for i, j in zip(*np.nonzero(matrix)) if i != j]
     commonest = sorted(mixed_up, key=lambda entry: -entry[0])[:_CONFUSIONS]
-    return Table("Commonest confusions", ["label", "prediction", "rows"], [[a, b, n] for n, a, b in commonest])
+    return ReportTable("Commonest confusions", ["label", "prediction", "rows"], [[a, b, n] for n, a, b in commonest])
 
 
 def analyse(labels: LabelSpace, split: Split, logits: np.ndarray, as_trained: np.ndarray) -> ErrorAnalysis:
@@ -73,7 +73,9 @@ def analyse(labels: LabelSpace, split: Split, logits: np.ndarray, as_trained: np
         analysis.confidence = confidence.analyse(labels, targets, logits, as_trained)
         by_class = sorted(metrics.per_class(labels, targets, logits).items(), key=lambda item: item[1]["f1"])
         rows = [[name, *scores.values()] for name, scores in by_class]
-        analysis.tables.append(Table("Classes, weakest first", ["class", "precision", "recall", "F1", "rows"], rows))
+        analysis.tables.append(
+            ReportTable("Classes, weakest first", ["class", "precision", "recall", "F1", "rows"], rows)
+        )
     if labels.problem == "single_label":
         matrix = np.zeros((len(labels.names),) * 2, np.int64)
         np.add.at(matrix, (targets, logits.argmax(1)), 1)

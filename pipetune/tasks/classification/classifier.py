@@ -67,7 +67,7 @@ class Classifier:
     def __post_init__(self) -> None:
         if self.pooling == "mean" and not self.config.family.mean_pooling:
             raise UserError(
-                f"pooling is mean, but no export of a model of type {self.config.model_type} could compute that in "
+                f"pooling is mean, but no saved form of a model of type {self.config.model_type} could compute that in "
                 "transformers. Leave --pooling out."
             )
 
@@ -106,7 +106,7 @@ class Classifier:
 
     @property
     def keeps_head(self) -> bool:
-        """Whether the pretrained model has a head for these labels."""
+        """Returns whether the pretrained model has a head for these labels."""
         model_labels = labels_of_model(self.pretrained.head_config, self.labels.problem)
         return head_fits(model_labels, self.labels) and self.pretrained.head_pooling == self.pooling
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification import metrics
-from pipetune.utilities.analysis import Confidence, Curve, Table
+from pipetune.utilities.analysis import Confidence, Curve, ReportTable
 
 _BINS = 10
 _CURVE_POINTS = 50
@@ -55,5 +55,7 @@ def analyse(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray, as_trai
         reliability={name: curve for name, (curve, _) in reliability.items()},
         errors={name: error for name, (_, error) in reliability.items()},
         coverage=coverage,
-        cuts=Table("Answering only the surest rows", ["confidence at least", "share of rows", "accuracy"], listed),
+        cuts=ReportTable(
+            "Answering only the surest rows", ["confidence at least", "share of rows", "accuracy"], listed
+        ),
     )

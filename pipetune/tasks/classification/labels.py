@@ -47,7 +47,7 @@ def labels_of_model(config: Mapping[str, Any], unless_stated: Problem | None = N
 
 
 def with_decision_rule(labels: LabelSpace, settings: Mapping[str, Any], model_name: str) -> LabelSpace:
-    """`labels`, with the temperature and the thresholds of an export's settings. Users may edit those."""
+    """`labels`, with the temperature and the thresholds of a saved model's settings. Users may edit those."""
     temperature, by_name = settings.get("temperature", 1.0), settings.get("thresholds") or {}
     place = f"In the config.json of {model_name}, {SETTINGS_KEY}"
     if type(temperature) not in (int, float) or not 0 < temperature < math.inf:
@@ -92,7 +92,7 @@ def training_targets(labels: LabelSpace, phases: Sequence[Split]) -> np.ndarray:
 
 
 def head_fits(model_labels: LabelSpace | None, labels: LabelSpace) -> bool:
-    """Whether a head that was trained on `model_labels` predicts `labels`."""
+    """Returns whether a head that was trained on `model_labels` predicts `labels`."""
     if model_labels is None or (model_labels.problem, len(model_labels.names)) != (labels.problem, len(labels.names)):
         return False
     counting = tuple(map(str, range(len(model_labels.names))))

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.tasks.classification.probe import Head
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 
 FEWEST_ROWS = 3  # inside the classes, to fit a threshold on
 ENOUGH_ROWS = 25  # with fewer, the threshold is rough
@@ -111,7 +111,7 @@ class OtherOutput:
         return replace(self, threshold=_best_threshold(found, is_other, self.answer_rate))
 
 
-def trade_off(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> Table | None:
+def trade_off(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> ReportTable | None:
     """Returns what the saved threshold and some others would do to these rows."""
     index = index_of(labels)
     is_other = targets == index
@@ -130,4 +130,4 @@ def trade_off(labels: LabelSpace, targets: np.ndarray, logits: np.ndarray) -> Ta
         accuracy = float(is_right[is_answered].mean()) if is_answered.any() else None
         rows.append([name, float(is_answered[~is_other].mean()), rejected, accuracy])
     columns = ["threshold", "in scope, answered", "other, rejected", "accuracy of the answers"]
-    return Table("Answering against rejecting (--data.answer-rate)", columns, rows)
+    return ReportTable("Answering against rejecting (--data.answer-rate)", columns, rows)

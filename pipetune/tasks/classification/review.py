@@ -11,7 +11,7 @@ from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.tasks import checks
 from pipetune.tasks.classification import baselines, calibration, metrics, probe, suspects
 from pipetune.tasks.classification.analysis import SHOWN_CHARACTERS, answers, row_text
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 
 OfRows = Callable[[Split], np.ndarray]  # gives [rows, ...]
 _Linear = Dict[str, Tuple[Split, np.ndarray]]  # by split: rows, and the logits of a linear model that has not seen them
@@ -87,7 +87,7 @@ class Review:
             found["validation"] = validation, self._word_logits["validation"]
         return found
 
-    def suspect_labels(self, calibrated: LabelSpace, logits_of: OfRows, features_of: OfRows | None) -> Table:
+    def suspect_labels(self, calibrated: LabelSpace, logits_of: OfRows, features_of: OfRows | None) -> ReportTable:
         """Of the training and the validation rows. `logits_of` is the fine-tuned model.
 
         The linear model reads the words, or else `features_of`, the encoder's before it was fine-tuned.
@@ -117,7 +117,7 @@ class Review:
         for name, split in self._scored.items():
             checks.warn_of_shared_rows(name, split, self._learnt_before(name))
 
-    def shared_texts(self) -> Table:
+    def shared_texts(self) -> ReportTable:
         """The scored rows whose text is also trained on."""
         lines = []
         for name, split in self._scored.items():
@@ -128,4 +128,4 @@ class Review:
                 lines.append([name, split.ids[row], text, label, training.ids[its_row], its_label])
         lines.sort(key=lambda line: line[3] == line[5])  # those whose labels differ come first
         columns = ["split", "id", "text", "label", "training id", "training label"]
-        return Table("Texts that are also trained on", columns, lines)
+        return ReportTable("Texts that are also trained on", columns, lines)

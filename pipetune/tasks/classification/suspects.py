@@ -15,7 +15,7 @@ from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.tasks.classification import metrics
 from pipetune.tasks.classification.analysis import SHOWN_CHARACTERS, answers, row_text
 from pipetune.tasks.classification.labels import class_counts
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 
 # The fine-tuned model reads only the rows of each split that the linear one doubts most.
 _SHARE_JUDGED, _FEWEST_JUDGED, _MOST_JUDGED = 0.25, 100, 2000
@@ -68,7 +68,7 @@ def _suggestions(labels: LabelSpace, parts: Sequence[Judged], targets: np.ndarra
     return suggested
 
 
-def listed(labels: LabelSpace, parts: Sequence[Judged], all_targets: np.ndarray) -> Table:
+def listed(labels: LabelSpace, parts: Sequence[Judged], all_targets: np.ndarray) -> ReportTable:
     """The rows on which the judges together disagree with the label, the most suspect first."""
     plain = replace(labels, temperature=1.0, thresholds=None)
     lines: list[list[Any]] = []
@@ -90,4 +90,4 @@ def listed(labels: LabelSpace, parts: Sequence[Judged], all_targets: np.ndarray)
             lines.append([part.name, part.rows.ids[row], text, label, other, float(f"{suspicion[row]:.4g}")])
     lines.sort(key=lambda line: -line[-1])
     columns = ["split", "id", "text", "label", "suggested", "suspicion"]
-    return Table("Labels that look wrong", columns, lines[:_MOST_LISTED])
+    return ReportTable("Labels that look wrong", columns, lines[:_MOST_LISTED])

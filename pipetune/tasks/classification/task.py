@@ -47,14 +47,16 @@ from pipetune.tasks.scorer import ScoredRows
 from pipetune.tasks.task import DataAccess, Evaluation, HostEngine, OpenEngine, Task
 from pipetune.tasks.truncation import warn_of_cut_rows, without_column
 from pipetune.tasks.unknown_tokens import warn_of_unknown_inputs
-from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, Table
+from pipetune.utilities.analysis import TO_LABEL, ErrorAnalysis, Findings, ReportTable
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted, listed
 from pipetune.utilities.writing import whole_file, write_rows
 
 log = logging.getLogger(__name__)
 
-_REFITTED = "These scores were taken before the head was fitted to these rows too, so they are not quite the export's."
+_REFITTED = (
+    "These scores were taken before the head was fitted to these rows too, so they are not quite the saved model's."
+)
 _COARSEST_ROUNDING = 0.01  # of a regression's answers, as a share of the targets' standard deviation
 
 
@@ -339,7 +341,7 @@ class ClassificationTask(Task):
         return self._scored("validation", found.output.applied(validation.outputs, found.validation_features))
 
     def _note_model_labels(self, engine: Engine, on_host: HostEngine, findings: Findings) -> None:
-        """Adds the rows to label next, and the comparison with a teacher. The engine has the weights to export."""
+        """Adds the rows to label next, and the comparison with a teacher. The engine has the weights to save."""
         dataset = self._dataset
         if self._rows.model_labelled:
             findings.recorded["model_labelled_rows"] = self._rows.model_labelled
@@ -354,7 +356,7 @@ class ClassificationTask(Task):
                 self._teacher.compare(self._classifier, weights, dataset, self.metric_names, on_host)
             )
 
-    def _suspect_labels(self, engine: Engine, on_host: HostEngine) -> Table:
+    def _suspect_labels(self, engine: Engine, on_host: HostEngine) -> ReportTable:
         classifier = self._classifier
 
         def logits_of(rows: Split) -> np.ndarray:

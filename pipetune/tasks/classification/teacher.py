@@ -54,7 +54,7 @@ def _size_and_speed(classifier: Classifier, engine: InferenceEngine, rows: Split
 
 
 class Teacher:
-    """Its config is read and checked at once. Its weights are loaded for each use."""
+    """A saved model. Its config is read and checked at once, and its weights are loaded by `start`."""
 
     def __init__(self, options: Options) -> None:
         self._options = options

@@ -8,7 +8,7 @@ from pipetune.data_utils.schemas.rows import LabelSpace
 from pipetune.data_utils.schemas.usual_names import SUGGESTION
 from pipetune.data_utils.splits.unlabelled import Unlabelled
 from pipetune.tasks.classification.prototypes import unit
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 
 _FEWEST_LISTED = 100
 _LISTED_PER_CLASS = 2
@@ -54,13 +54,13 @@ def _varied(order: np.ndarray, features: np.ndarray, count: int) -> list[int]:
 
 def table(
     labels: LabelSpace, unlabelled: Unlabelled, rows: np.ndarray, features: np.ndarray, logits: np.ndarray
-) -> Table:
+) -> ReportTable:
     """`features` and `logits` are the saved model's for these `rows`. The label column is left empty."""
     inputs = unlabelled.rows.kept
     lines = []
     for chosen in _varied(least_sure_first(logits), features, _listed_count(labels)):
         cells = [column[rows[chosen]] for column in inputs.values()]
         lines.append([*cells, "", labels.names[logits[chosen].argmax()]])
-    return Table(
+    return ReportTable(
         "Rows to label next, with the model's suggestion", [*inputs, unlabelled.label_column, SUGGESTION], lines
     )

@@ -10,7 +10,7 @@ from pipetune.backends.engine import InferenceEngine
 from pipetune.tasks.retrieval.embedder import Embedder, Encoded, normalised
 from pipetune.tasks.scorer import Scorer
 from pipetune.tasks.task import Evaluation
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 
 SHOWN_ROWS = 25
 SHOWN_CHARACTERS = 200
@@ -46,7 +46,7 @@ class Judge(Protocol):
     def baselines(self, vectors: Vectors) -> dict[str, dict[str, float]]:
         """Returns the scores of methods that need no training, by their names."""
 
-    def worst_rows(self, vectors: Vectors) -> Table: ...
+    def worst_rows(self, vectors: Vectors) -> ReportTable: ...
 
     def predictions(self, vectors: Vectors) -> Iterator[dict[str, Any]]: ...
 
@@ -72,7 +72,7 @@ def evaluate(
     return Evaluation(len(outcomes), judge.scores(outcomes), vectors, details, outcomes)
 
 
-def dimensions_table(evaluation: Evaluation) -> Table:
+def dimensions_table(evaluation: Evaluation) -> ReportTable:
     metric = next(iter(evaluation.metrics))
     whole = evaluation.metrics[metric]
     by_width = {evaluation.outputs.first.shape[1]: whole}
@@ -80,4 +80,4 @@ def dimensions_table(evaluation: Evaluation) -> Table:
         {int(width): scores[metric] for width, scores in evaluation.details.get("by_dimension", {}).items()}
     )
     rows = [[width, score, score - whole] for width, score in by_width.items()]
-    return Table("What shorter vectors cost", ["dimensions", metric, "change"], rows)
+    return ReportTable("What shorter vectors cost", ["dimensions", metric, "change"], rows)

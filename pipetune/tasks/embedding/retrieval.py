@@ -14,7 +14,7 @@ from pipetune.tasks.retrieval import measures, search
 from pipetune.tasks.retrieval.embedder import DOCUMENT, QUERY
 from pipetune.tasks.retrieval.search import Hits
 from pipetune.tasks.scorer import Baseline, Ratio, ScoredRows, Scorer
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 from pipetune.utilities.wording import shortened
 
 MEASURES = {"ndcg_at_10": "ndcg_cut_10", "recall_at_10": "recall_10", "mrr": "recip_rank"}
@@ -119,7 +119,7 @@ class RetrievalJudge(Judge):
         ranks = (rank for rank, (passage, _) in enumerate(self._ranking(hits, query), 1) if passage in relevant)
         return next(ranks, search.DEPTH + 1)
 
-    def worst_rows(self, vectors: Vectors) -> Table:
+    def worst_rows(self, vectors: Vectors) -> ReportTable:
         collection = self._collection
         hits = search.by_vectors(*vectors)
         ranks = [self._rank_of_answer(hits, query) for query in range(len(collection.queries))]
@@ -135,7 +135,7 @@ class RetrievalJudge(Judge):
             shown_ranks = [rank if rank <= search.DEPTH else f"over {search.DEPTH}" for rank in both]
             rows.append([*(shortened(text, SHOWN_CHARACTERS) for text in texts), *shown_ranks])
         columns = ["query", "its passage", "ranked first", "rank of its passage", "rank by BM25"]
-        return Table("Worst queries", columns, rows)
+        return ReportTable("Worst queries", columns, rows)
 
     def predictions(self, vectors: Vectors) -> Iterator[dict[str, Any]]:
         collection = self._collection

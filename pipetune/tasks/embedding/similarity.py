@@ -12,7 +12,7 @@ from pipetune.data_utils.splits.pairs import row_keys
 from pipetune.tasks.embedding.judging import SHOWN_CHARACTERS, SHOWN_ROWS, Judge, Vectors
 from pipetune.tasks.retrieval.embedder import DOCUMENT, QUERY
 from pipetune.tasks.scorer import Baseline, ScoredRows, Scorer
-from pipetune.utilities.analysis import Table
+from pipetune.utilities.analysis import ReportTable
 from pipetune.utilities.wording import shortened
 
 METRICS = ["spearman", "pearson"]
@@ -86,14 +86,14 @@ class SimilarityJudge(Judge):
         cosines = vectorizer.transform(first).multiply(vectorizer.transform(second)).sum(1)
         return {"TF-IDF cosine": self.scores(np.asarray(cosines))}
 
-    def worst_rows(self, vectors: Vectors) -> Table:
+    def worst_rows(self, vectors: Vectors) -> ReportTable:
         similarities = self.outcomes(vectors)[:, 0]
         displacements = np.abs(_ranks(self.labels) - _ranks(similarities))
         rows = []
         for row in np.argsort(-displacements, kind="stable")[:SHOWN_ROWS].tolist():
             texts = [shortened(column[row], SHOWN_CHARACTERS) for column in self.columns]
             rows.append([*texts, float(self.labels[row]), float(similarities[row])])
-        return Table("Pairs that are most out of order", ["text", "other text", "score", "similarity"], rows)
+        return ReportTable("Pairs that are most out of order", ["text", "other text", "score", "similarity"], rows)
 
     def predictions(self, vectors: Vectors) -> Iterator[dict[str, Any]]:
         for pair, similarity in zip(self._pair_set.pairs, self.outcomes(vectors)[:, 0].tolist()):

@@ -10,7 +10,7 @@ from pipetune.data_utils.schemas.questions import Question
 from pipetune.tasks.highlighting import highlighted
 from pipetune.tasks.question_answering import metrics
 from pipetune.tasks.question_answering.model import Answer
-from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, Table
+from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, ReportTable
 from pipetune.utilities.wording import shortened
 
 _IN_TERMINAL, _IN_TABLES = 3, 30
@@ -38,11 +38,11 @@ def analyse(questions: Sequence[Question], answers: Sequence[Answer], *, is_scor
         [shortened(questions[row].question, 70), shortened(answers[row].text, 40) or _NONE]
         for row in _spread(len(questions), _IN_TERMINAL)
     ]
-    analysis = ErrorAnalysis(samples=Table("A few predictions", ["question", "prediction"], samples))
+    analysis = ErrorAnalysis(samples=ReportTable("A few predictions", ["question", "prediction"], samples))
     if not is_scored:
         shown = [(questions[row], answers[row]) for row in _spread(len(questions), _IN_TABLES)]
         rows = [[each.id, each.question, _in_context(each, answer, is_wrong=False)] for each, answer in shown]
-        analysis.tables.append(Table("Samples", ["id", "question", "predicted"], rows))
+        analysis.tables.append(ReportTable("Samples", ["id", "question", "predicted"], rows))
         return analysis
     scores = row_scores(questions, [answer.text for answer in answers])
     if not all(each.answers for each in questions):
@@ -55,5 +55,7 @@ def analyse(questions: Sequence[Question], answers: Sequence[Answer], *, is_scor
         ]
         for row in wrong[:_IN_TABLES]
     ]
-    analysis.tables.append(Table("The surest mistakes", ["id", "question", "answer", "predicted", "score"], mistakes))
+    analysis.tables.append(
+        ReportTable("The surest mistakes", ["id", "question", "answer", "predicted", "score"], mistakes)
+    )
     return analysis

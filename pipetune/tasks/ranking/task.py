@@ -199,7 +199,7 @@ class RankingTask(Task):
             self._ranker.warn_of_cuts(int(parts.is_cut.sum()), f"{split} candidate")
         warn_of_empty_texts(*self._tokens)
         if self.why_last_weights:
-            log.warning("Validation cannot choose the weights, since %s; the last are exported", self.why_last_weights)
+            log.warning("Validation cannot choose the weights, since %s; the last are saved", self.why_last_weights)
         pretrained = self._ranker.pretrained
         warn_of_unknown_inputs(pretrained.tokenizer, self._columns(), pretrained.name)
         sampler = self._sampler
@@ -285,7 +285,7 @@ class RankingTask(Task):
             modules = replace(ranker.modules, max_length=ranker.chunking.max_length)
             ranker.pretrained.export_with_modules(folder, tensors, modules, settings)
             return
-        # A CEDR export loads in transformers as a bare encoder, which passes over the head's tensors.
+        # A saved CEDR model loads in transformers as a bare encoder, which passes over the head's tensors.
         head = "ForSequenceClassification" if ranker.name == VANILLA else "Model"
         config = {
             "architectures": [ranker.config.family.architecture.replace("ForSequenceClassification", head)],

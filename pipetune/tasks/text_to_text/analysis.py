@@ -8,7 +8,7 @@ import numpy as np
 
 from pipetune.data_utils.schemas.rows import Split
 from pipetune.tasks.text_to_text import metrics
-from pipetune.utilities.analysis import ErrorAnalysis, Table
+from pipetune.utilities.analysis import ErrorAnalysis, ReportTable
 from pipetune.utilities.wording import shortened
 
 _IN_TERMINAL, _IN_TABLES, _SHOWN_CHARACTERS = 3, 20, 600
@@ -17,9 +17,9 @@ _IN_TERMINAL, _IN_TABLES, _SHOWN_CHARACTERS = 3, 20, 600
 def analyse(split: Split, predictions: Sequence[str]) -> ErrorAnalysis:
     sources, *references = split.texts
 
-    def table(title: str, rows: Sequence[int], most: int, columns: dict[str, Sequence[str]]) -> Table:
+    def table(title: str, rows: Sequence[int], most: int, columns: dict[str, Sequence[str]]) -> ReportTable:
         lines = [[shortened(cells[row], most) for cells in columns.values()] for row in rows]
-        return Table(title, list(columns), lines)
+        return ReportTable(title, list(columns), lines)
 
     def spread(count: int) -> list[int]:
         return np.unique(np.linspace(0, len(split) - 1, count).astype(int)).tolist()

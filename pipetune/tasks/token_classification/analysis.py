@@ -11,7 +11,7 @@ from pipetune.data_utils.readers.tags import OUTSIDE, Span, entities_of, tags_of
 from pipetune.tasks.highlighting import highlighted
 from pipetune.tasks.token_classification.metrics import Comparison
 from pipetune.tasks.token_classification.tagger import Tagged, Text
-from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, Table
+from pipetune.utilities.analysis import ErrorAnalysis, Highlighted, Mark, ReportTable
 from pipetune.utilities.wording import shortened
 
 _IN_TERMINAL, _IN_TABLES = 3, 30
@@ -38,14 +38,14 @@ def _marked(text: Text, entities: Sequence[Span], right: Sequence[Span], around:
     return highlighted(text.document.text, marks, text.characters(around)[0] if around else 0)
 
 
-def _mistakes(texts: Sequence[Text], predicted: Sequence[Sequence[Span]]) -> Table:
+def _mistakes(texts: Sequence[Text], predicted: Sequence[Sequence[Span]]) -> ReportTable:
     wrong = [sorted(set(text.entities or ()) ^ set(own)) for text, own in zip(texts, predicted)]
     faulty = [row for row, own in enumerate(wrong) if own]
     rows = []
     for row in faulty[:: max(1, len(faulty) // _IN_TABLES)][:_IN_TABLES]:
         text, true, own, first = texts[row], texts[row].entities or (), predicted[row], wrong[row][0]
         rows.append([text.document.id, _marked(text, true, own, first), _marked(text, own, true, first)])
-    return Table("Mistakes", ["id", "labelled", "predicted"], rows)
+    return ReportTable("Mistakes", ["id", "labelled", "predicted"], rows)
 
 
 def analyse(
@@ -56,10 +56,10 @@ def analyse(
     shown = [found[index] for index in np.unique(np.linspace(0, len(found) - 1, _IN_TABLES).astype(int))]
     samples = [_marked(texts[row], predicted[row], predicted[row], next(iter(predicted[row]), None)) for row in shown]
     in_terminal = [[shortened(str(each), 110)] for each in samples[:: -(-len(samples) // _IN_TERMINAL)]]
-    analysis = ErrorAnalysis(samples=Table("A few predictions", ["text"], in_terminal))
+    analysis = ErrorAnalysis(samples=ReportTable("A few predictions", ["text"], in_terminal))
     if not is_scored:
         rows = [[texts[row].document.id, each] for row, each in zip(shown, samples)]
-        analysis.tables.append(Table("Samples", ["id", "predicted"], rows))
+        analysis.tables.append(ReportTable("Samples", ["id", "predicted"], rows))
         return analysis
     compared = comparison(texts, predicted)
     if training:
@@ -67,7 +67,7 @@ def analyse(
     analysis.confusion = compared.confusion()
     by_type = [[name, *scores.values()] for name, scores in compared.details()["per_class"].items()]
     analysis.tables += [
-        Table("By type", ["type", "precision", "recall", "f1", "entities"], by_type),
+        ReportTable("By type", ["type", "precision", "recall", "f1", "entities"], by_type),
         _mistakes(texts, predicted),
     ]
     return analysis

@@ -28,7 +28,9 @@ def model(width, heads, inner, activation="gelu", *, head=True, **changes):
     config = read_encoder_config(settings, "")
     blocks, random = classifier_blocks(config, 3) if head else encoder_blocks(config), np.random.RandomState(0)
     # Large enough for sharp attention, and for activations far into their tails.
-    values = {p: 2 * random.randn(*p.shape) / p.shape[-1] ** 0.5 + (p.kind == "gain") for p in parameters_of(blocks)}
+    values = {
+        p: 2 * random.randn(*p.shape) / p.shape[-1] ** 0.5 + (p.kind == "norm_weight") for p in parameters_of(blocks)
+    }
     return blocks, {parameter.name: value.astype(np.float32) for parameter, value in values.items()}
 
 

@@ -11,9 +11,9 @@ import pytest
 import pipetune
 from benchmarks.gpu import CASES, Bench
 from pipetune.backends.xla import memory
+from pipetune.backends.xla.ahead_of_time import AheadOfTimeLauncher
 from pipetune.backends.xla.hardware import CARDS
 from pipetune.backends.xla.launcher import Program, compiler_options
-from pipetune.backends.xla.rehearsal import Rehearsal
 from pipetune.backends.xla.stage import EVERYWHERE
 from pipetune.cli import main
 from pipetune.model.families import FAMILIES
@@ -55,14 +55,14 @@ RUNS = [
 def compiled(monkeypatch):
     """The text of each program that is compiled, by the program's name."""
     texts = {}
-    compile_program = Rehearsal._compiled
+    compile_program = AheadOfTimeLauncher._compiled
 
     def keeping_the_text(self, traced, program):
         executable = compile_program(self, traced, program)
         texts.setdefault(program.name, []).append(executable.as_text())
         return executable
 
-    monkeypatch.setattr(Rehearsal, "_compiled", keeping_the_text)
+    monkeypatch.setattr(AheadOfTimeLauncher, "_compiled", keeping_the_text)
     return texts
 
 

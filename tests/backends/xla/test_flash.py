@@ -9,7 +9,7 @@ import pytest
 
 from pipetune.backends.xla import engine, flash, flash_check
 from pipetune.backends.xla.ops import JaxOps
-from pipetune.model.attention import Attending
+from pipetune.model.attention import AttentionConfig
 from tests import kit
 
 
@@ -25,7 +25,7 @@ def test_it_is_plain_attention_within_each_segment(window):
     for row, sizes in zip(segments, lengths):
         row[: sum(sizes)] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
     arrays = 3 * np.random.RandomState(0).randn(4, segments.size, 16).astype(np.float32)
-    how = Attending(heads=2, scale=0.35, dropout=0, window=window)
+    how = AttentionConfig(heads=2, scale=0.35, dropout=0, window=window)
 
     def plain(*inputs):
         return JaxOps().attend(*inputs, segments, segments, how, None, None)
@@ -43,7 +43,7 @@ def test_cudnn_gets_long_rows_without_dropout_and_no_square_mask(monkeypatch, dr
     seed = jnp.zeros(2, jnp.int32) if dropout else None
 
     def total(x, segments):
-        how = Attending(heads=12, scale=0.125, dropout=dropout)
+        how = AttentionConfig(heads=12, scale=0.125, dropout=dropout)
         return JaxOps(flash_attention="cudnn").attend(x, x, x, segments, segments, how, None, seed).sum()
 
     shapes = jax.ShapeDtypeStruct((length, 768), jnp.bfloat16), jax.ShapeDtypeStruct((1, length), jnp.int32)
@@ -122,5 +122,5 @@ def test_plain_attention_takes_over_from_a_faulty_kernel(long_texts, monkeypatch
 
 @pytest.mark.slow
 def test_rounding_alone_passes_the_check_in_bfloat16():
-    trials = [flash_check.Trial(Attending(2, 0.125, 0, window), length=1280, width=128) for window in (None, 64)]
+    trials = [flash_check.Trial(AttentionConfig(2, 0.125, 0, window), length=1280, width=128) for window in (None, 64)]
     assert flash_check.objection(trials, "bfloat16", jax.devices()[0], "xla") is None

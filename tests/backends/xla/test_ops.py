@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipetune.backends.xla.ops import JaxOps
-from pipetune.model.attention import Attending
+from pipetune.model.attention import AttentionConfig
 
 
 def dropped(seed, rate=0.5):
@@ -44,6 +44,6 @@ def test_scores_are_not_rounded_to_bfloat16():
     queries = jnp.array([[16, 1], [16, 1]], jnp.bfloat16)
     keys = jnp.array([[16, 0], [16, 1]], jnp.bfloat16)
     segments = jnp.ones([1, 2], jnp.int32)
-    how = Attending(heads=1, scale=1, dropout=0)
+    how = AttentionConfig(heads=1, scale=1, dropout=0)
     attended = JaxOps().attend(queries, keys, jnp.eye(2, dtype=jnp.bfloat16), segments, segments, how, None, None)
     assert np.asarray(attended[0], np.float32) == pytest.approx([1 / (1 + np.e), np.e / (1 + np.e)], abs=0.005)

@@ -94,7 +94,7 @@ def test_broken_vectors_are_not_read_as_names(tmp_path, cells, line):
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
-def test_an_object_of_shares_in_a_cell(tmp_path, spell):
+def test_an_object_of_probabilities_in_a_cell(tmp_path, spell):
     hard = load(save_labels(tmp_path, map(spell, [{"a": True, "b": True, "c": False}, {"a": 0, "b": 1, "c": 0}])))
     assert (hard.labels.names, labels_of(hard)) == (tuple("abc"), [["a", "b"], ["b"]])
     soft = load(save_labels(tmp_path, map(spell, [{"a": 0.75, "b": 0.25}, {"b": 1, "a": 0}])))

@@ -97,7 +97,7 @@ def test_ids_come_back_exactly_and_never_as_a_formula(options, tmp_path):
 
 def never_sniffing(monkeypatch):
     monkeypatch.setattr("pipetune.data_utils.sniffing.reading.sniff", None)
-    monkeypatch.setattr("pipetune.data_utils.sniffing.marks.doubt_marks", None)
+    monkeypatch.setattr("pipetune.data_utils.sniffing.missing_labels.stop_if_unsure", None)
 
 
 @pytest.mark.slow

@@ -37,7 +37,9 @@ def _write_token_model(folder, purpose, make_blocks, **config):
     kit.write_small_bert(folder, architectures=[f"BertFor{purpose}"], **config)
     random = np.random.RandomState(0)
     parameters = parameters_of(make_blocks(read_encoder_config(kit.SMALL_BERT, "small")))
-    tensors = {p.name: (0.3 * random.randn(*p.shape) + (p.kind == "gain")).astype(np.float32) for p in parameters}
+    tensors = {
+        p.name: (0.3 * random.randn(*p.shape) + (p.kind == "norm_weight")).astype(np.float32) for p in parameters
+    }
     save_file(tensors, str(folder / "model.safetensors"), metadata={"format": "pt"})
     return str(folder)
 

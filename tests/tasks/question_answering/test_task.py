@@ -12,7 +12,7 @@ import transformers
 import pipetune
 from pipetune import cli
 from pipetune.data_utils.schemas.questions import Question
-from pipetune.options.training import DEFAULT_READER
+from pipetune.options.training import DEFAULT_ANSWERING_MODEL
 from pipetune.run.setup import set_up
 from pipetune.tasks.question_answering import metrics
 from pipetune.tasks.question_answering.model import encode
@@ -168,7 +168,7 @@ def reference_answer(model, tokenizer, question, context):
 @pytest.mark.slow
 @kit.needs_shared_data
 def test_a_published_reader_answers_as_it_does_in_pytorch():
-    name, squad = DEFAULT_READER, json.loads((kit.SHARED / "answers/xquad/xquad.en.json").read_text())
+    name, squad = DEFAULT_ANSWERING_MODEL, json.loads((kit.SHARED / "answers/xquad/xquad.en.json").read_text())
     paragraphs = sorted(
         (each for article in squad["data"] for each in article["paragraphs"]), key=lambda p: -len(p["context"])
     )

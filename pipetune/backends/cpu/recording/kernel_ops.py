@@ -16,7 +16,7 @@ from pipetune.backends.cpu.kernels.tiles import FLOAT32, Format
 from pipetune.backends.cpu.recording.graph import Unrecordable
 from pipetune.backends.cpu.recording.packed import PackedMatrix
 from pipetune.backends.cpu.recording.program import Argument, Program, Workspace, new_array
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.blocks import Block
 from pipetune.model.ops import Array
 from pipetune.model.scope import Scope
@@ -55,7 +55,7 @@ def _operation(ops: Any, settings: tuple[Any, ...], *arguments: Any) -> list[Arr
     return [getattr(ops, name)(*inputs, *arguments[:weight_count], *constants, *([seed] if seed else []))]
 
 
-def _attention(ops: Any, how: Attending, *arguments: Any) -> list[Array]:
+def _attention(ops: Any, how: AttentionConfig, *arguments: Any) -> list[Array]:
     *tokens, buckets, bias, keys, queries, seed = arguments
     return [ops.attend(*tokens, how, None if buckets is None else Relative(buckets, bias, keys, queries), seed)]
 
@@ -207,7 +207,7 @@ class KernelOps(TapeOps):
         values: Array,
         segments: Array,
         key_segments: Array,
-        how: Attending,
+        how: AttentionConfig,
         relative: Relative | None = None,
         seed: Array | None = None,
     ) -> Array:

@@ -11,7 +11,7 @@ from pipetune.backends.cpu.recording import derived
 from pipetune.backends.cpu.recording.graph import Unrecordable
 from pipetune.backends.cpu.recording.recorder import Pattern, Recorder
 from pipetune.backends.cpu.recording.symbols import HostArray, Symbol
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from pipetune.model.ops import Array
 
 
@@ -81,7 +81,7 @@ class RecordedOps(TapeOps):
         values: Array,
         segments: HostArray,
         key_segments: HostArray,
-        how: Attending,
+        how: AttentionConfig,
         relative: Relative | None = None,
         seed: Any = None,
     ) -> Array:

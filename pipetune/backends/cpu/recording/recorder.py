@@ -28,7 +28,7 @@ from pipetune.backends.cpu.recording.graph import (
 )
 from pipetune.backends.cpu.recording.symbols import HostArray, Seed, Symbol
 from pipetune.backends.cpu.recording.tables import RESERVED_SLOTS
-from pipetune.model.attention import Attending
+from pipetune.model.attention import AttentionConfig
 from pipetune.utilities.arithmetic import ceil_div
 
 _NO_LIMIT = 2**30
@@ -38,7 +38,7 @@ _WORK_PER_PACKED_VALUE = 16
 class Pattern(NamedTuple):
     """Which tokens attend to which, and how."""
 
-    how: Attending
+    how: AttentionConfig
     spans: HostArray
     buckets: HostArray | None
     bucket_count: Size

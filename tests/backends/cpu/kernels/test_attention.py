@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipetune.model.attention import Attending, Relative
+from pipetune.model.attention import AttentionConfig, Relative
 from tests.backends.cpu.kernels import kit
 
 SEGMENTS = np.array([[1] * 1 + [2] * 16 + [3] * 17 + [0] * 3, [1] * 37], np.int32)
@@ -27,7 +27,7 @@ def tokens(head_width, *tables):
 @kit.every_target
 def test_everything_at_once(target):
     """With the same dropout mask, and a head that is no multiple of a vector."""
-    function = self_attention(Attending(HEADS, 0.3, 0.25, window=5), kit.SEED)
+    function = self_attention(AttentionConfig(HEADS, 0.3, 0.25, window=5), kit.SEED)
     kit.assert_like_numpy(kit.kernel_ops(target, threads=2), function, tokens(19, (7, 38), (7, 38)))
 
 
@@ -35,11 +35,11 @@ def test_everything_at_once(target):
     "head_width", [32, pytest.param(64, marks=pytest.mark.slow), pytest.param(80, marks=pytest.mark.slow)]
 )
 def test_whole_segments(head_width):
-    kit.assert_like_numpy(kit.kernel_ops(), self_attention(Attending(HEADS, 0.2, 0)), tokens(head_width))
+    kit.assert_like_numpy(kit.kernel_ops(), self_attention(AttentionConfig(HEADS, 0.2, 0)), tokens(head_width))
 
 
 def test_causal_attention_with_a_bias():
-    function = self_attention(Attending(HEADS, 0.5, 0, is_causal=True))
+    function = self_attention(AttentionConfig(HEADS, 0.5, 0, is_causal=True))
     kit.assert_like_numpy(kit.kernel_ops(), function, tokens(8, (7, HEADS)))
 
 
@@ -49,21 +49,21 @@ def test_queries_of_other_rows_than_the_keys():
     is_real = np.array([1] * 7 + [0], np.float32)[:, None]
 
     def function(ops, *arrays):
-        return ops.attend(*arrays, query_segments, SEGMENTS, Attending(HEADS, 0.2, 0)) * is_real
+        return ops.attend(*arrays, query_segments, SEGMENTS, AttentionConfig(HEADS, 0.2, 0)) * is_real
 
     kit.assert_like_numpy(kit.kernel_ops(), function, kit.normal((8, 64), *[(SEGMENTS.size, 64)] * 2))
 
 
 @pytest.mark.parametrize("form", kit.bfloat16_formats())
 def test_bfloat16(form):
-    function = self_attention(Attending(HEADS, 0.2, 0.25, window=5), kit.SEED)
+    function = self_attention(AttentionConfig(HEADS, 0.2, 0.25, window=5), kit.SEED)
     kit.assert_like_numpy(kit.kernel_ops(form=form), function, tokens(19), relative=8e-3)
     with pytest.raises(AssertionError):
         kit.assert_like_numpy(kit.kernel_ops(form=form), function, tokens(19), relative=1e-3)
 
 
 def test_a_segment_that_is_not_finite_spoils_no_other():
-    function = self_attention(Attending(HEADS, 0.2, 0))
+    function = self_attention(AttentionConfig(HEADS, 0.2, 0))
     arrays = tokens(32)
     clean = kit.differentiated(kit.kernel_ops(), function, arrays)
     for array in arrays:

@@ -12,7 +12,7 @@ from pipetune.utilities.wording import counted, quoted
 
 _MINUS_ONE = names("-1 -1.0 -1,0")
 _SIGNS = names("- -- --- – — ? ?? ??? _ .") | _MINUS_ONE
-# These are also names of real classes, so they are marks only among numbers, or in a test file with nothing else.
+# These are also names of real classes, so they count only among numbers, or in a test file with nothing else.
 _WORDS = names("none null nan na n/a #n/a unknown unk unlabeled unlabelled hidden tbd")
 _GAPS = names("n/a nan <na>")  # as programs fill a gap, and as few people name a class
 _CODES = names("99 999 9999 -9 -99 -100 -999")  # for a missing value, in surveys and in PyTorch
@@ -25,11 +25,11 @@ _RARE_ON_A_SCALE = 0.1
 
 
 def may_mean_no_label(cell: str) -> bool:
-    """Returns whether a label cell is empty, or holds one of the usual marks."""
+    """Returns whether a label cell is empty, or holds a usual missing-label value."""
     return not cell or cell in _SIGNS or cell.casefold() in _GAPS or bool(_SPREADSHEET_ERROR.fullmatch(cell))
 
 
-def _minus_one_is_mark(share: float, numbers: list[float]) -> bool | None:
+def _minus_one_is_missing(share: float, numbers: list[float]) -> bool | None:
     if not numbers:
         return True if share <= _RARE else None
     if numbers[0] < 0 or (numbers == [0, 1] and share > _RARE_ON_A_SCALE):
@@ -50,7 +50,7 @@ def _verdicts_among_numbers(counts: Mapping[str, int], cells: list[str]) -> dict
 
 
 def _verdicts(counts: Mapping[str, int]) -> dict[str, bool | None]:
-    """Returns, for each cell that may be a mark, whether it is one. None means that it could be either."""
+    """Returns, for each cell that may be a missing label, whether it is one, or None if that is unclear."""
     verdicts: dict[str, bool | None] = dict.fromkeys(filter(_SPREADSHEET_ERROR.fullmatch, counts), True)
     others = [cell for cell in counts if cell not in _SIGNS and cell not in verdicts]
     if len(others) < 2 or not all(any(map(str.isalnum, cell)) for cell in others):
@@ -59,7 +59,7 @@ def _verdicts(counts: Mapping[str, int]) -> dict[str, bool | None]:
     total = sum(counts.values())
     for cell in sorted(_SIGNS.intersection(counts)):
         share = counts[cell] / total
-        verdicts[cell] = _minus_one_is_mark(share, numbers) if cell in _MINUS_ONE else share <= _RARE or None
+        verdicts[cell] = _minus_one_is_missing(share, numbers) if cell in _MINUS_ONE else share <= _RARE or None
     if not numbers:
         return {
             **verdicts,
@@ -68,17 +68,17 @@ def _verdicts(counts: Mapping[str, int]) -> dict[str, bool | None]:
     return {**verdicts, **_verdicts_among_numbers(counts, others)}
 
 
-def sure_marks(counts: Mapping[str, int], is_known: Callable[[str], bool]) -> list[str]:
+def sure_values(counts: Mapping[str, int], is_known: Callable[[str], bool]) -> list[str]:
     """Returns the cells that plainly mean no label. `is_known` tells the labels that a model already has."""
-    return [cell for cell, is_mark in _verdicts(counts).items() if is_mark and not is_known(cell)]
+    return [cell for cell, is_missing in _verdicts(counts).items() if is_missing and not is_known(cell)]
 
 
-def doubt_marks(
+def stop_if_unsure(
     counts: Mapping[str, int], is_known: Callable[[str], bool], spec: ReadSpec, locate: Callable[[str], str]
 ) -> None:
     """Stops at a cell that could be a label as well as the lack of one."""
-    sure = sure_marks(counts, is_known)
-    unsure = [cell for cell, is_mark in _verdicts(counts).items() if is_mark is None and not is_known(cell)]
+    sure = sure_values(counts, is_known)
+    unsure = [cell for cell, is_missing in _verdicts(counts).items() if is_missing is None and not is_known(cell)]
     if unsure:
         cell = unsure[0]
         spec.doubt(
@@ -87,9 +87,9 @@ def doubt_marks(
         )
 
 
-def are_placeholders(cells: Collection[str], known: Mapping[str, int], detects_marks: bool) -> bool:
-    """Returns whether a test file's label cells are all marks. `known` counts the cells of the labelled files."""
-    classes = known.keys() - (sure_marks(known, lambda _: False) if detects_marks else ())
+def are_placeholders(cells: Collection[str], known: Mapping[str, int], detects_missing_values: bool) -> bool:
+    """Returns whether a test file's label cells all mean no label. `known` counts the labelled files' cells."""
+    classes = known.keys() - (sure_values(known, lambda _: False) if detects_missing_values else ())
     if classes and set(cells) in ({"0"}, {"0.0"}):  # a placeholder, unless the classes are numbers or truth values
         return not any(re.search(r"\d|^(true|false)$", name, re.IGNORECASE) for name in classes)
     return all(cell.casefold() in _SIGNS | _WORDS and cell not in classes for cell in cells)

@@ -34,7 +34,7 @@ class Placeholder:
         return np.zeros(self.shape, dtype or self.dtype)
 
 
-class Rehearsal(Launcher):
+class AheadOfTimeLauncher(Launcher):
     """Compiles each program and runs none. It follows how much memory the arrays and the programs would take."""
 
     def __init__(self, plan: XlaPlan) -> None:

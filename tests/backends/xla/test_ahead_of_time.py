@@ -7,7 +7,7 @@ import pytest
 import pipetune
 from pipetune.backends import machine
 from pipetune.backends.xla import cuda, hardware, runtime
-from pipetune.backends.xla.rehearsal import Rehearsal
+from pipetune.backends.xla.ahead_of_time import AheadOfTimeLauncher
 from pipetune.cli import main
 from pipetune.run.setup import set_up
 from tests import kit
@@ -20,7 +20,7 @@ def test_without_a_gpu_it_lowers_for_cuda_and_says_that_this_is_all(
     options, tmp_path, capsys, monkeypatch, task, layout
 ):
     monkeypatch.setattr(machine, "has_gpu", lambda: False)
-    monkeypatch.setattr(Rehearsal, "_compiled", None)
+    monkeypatch.setattr(AheadOfTimeLauncher, "_compiled", None)
     pipetune.train(options(**task_options(task, tmp_path / "task"), **layout, backend="gpu", compile_only=True))
     output = capsys.readouterr().out
     assert "Only lowered every graph of the run for CUDA" in output
@@ -38,7 +38,7 @@ def test_every_task_lowers_for_a_tpu(options, tmp_path, monkeypatch, task):
         texts[program.name] = traced.lower(lowering_platforms=("tpu",)).as_text()
         raise InterruptedError
 
-    monkeypatch.setattr(Rehearsal, "_compiled", lowered)
+    monkeypatch.setattr(AheadOfTimeLauncher, "_compiled", lowered)
     with pytest.raises(InterruptedError):
         pipetune.train(options(**changes, backend="tpu", topology="v3-8", compile_only=True))
     assert "reduce_scatter" in texts["update"] and "bf16" in texts["update"]
