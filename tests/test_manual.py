@@ -1,6 +1,7 @@
 """Every command and Python snippet of the manual works as it is written."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ TASK_PAGES = {
     "docs/ranking.md": "ranking",
     "docs/text_to_text.md": "text_to_text",
 }
-# The first page has its own test below, and the second in tests/serving. The third needs a GPU, a TPU or Slurm.
+# These have tests of their own, below and in tests/serving. The last needs a GPU, so only its options are checked.
 LEFT_OUT = ("docs/transformers.md", "docs/serving.md", "docs/accelerators.md")
 PAGES = [str(path.relative_to(kit.ROOT)) for path in sorted(kit.ROOT.glob("docs/*.md"))]
 SLOW_PAGES = [page for page in PAGES if manual.blocks(page) and page not in LEFT_OUT]
@@ -56,6 +57,15 @@ def test_a_page_runs(page):
 def test_a_command_that_fails_is_noticed(script):
     with pytest.raises(AssertionError):
         manual.run_blocks([("sh", script)])
+
+
+def test_the_commands_for_accelerators_have_valid_options(monkeypatch):
+    accepted = []
+    monkeypatch.setattr("pipetune.run.training.train", accepted.append)
+    script = "\n".join(source for _, source in manual.blocks("docs/accelerators.md"))
+    commands = re.findall(r"pipetune train [^'#\n]*", script)
+    manual.run_shell("\n".join(commands))
+    assert len(accepted) == len(commands) > 3
 
 
 @pytest.mark.parametrize("page", TASK_PAGES)
