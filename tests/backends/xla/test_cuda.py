@@ -121,7 +121,8 @@ def test_a_step_that_does_not_fit_exits_2_and_names_an_option_that_makes_it_fit(
     model = encoder(tmp_path / "wide", "bert", hidden_size=256, intermediate_size=2048, max_position_embeddings=128)
     flags = ["train", "--model", model, "--backend", "gpu", "--compile-only", "--topology", "l4"]
     flags += ["--do-validation", "false", "--global-batch.size", "256", "--global-batch.micro-batch-size", "256"]
-    assert main([*flags, "--layout", "exact"]) == 2
+    flags += ["--layout", "exact"]
+    assert main(flags) == 2
     remedy = re.search(r"does not fit in memory: a GPU has 230 MB.* Use (.*)\.", capsys.readouterr().err)[1]
     assert main([*flags, *remedy.split()]) == 0
     assert 2**24 < figure("Memory per GPU", capsys.readouterr().out) < 230 * 2**20
