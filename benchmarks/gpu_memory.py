@@ -58,7 +58,7 @@ CASES: dict[str, dict[str, Any]] = {
 
 def measure(case: Mapping[str, Any]) -> tuple[str, float, float]:
     """Returns the layout, and the estimate and the compiler's figure in bytes."""
-    without_data = {"data.train_file": "absent.csv", "compile_only": True, "do_validation": False}
+    without_data: dict[str, Any] = {"data.train_file": "absent.csv", "compile_only": True, "do_validation": False}
     setup = set_up(pipetune.load_options(**case, **without_data))
     with contextlib.closing(setup.start_engine()) as engine:
         engine.compile_training(setup.feed)

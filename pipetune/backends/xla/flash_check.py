@@ -66,7 +66,8 @@ def _error(trial: Trial, ops: JaxOps, dtype: str, device: Any) -> float:
 
     def results(ops: JaxOps, arrays: list[Array], segments: Array) -> list[Array]:
         *inputs, upstream = (array.astype(dtype) for array in arrays)
-        output, pullback = jax.vjp(lambda *qkv: ops.attend(*qkv, segments, segments, trial.how, None, None), *inputs)
+        attend = partial(ops.attend, segments=segments, key_segments=segments, how=trial.how)
+        output, pullback = jax.vjp(attend, *inputs)
         return [array.astype(np.float32) for array in (output, *pullback(upstream))]
 
     @partial(jax.jit, compiler_options=compiler_options(device.platform))

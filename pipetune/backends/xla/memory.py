@@ -12,7 +12,7 @@ from pipetune.model.blocks import Block, parameter_count, parameters_of
 from pipetune.options.training import Options
 
 # These are fitted to the buffers of XLA's GPU compiler, so as to stay above its figure: see benchmarks/gpu_memory.py.
-_BYTES_PER_VALUE = {"half": 2.0, "float32": 3.6}  # of `Block.saved_per_token`, some of which XLA computes again
+_BYTES_PER_VALUE = {"half": 2.0, "float32": 3.2}  # of `Block.saved_per_token`, some of which XLA computes again
 _BYTES_PER_SCORE = {"half": 7.0, "float32": 9.0}  # the float32 score, its probability and its dropout mask
 _WORKING_BYTES_PER_SCORE = 10.0  # in the one block whose pass is under way
 
@@ -46,7 +46,9 @@ def _activations(block: Block, shape: UpdateShape, arithmetic: str) -> _Activati
     scores = tokens * block.attention_heads * keys
     keeps_scores = not block.attends_in_chunks or keys == shape.length
     saved = values + (scores * _BYTES_PER_SCORE[arithmetic] if keeps_scores else 0)
-    return _Activations(saved, working=values + scores * _WORKING_BYTES_PER_SCORE)
+    terms_per_bucket, buckets = block.relative_terms  # DeBERTa scores each token against every bucket of offsets
+    working_scores = scores + tokens * terms_per_bucket * buckets
+    return _Activations(saved, working=values + working_scores * _WORKING_BYTES_PER_SCORE)
 
 
 def _trained_bytes(blocks: Sequence[Block]) -> int:

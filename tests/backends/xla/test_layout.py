@@ -237,3 +237,13 @@ def test_where_only_the_compiler_may_object_the_advice_is_a_saving_not_yet_made(
         "Use --enable-recomputation true.",
         "Use --enable-recomputation true --shard-optimizer-state true.",
     ]
+
+
+def test_the_estimate_counts_debertas_scores_for_each_bucket_of_offsets(options, tmp_path):
+    estimates = []
+    for buckets in (8, 512):
+        config = {**kit.NEWER_FAMILIES["deberta-v3"], "position_buckets": buckets, "max_relative_positions": 512}
+        setup = set_up(options(model=kit.write_small_bert(tmp_path / str(buckets), **config), xla=True))
+        needs = memory.device_needs(setup.plan, setup.options, setup.plan.batching.roomiest)
+        estimates.append(needs[0].per_token)
+    assert estimates[1] - estimates[0] >= 4 * 2 * 2 * (1024 - 16)  # float32, two heads, and queries and keys
