@@ -54,6 +54,7 @@ def test_cudnn_gets_long_rows_without_dropout_and_no_square_mask(monkeypatch, dr
 
 @pytest.fixture
 def long_texts(options, tmp_path, monkeypatch):
+    pytest.importorskip("jax", "0.12", reason="an older JAX's own attention refuses float16 on a CPU")
     monkeypatch.setitem(engine._FLASH_ATTENTION, "cpu", "xla")
     config = {**kit.NEWER_FAMILIES["modernbert"], "num_hidden_layers": 2, "max_position_embeddings": 512}
     rows = [{"text": " ".join(kit.WORDS * repeats), "label": repeats % 2} for repeats in (28, 9, 4, 1)]
