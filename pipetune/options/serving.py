@@ -27,7 +27,9 @@ class ServeOptions(LoadOptions):
     max_body_bytes: PositiveInt = Output(2_000_000, "A larger request gets a 413.")
     max_inputs: PositiveInt = Output(256, "A request with more texts or pairs gets a 422.")
     max_concurrent_requests: PositiveInt = Output(256, "While so many are in progress, another gets a 429.")
-    upload_timeout: PositiveFloat = Output(10, "A request that takes more seconds to arrive gets a 408.", le=86400)
+    upload_timeout: PositiveFloat = Output(
+        10, "A request that takes more seconds to arrive gets a 408. A reply left unread so long is dropped.", le=86400
+    )
     max_batch_tokens: Optional[PositiveInt] = Layout(
         None, "Tokens that are computed together. Unset: one micro-batch for each core or device."
     )

@@ -52,7 +52,7 @@ def serve_command(options: ServeOptions) -> None:
         signals = stack.enter_context(_stop_signals())
         gc.freeze()  # or each full collection would stall all callers, to look through the libraries' objects
         stack.callback(gc.unfreeze)
-        with_key = f", with the key in {API_KEY_VARIABLE}" if options.api_key else ""
+        with_key = f", once you have set {API_KEY_VARIABLE} to the key" if options.api_key else ""
         log.info("Serving at %s. Ctrl-C stops it. Try this%s:\n  %s", server.url, with_key, server.curl_line)
         while not signals:
             if not server.thread.is_alive():

@@ -18,7 +18,7 @@ import uvicorn
 from pipetune.options.serving import API_KEY_VARIABLE, ServeOptions
 from pipetune.serving.http import address
 from pipetune.serving.http.app import App, model_routes
-from pipetune.serving.http.connections import TimedProtocol
+from pipetune.serving.http.connections import NeverUpgradingProtocol
 from pipetune.serving.http.service import Service
 from pipetune.serving.model import Model
 from pipetune.utilities.errors import TrainingError
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 75  # beyond the 60 of common load balancers, which must be the ones to close
 _POLL_SECONDS = 0.01
+_PARALLELISM_VARIABLE = "TOKENIZERS_PARALLELISM"
 
 
 class Running(NamedTuple):
@@ -44,18 +45,28 @@ def _curl_line(service: Service, url: str, *, has_key: bool) -> str:
     return f"curl {shlex.quote(url + route.path)}{key} -H 'Content-Type: application/json' -d {body}"
 
 
-def _tokenize_without_the_gil(model: Model) -> None:
+@contextlib.contextmanager
+def _tokenizing_without_the_gil(model: Model) -> Iterator[None]:
     """Under --threads the tokenizer avoids its pool by a call that holds the GIL, and so would stall every caller."""
     tokenizer = model.pretrained.tokenizer
-    if not tokenizer.uses_all_cores:
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        tokenizer.uses_all_cores = True
+    if tokenizer.uses_all_cores:
+        yield
+        return
+    earlier = os.environ.get(_PARALLELISM_VARIABLE)
+    os.environ[_PARALLELISM_VARIABLE] = "false"
+    tokenizer.uses_all_cores = True
+    try:
+        yield
+    finally:  # a notebook goes on after the server has stopped
+        os.environ.pop(_PARALLELISM_VARIABLE, None)
+        if earlier is not None:
+            os.environ[_PARALLELISM_VARIABLE] = earlier
 
 
 @contextlib.contextmanager
 def _uvicorn_thread(app: App, listener: socket.socket, options: ServeOptions) -> Iterator[threading.Thread]:
     """On a thread of its own, uvicorn leaves the signals to us, and works beside a notebook's event loop."""
-    protocol: Any = partial(TimedProtocol, upload_timeout=options.upload_timeout)
+    protocol: Any = partial(NeverUpgradingProtocol, upload_timeout=options.upload_timeout)
     config = uvicorn.Config(
         app,
         http=protocol,
@@ -96,7 +107,7 @@ def running(options: ServeOptions) -> Iterator[Running]:
         listener = stack.enter_context(address.listen(address.permitted_address(options)))
         url = address.url_of(*listener.getsockname()[:2])
         model = Model(options)
-        _tokenize_without_the_gil(model)
+        stack.enter_context(_tokenizing_without_the_gil(model))
         engine = stack.enter_context(contextlib.closing(model.start()))
         service = stack.enter_context(contextlib.closing(Service(model, options, engine)))
         if service.embedder and service.embedder.needs_kind:

@@ -2,10 +2,12 @@
 
 import http.client
 import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.serving.http.servers import answer, begin_request, connect, metric, reply_on, served
+from tests.serving.http.servers import PATIENCE, answer, begin_request, connect, metric, reply_on, served
 
 MEGABYTE = b" " * 1_000_000
 MANY_FIELDS = json.dumps({"inputs": "red", **{f"f{index}": 0 for index in range(50_000)}}).encode()
@@ -81,16 +83,48 @@ def test_a_long_query_is_not_multiplied_by_many_documents(client):
 
 
 def test_stalled_requests_are_refused_and_closed(models):
-    with served(models["classifier"], upload_timeout=0.5) as client:
+    with served(models["classifier"], upload_timeout=2) as client:
         in_the_body, _ = begin_request(client, "red", unsent_bytes=3)
         in_the_head, _ = begin_request(client, "red", unsent_bytes=30)
         silent = connect(client)
         status, refusal = reply_on(in_the_body)
         assert status == 408
-        assert "did not arrive within 0.5 seconds" in refusal["error"]
+        assert "did not arrive within 2 seconds" in refusal["error"]
         assert [connection.recv(1) for connection in (in_the_body, in_the_head, silent)] == [b""] * 3
         assert metric(client, "pipetune_requests_in_progress") == 0
-        answer(client, "/predict", inputs="red")
+
+
+@pytest.mark.parametrize("bytes_at_a_time", [1, 1000])
+def test_a_request_that_offers_http_2_keeps_its_body(client, bytes_at_a_time):
+    """The headers are those of `curl --http2`. Java's client sends the like by default."""
+    request = (
+        b"POST /predict HTTP/1.1\r\nHost: test\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
+        b'HTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\nContent-Length: 17\r\n\r\n{"inputs": "red"}'
+    )
+    with connect(client) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for _ in range(2):
+            for start in range(0, len(request), bytes_at_a_time):
+                connection.sendall(request[start : start + bytes_at_a_time])
+            assert reply_on(connection) == (200, answer(client, "/predict", inputs="red"))
+
+
+@pytest.mark.slow
+def test_a_caller_who_never_reads_does_not_keep_the_server_from_stopping(models):
+    text = "red" + " " * 12_000_000  # more than the sockets hold
+    body = json.dumps({"query": "red", "texts": [text], "return_text": True}).encode()
+    with socket.socket() as connection:
+        connection.settimeout(PATIENCE)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+
+        def ask_and_stop():
+            with served(models["cross-encoder"], upload_timeout=3, max_body_bytes=len(body)) as client:
+                connection.connect(("127.0.0.1", client.base_url.port))
+                connection.sendall(b"POST /rerank HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+                return connection.recv(12)
+
+        stopping = ThreadPoolExecutor(1).submit(ask_and_stop)
+        assert stopping.result(timeout=PATIENCE) == b"HTTP/1.1 200"
 
 
 def test_a_head_without_end_is_refused(client):

@@ -1,6 +1,7 @@
 """The command, its key, and where it may listen. No test listens beyond loopback."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -72,6 +73,13 @@ def test_the_key_guards_all_but_health(models, monkeypatch):
                 for method in ("GET", "POST"):
                     assert client.request(method, path, headers={"Authorization": wrong}).status_code == 401
         assert client.post("/predict", json={"inputs": "red"}, headers={"Authorization": "Bearer key"}).is_success
+
+
+def test_the_environment_is_as_before_when_the_server_has_stopped(models, monkeypatch):
+    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
+    with served(models["classifier"], threads=1):
+        assert os.environ["TOKENIZERS_PARALLELISM"] == "false"
+    assert "TOKENIZERS_PARALLELISM" not in os.environ
 
 
 def started(model, *flags):
