@@ -113,8 +113,11 @@ class Batcher:
         except Abandoned:
             return [None] * len(batch)
         except Exception as error:
-            if len(batch) == 1:
-                return [error]
+            failure = error
+        except BaseException as panic:  # which the tokenizer's Rust code raises
+            failure = RuntimeError(type(panic).__name__).with_traceback(panic.__traceback__)
+        if len(batch) == 1:
+            return [failure]
         return [result for item in batch for result in self._results([item])]
 
     def close(self) -> None:

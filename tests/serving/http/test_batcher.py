@@ -1,9 +1,11 @@
 """Batching across requests. The engine is held at a gate, so that no test depends on speed."""
 
+import asyncio
 import select
 
 import pytest
 
+from pipetune.serving.http.batcher import Batcher
 from pipetune.serving.http.service import Service
 from pipetune.utilities.errors import TrainingError
 from tests import kit
@@ -16,11 +18,30 @@ def examples_in(turn):
     return sum(int((batch.examples >= 0).sum()) for batch in turn)
 
 
-def queue_up(client, inputs, in_progress):
-    """Sends a request, and returns its connection once the server has it."""
-    connection, _ = begin_request(client, inputs)
-    wait_until(lambda: metric(client, "pipetune_requests_in_progress") == in_progress)
-    return connection
+@pytest.fixture
+def queued(monkeypatch):
+    """Gives a list that grows by the batcher each time that a request reaches it."""
+    batchers = []
+    run = Batcher.run
+
+    async def noted(batcher, *arguments):
+        asyncio.get_running_loop().call_soon(batchers.append, batcher)  # once `run` has queued the inputs
+        return await run(batcher, *arguments)
+
+    monkeypatch.setattr(Batcher, "run", noted)
+    return batchers
+
+
+@pytest.fixture
+def queue_up(queued):
+    def send(client, inputs):
+        """Sends a request, and returns its connection once its inputs are in the queue."""
+        count = len(queued)
+        connection, _ = begin_request(client, inputs)
+        wait_until(lambda: len(queued) > count)
+        return connection
+
+    return send
 
 
 def leave(client, connection):
@@ -28,9 +49,9 @@ def leave(client, connection):
     wait_until(lambda: metric(client, "pipetune_requests_total", status="499") == 1)
 
 
-def test_a_lone_request_starts_at_once_and_those_that_wait_share_a_batch_without_padding(client, gate):
+def test_a_lone_request_starts_at_once_and_those_that_wait_share_a_batch_without_padding(client, gate, queue_up):
     gate.shut()
-    connections = [queue_up(client, text, count) for count, text in enumerate(TEXTS[:9], 1)]
+    connections = [queue_up(client, text) for text in TEXTS[:9]]
     assert examples_in(gate.next_turn()) == 1
     gate.pass_one()
     second = gate.next_turn()
@@ -51,12 +72,14 @@ def test_a_batch_is_bounded_by_tokens(models, gate):
 
 
 @pytest.mark.parametrize("inputs", [[[text] for text in TEXTS * 6], HUGE_TEXT], ids=["many texts", "one long text"])
-def test_a_short_request_overtakes_a_long_one(models, gate, inputs):
+def test_a_short_request_overtakes_a_long_one(models, gate, queue_up, queued, inputs):
     with served(models["single texts"], max_batch_tokens=200) as client:
         gate.shut()
-        long = queue_up(client, inputs, 1)
+        long = queue_up(client, inputs)
         gate.next_turn()
-        short = queue_up(client, "red", 2)
+        short = queue_up(client, "red")
+        if inputs == HUGE_TEXT:  # the short request's thread must have asked for its turn
+            wait_until(lambda: queued[0]._shared._tickets == 2)
         for _ in range(3):
             gate.pass_one()
             gate.next_turn()
@@ -66,21 +89,21 @@ def test_a_short_request_overtakes_a_long_one(models, gate, inputs):
         assert reply_on(long)[0] == 200
 
 
-def test_a_queued_request_is_dropped_when_its_caller_goes(client, gate):
+def test_a_queued_request_is_dropped_when_its_caller_goes(client, gate, queue_up):
     gate.shut()
-    first = queue_up(client, "red", 1)
-    leave(client, queue_up(client, [[text] for text in TEXTS[:9]], 2))
-    last = queue_up(client, "blue", 2)
+    first = queue_up(client, "red")
+    leave(client, queue_up(client, [[text] for text in TEXTS[:9]]))
+    last = queue_up(client, "blue")
     gate.open()
     assert reply_on(first)[0] == reply_on(last)[0] == 200
     assert [examples_in(turn) for turn in gate.past_turns()] == [1, 1]
 
 
 @pytest.mark.parametrize("inputs", [[[text] for text in TEXTS * 6], HUGE_TEXT], ids=["many texts", "one long text"])
-def test_a_request_that_has_begun_stops_when_its_caller_goes(models, gate, inputs):
+def test_a_request_that_has_begun_stops_when_its_caller_goes(models, gate, queue_up, inputs):
     with served(models["single texts"], max_batch_tokens=200) as client:
         gate.shut()
-        connection = queue_up(client, inputs, 1)
+        connection = queue_up(client, inputs)
         gate.next_turn()
         leave(client, connection)
         gate.open()
@@ -88,8 +111,14 @@ def test_a_request_that_has_begun_stops_when_its_caller_goes(models, gate, input
     assert [examples_in(turn) for turn in gate.past_turns()] == [1]
 
 
-@pytest.mark.parametrize(("error", "status"), [(TrainingError, 424), (KeyError, 500)])
-def test_an_input_that_fails_takes_no_other_with_it_and_is_not_logged(client, gate, monkeypatch, caplog, error, status):
+class Panic(BaseException):
+    """Stands for a panic in a Rust library, which is no `Exception` either."""
+
+
+@pytest.mark.parametrize(("error", "status"), [(TrainingError, 424), (KeyError, 500), (Panic, 500)])
+def test_an_input_that_fails_takes_no_other_with_it_and_is_not_logged(
+    client, gate, queue_up, monkeypatch, caplog, error, status
+):
     predict = Service._predict
 
     def failing(service, columns, engine):
@@ -99,17 +128,17 @@ def test_an_input_that_fails_takes_no_other_with_it_and_is_not_logged(client, ga
 
     monkeypatch.setattr(Service, "_predict", failing)
     gate.shut()
-    connections = [queue_up(client, text, count) for count, text in enumerate(["red", "green", "secret", "blue"], 1)]
+    connections = [queue_up(client, text) for text in ["red", "green", "secret", "blue"]]
     gate.open()
     assert [reply_on(connection)[0] for connection in connections] == [200, 200, status, 200]
-    assert ("KeyError" in caplog.text) == (status == 500)
+    assert ("in failing" in caplog.text) == (status == 500)
     assert "secret" not in caplog.text
 
 
-def test_a_full_queue_gives_429_while_health_answers(models, gate):
+def test_a_full_queue_gives_429_while_health_answers(models, gate, queue_up):
     with served(models["classifier"], max_concurrent_requests=2) as client:
         gate.shut()
-        connections = [queue_up(client, "red", count) for count in (1, 2)]
+        connections = [queue_up(client, "red") for _ in range(2)]
         refusal = client.post("/predict", json={"inputs": "red"})
         assert client.get("/health").status_code == 200
         gate.open()
