@@ -152,6 +152,9 @@ class Answers(NamedTuple):
     rows: list[dict[str, Any]]  # as `predict` returns them
     cut: int  # how many of the texts were too long
     logits: np.ndarray | None = None
+    # A generated row is marked as truncated for either of these two reasons. Other tasks leave them empty.
+    is_source_cut: Sequence[bool] = ()
+    is_unfinished: Sequence[bool] = ()
 
 
 class Inference(Protocol):

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from pipetune.serving.http import bodies, describing, embedding, openapi, predicting, reranking
 from pipetune.serving.http.refusals import Refusal
-from pipetune.serving.http.route import TRUNCATED_HEADER, Reply, Route
+from pipetune.serving.http.route import TRUNCATED_HEADER, UNFINISHED_HEADER, Reply, Route
 from pipetune.serving.http.service import Service
 from pipetune.utilities.errors import TrainingError, UserError
 
@@ -38,8 +38,12 @@ def model_routes(service: Service) -> list[Route]:
 
 def _response(route: Route, reply: Reply) -> Response:
     content = pydantic_core.to_json(reply.content) if route.media_type == _JSON else reply.content
-    cut = [str(index) for index, result in enumerate(reply.results) if result.is_cut]
-    return Response(content, headers={TRUNCATED_HEADER: ",".join(cut)} if cut else None, media_type=route.media_type)
+    listed = {
+        TRUNCATED_HEADER: [str(index) for index, result in enumerate(reply.results) if result.is_cut],
+        UNFINISHED_HEADER: [str(index) for index, result in enumerate(reply.results) if result.is_unfinished],
+    }
+    headers = {name: ",".join(indices) for name, indices in listed.items() if indices}
+    return Response(content, headers=headers, media_type=route.media_type)
 
 
 def _refusing_response(refusal: Refusal, path: str) -> Response:

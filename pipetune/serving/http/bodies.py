@@ -116,8 +116,13 @@ def _problem(failure: pydantic.ValidationError, body: type[Body]) -> str:
     if name == "parameters" and name in body.model_fields and len(error["loc"]) > 1:
         body = get_args(body.model_fields[name].annotation)[0]
         name = str(error["loc"][1])
+    if not body.model_fields:  # the parameters of generation
+        return (
+            f"The parameter {quoted(name)} is not supported. Leave it out. The server's --max-target-length and "
+            "--num-beams apply to every request."
+        )
     if name not in body.model_fields:
-        known = ", ".join(body.model_fields) or "none"
-        return f"The field {quoted(name)} is not supported here. Leave it out. The fields that are: {known}."
+        known = ", ".join(body.model_fields)
+        return f"The field {quoted(name)} is not supported here. Leave it out. The supported fields are {known}."
     state = "missing" if error["type"] == "missing" and len(error["loc"]) == 1 else "not valid"
     return f"`{name}` is {state}. It must be {body.model_fields[name].description}."

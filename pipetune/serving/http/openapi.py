@@ -9,11 +9,12 @@ from pydantic import TypeAdapter
 from pipetune.options.serving import ServeOptions
 from pipetune.serving.http.describing import HEALTH_PATH
 from pipetune.serving.http.refusals import error_shape
-from pipetune.serving.http.route import TRUNCATED_HEADER, Route
+from pipetune.serving.http.route import TRUNCATED_HEADER, UNFINISHED_HEADER, Route
 from pipetune.utilities.version import __version__
 
 _JSON = "application/json"
 _TRUNCATED = {"description": "The indices of the inputs that were cut, if any.", "schema": {"type": "string"}}
+_UNFINISHED = {**_TRUNCATED, "description": "The indices of the generated texts that were cut, if any."}
 
 
 def _refusals(options: ServeOptions) -> dict[int, str]:
@@ -51,7 +52,7 @@ def _operation(routes: Sequence[Route], options: ServeOptions, schemas: _Schemas
     if first.body:
         body = {"schema": schemas.any_of([route.body for route in routes]), "example": first.example}
         operation["requestBody"] = {"required": True, "content": {_JSON: body}}
-        responses["200"]["headers"] = {TRUNCATED_HEADER: _TRUNCATED}
+        responses["200"]["headers"] = {TRUNCATED_HEADER: _TRUNCATED, UNFINISHED_HEADER: _UNFINISHED}
         refusals = _refusals(options)
     if has_key and first.path != HEALTH_PATH:
         operation["security"] = [{"api_key": []}]

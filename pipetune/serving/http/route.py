@@ -10,6 +10,7 @@ from typing_extensions import Annotated
 from pipetune.serving.http.service import Result, Service
 
 TRUNCATED_HEADER = "X-Truncated-Inputs"
+UNFINISHED_HEADER = "X-Truncated-Outputs"
 
 # Without `fail_fast`, a list of a million numbers would make a million errors.
 Texts = Annotated[List[str], Field(fail_fast=True)]

@@ -46,8 +46,9 @@ class Result(NamedTuple):
 
     row: dict[str, Any]  # as `Predictor.predict` gives it
     values: np.ndarray | None  # a classifier's or a ranker's logits, or an embedding
-    is_cut: bool
+    is_cut: bool  # the input was too long for the model
     tokens: int = 0  # that an embedding model has read
+    is_unfinished: bool = False  # the generated text stopped at its limit
 
 
 def _label_names(model: Model) -> list[str]:
@@ -155,6 +156,9 @@ class Service:
     def _predict(self, columns: list[list[str]], engine: InferenceEngine) -> list[Result]:
         ids = [str(index) for index in range(len(columns[0]))]
         answers = self.model.inference.answers(Split("The text", ids, columns, None), engine)
+        if self.model.task == "text_to_text":
+            by_text = zip(answers.rows, answers.is_source_cut, answers.is_unfinished)
+            return [Result(row, None, is_cut, is_unfinished=is_unfinished) for row, is_cut, is_unfinished in by_text]
         has_row_logits = self.model.task in ("classification", "ranking")
         logits = answers.logits if has_row_logits and answers.logits is not None else [None] * len(ids)
         return [Result(row, values, bool(row.get(TRUNCATED))) for row, values in zip(answers.rows, logits)]

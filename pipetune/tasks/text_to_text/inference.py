@@ -51,8 +51,10 @@ class TextToTextInference(Inference):
 
     def answers(self, texts: Split, engine: InferenceEngine) -> Answers:
         sources = self._model.encode_sources(texts.texts[0])
-        rows = prediction_rows(texts, sources.is_cut, self._model.generate(sources, engine))
-        return Answers(list(rows), sources.cut_rows)
+        generated = self._model.generate(sources, engine)
+        rows = list(prediction_rows(texts, sources.is_cut, generated))
+        is_source_cut = sources.is_cut.tolist()
+        return Answers(rows, sources.cut_rows, is_source_cut=is_source_cut, is_unfinished=generated.is_unfinished)
 
     def _generated(
         self, chunks: Iterator[Split], engine: InferenceEngine, on_progress: OnProgress

@@ -121,6 +121,19 @@ def test_a_cut_text_is_named_in_a_header_or_refused_on_request(client):
     assert "at index 1" in refusal.json()["error"]
 
 
+def test_a_generated_text_that_is_cut_is_not_blamed_on_its_input(models):
+    with served(models["t5"], max_seq_length=16, max_target_length=2) as client:
+        whole_input = client.post("/predict", json={"inputs": "red", "truncate": False})
+        assert metric(client, "pipetune_truncated_inputs_total") == 0
+        cut_input = client.post("/predict", json={"inputs": ["red", LONG_TEXT]})
+        longer = client.post("/predict", json={"inputs": "red", "parameters": {"max_new_tokens": 9}})
+    assert whole_input.status_code == 200
+    assert whole_input.headers["X-Truncated-Outputs"] == "0"
+    assert "X-Truncated-Inputs" not in whole_input.headers
+    assert cut_input.headers["X-Truncated-Inputs"] == "1"
+    assert "The server's --max-target-length" in longer.json()["error"]
+
+
 def test_a_route_that_the_model_cannot_serve_says_which_it_can(client):
     for path in ("/embed", "/rerank", "/nothing"):
         refusal = client.post(path, json={"inputs": "red"})
