@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax._src import config as thread_config
 from jax.sharding import Mesh, NamedSharding
 
 from pipetune.backends.xla.kernels import count_kernels
@@ -102,11 +103,18 @@ class AheadOfTimeLauncher(Launcher):
 
         return launch
 
+    def _cache_writing(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps an absent device's programs out of JAX's cache. JAX cannot load them again, and would warn of each."""
+        if self._plan.hardware.is_absent:
+            return thread_config.persistent_cache_min_compile_time_secs(math.inf)  # `jax.config` is for all threads
+        return contextlib.nullcontext()
+
     def _compiled(self, traced: Any, program: Program) -> Any:
         try:
             with TRACING:
                 lowered = traced.lower()
-            return lowered.compile(compiler_options(program.platform))
+            with self._cache_writing():
+                return lowered.compile(compiler_options(program.platform))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -116,6 +116,19 @@ def test_the_compiler_takes_the_options_of_several_processes(options, monkeypatc
     assert program((), engine.states[0].counters["loss_scale"]).shape == ()
 
 
+@pytest.mark.filterwarnings("error:Error reading persistent compilation cache")
+def test_compiling_again_finds_no_program_in_the_cache_that_cannot_be_loaded(options):
+    engine = set_up(options(backend="gpu", topology="h100", compile_only=True)).start_engine()
+    threshold = jax.config.jax_persistent_cache_min_compile_time_secs
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        for _ in range(2):
+            program = Program(engine.launcher, "triple", lambda x: 3 * x, engine.stages[0].mesh, EVERYWHERE)
+            assert program((), engine.states[0].counters["loss_scale"]).shape == ()
+    finally:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", threshold)
+
+
 def test_a_step_that_does_not_fit_exits_2_and_names_an_option_that_makes_it_fit(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(CARDS, "l4", CARDS["l4"]._replace(megabytes=256))
     model = encoder(tmp_path / "wide", "bert", hidden_size=256, intermediate_size=2048, max_position_embeddings=128)
