@@ -57,7 +57,7 @@ def trials_for(plan: XlaPlan, inputs: dict[str, np.ndarray]) -> list[Trial]:
 
 
 def _error(trial: Trial, ops: JaxOps, dtype: str, device: Any) -> float:
-    """Returns the largest relative error among the output and its three gradients."""
+    """Returns the largest relative error among the outputs of prediction and training, and the three gradients."""
     random = np.random.default_rng(0)
     arrays = [random.standard_normal((trial.length, trial.width), np.float32) for _ in range(4)]
     ends = np.array(_SEGMENT_ENDS) * trial.length
@@ -67,8 +67,9 @@ def _error(trial: Trial, ops: JaxOps, dtype: str, device: Any) -> float:
     def results(ops: JaxOps, arrays: list[Array], segments: Array) -> list[Array]:
         *inputs, upstream = (array.astype(dtype) for array in arrays)
         attend = partial(ops.attend, segments=segments, key_segments=segments, how=trial.how)
-        output, pullback = jax.vjp(attend, *inputs)
-        return [array.astype(np.float32) for array in (output, *pullback(upstream))]
+        in_prediction = attend(*inputs)  # cuDNN builds another kernel where no gradient is asked for
+        in_training, pullback = jax.vjp(attend, *inputs)
+        return [array.astype(np.float32) for array in (in_prediction, in_training, *pullback(upstream))]
 
     @partial(jax.jit, compiler_options=compiler_options(device.platform))
     def errors(arrays: list[Array], segments: Array) -> list[Array]:

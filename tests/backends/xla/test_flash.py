@@ -76,7 +76,7 @@ def test_a_run_tries_each_kind_of_layer_and_then_uses_it(long_texts, monkeypatch
     plain = kit.raw_gradients(long_texts(flash_attention=False))
     assert windows == []
     kit.assert_close(kit.raw_gradients(long_texts()), plain, relative=0.02)
-    assert windows[:2] == [None, 3] and set(windows[2:]) == {None, 3}
+    assert windows[:4] == [None, None, 3, 3] and set(windows[4:]) == {None, 3}
 
 
 @pytest.mark.slow
@@ -119,6 +119,20 @@ def test_plain_attention_takes_over_from_a_faulty_kernel(long_texts, monkeypatch
     monkeypatch.setattr(logging.getLogger(engine.__name__), "warning", lambda text, why: warnings.append(why))
     assert not uses_flash(long_texts())
     assert [reason in warning for warning in warnings] == [True]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_wrong_only_in_prediction_fails_the_check(monkeypatch):
+    attend = flash.attend
+
+    def right_only_in_training(*given):
+        output = jax.custom_jvp(lambda x: 2 * x)
+        output.defjvp(lambda values, tangents: (values[0], tangents[0]))
+        return output(attend(*given))
+
+    monkeypatch.setattr(flash, "attend", right_only_in_training)
+    trial = flash_check.Trial(AttentionConfig(1, 0.25, 0), length=512, width=16)
+    assert "differs from plain attention" in flash_check.objection([trial], "bfloat16", jax.devices()[0], "xla")
 
 
 @pytest.mark.slow
