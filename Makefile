@@ -6,9 +6,9 @@ ARM_VENV ?= .venv-arm
 CUDA_VENV ?= .venv-cuda
 TPU_VENV ?= .venv-tpu
 BIN := $(VENV)/bin
-# These need Keras and TensorBoard. `make test-cuda` runs all the other tests of the xla back end.
-XLA_RUNS := tests/backends/xla/test_runs.py
-OTHER_XLA_TESTS := $(filter-out $(XLA_RUNS),$(wildcard tests/backends/xla/test_*.py))
+# These need Keras and TensorBoard, or the Hub. `make test-cuda` runs all the other tests of the xla back end.
+XLA_TESTS_WITH_NEEDS := tests/backends/xla/test_runs.py tests/backends/xla/test_layout.py
+OTHER_XLA_TESTS := $(filter-out $(XLA_TESTS_WITH_NEEDS),$(wildcard tests/backends/xla/test_*.py))
 
 .PHONY: quickstart install test test-all lint test-ipu test-arm test-cuda test-tpu benchmark docs
 
@@ -43,7 +43,7 @@ test-arm: $(ARM_VENV)/installed $(VENV)/installed-for-tests
 
 # XLA's compiler for GPUs needs no GPU. This environment also has a later Python and a later JAX than the others.
 test-cuda: $(CUDA_VENV)/installed
-	$(CUDA_VENV)/bin/pytest --numprocesses 2 --dist worksteal -m 'not tpu' $(OTHER_XLA_TESTS)
+	HF_HUB_OFFLINE=1 $(CUDA_VENV)/bin/pytest --numprocesses 2 --dist worksteal -m 'not tpu' $(OTHER_XLA_TESTS)
 
 # libtpu has an environment of its own, so that no other test can start it.
 test-tpu: $(TPU_VENV)/installed
