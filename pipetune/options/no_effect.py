@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, get_args
 
-from pipetune.options.fields import BackendName, given_names, leaves
+from pipetune.options.fields import given_names, leaves
 from pipetune.options.roles import names_where
 from pipetune.options.training import GpuTopology, Options, TpuTopology
 from pipetune.utilities import nested
@@ -25,10 +25,9 @@ def _unread(options: Options, backend: str) -> Iterator[tuple[str, Iterable[str]
         if not role.backends:
             yield role.why_unread, [name]
     yield f"the task is {options.task}", names_where(lambda role: options.task not in role.tasks)
-    for other in get_args(BackendName):
-        for name, role in roles.items():
-            if other in role.backends and backend not in role.backends:
-                yield role.why_unread or f"the back end is {backend}, not {other}", [name]
+    for name, role in roles.items():
+        if backend not in role.backends:
+            yield role.why_unread or f"the back end is {backend}, not {' or '.join(role.backends)}", [name]
 
 
 def _by_compilation(options: Options, backend: str) -> Iterator[tuple[str, Iterable[str]]]:

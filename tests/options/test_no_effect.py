@@ -33,6 +33,7 @@ def test_options_without_effect_are_listed():
         ("--shard-optimizer-state", "cpu", "xla is off: shard_optimizer_state"),
         ("--xla false", "gpu", "a GPU always runs XLA: xla"),
         ("--topology v3-8", "tpu", "a real run finds its own devices: topology"),
+        ("--topology h100 --dry-run", "cpu", "the back end is cpu, not tpu or gpu: topology"),
         ("--topology v3-8 --compile-only", "gpu", "the back end is gpu, not tpu: topology"),
         ("--xla", "ipu", "the IPU always compiles static shapes: xla"),
         ("--do-training no --optimizer-opts.momentum .9", "cpu", "do_training is off: optimizer_opts.momentum"),
