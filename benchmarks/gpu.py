@@ -209,7 +209,10 @@ def race(bench: Bench, case: Case, peers: Sequence[str], results: Results, deadl
             results.add(contestant, bench.contest(contestant, case, options, seconds))
         except SystemExit as failure:
             if time.monotonic() + 1 >= deadline:
-                raise SystemExit(f"The time ran out during '{contestant}'. Run the same command to go on.") from None
+                raise SystemExit(
+                    f"The time ran out during '{contestant}'. Run the same command to go on. If it had the whole call "
+                    "to itself, leave it out of --peers, or take fewer --updates."
+                ) from None
             if contestant == _OURS:
                 raise
             print(f"  {contestant} has no figure: {failure}", flush=True)
