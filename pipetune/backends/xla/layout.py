@@ -123,7 +123,7 @@ class Planner:
             needed = (max(mapping) + 1) * self.written_replicas
             if needed > hardware.devices:
                 raise UserError(
-                    f"--layout exact needs {wording.counted(needed, hardware.unit)} in each process, and there are "
+                    f"--layout exact needs {wording.counted(needed, hardware.unit)} in each process, and has only "
                     f"{hardware.description}. Use --layout auto, or fewer stages or replicas."
                 )
             return [(mapping, self.written_replicas)]
