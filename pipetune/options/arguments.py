@@ -19,7 +19,7 @@ from pipetune.utilities.errors import UserError
 
 _YAML_SUFFIXES = (".yml", ".yaml")
 _DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".conll", ".gz", ".zip")
-_RASA_KEY = re.compile(rb"^nlu:", re.MULTILINE)
+_RASA_KEY = re.compile(rb"^(\xef\xbb\xbf)?nlu:", re.MULTILINE)  # perhaps after a byte-order mark
 _PATH_WITHOUT_SPACES = re.compile(r"\S*(/\S*|\.[A-Za-z]\w{0,9})")
 
 _OPTION_NAMES = [*(leaf.name for leaf in leaves(Options)), *OPTION_ALIASES]
