@@ -92,6 +92,12 @@ def test_configs_are_still_configs(in_empty_folder, run, tmp_path):
         assert training_options(config, {}) == pipetune.load_options(config)
 
 
+def test_a_config_with_a_stray_comma_is_not_taken_for_data(in_empty_folder):
+    Path("recipe.json").write_text('{"seed": 3, "global_batch": {"size": 16},}')
+    with pytest.raises(pipetune.UserError, match="line 1"):
+        training_options("recipe.json", {})
+
+
 @pytest.mark.parametrize(
     "source",
     ["glue_tiny.yml", {"config": "glue_tiny.yml"}, pipetune.load_options("glue_tiny.yml")],

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Iterable, Mapping
 
 from pipetune.options.aliases import OPTION_ALIASES, SHORT_NAMES
-from pipetune.options.config_files import find_config, parse_config
+from pipetune.options.config_files import MAX_BYTES, find_config, parse_config
 from pipetune.options.fields import leaves
 from pipetune.options.loading import load_options, with_overrides
 from pipetune.options.memory_tables import is_table
@@ -20,6 +20,7 @@ from pipetune.utilities.errors import UserError
 _YAML_SUFFIXES = (".yml", ".yaml")
 _DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".conll", ".gz", ".zip")
 _RASA_KEY = re.compile(rb"^(\xef\xbb\xbf)?nlu:", re.MULTILINE)  # perhaps after a byte-order mark
+_JSON_KEY = re.compile(r'"(\w+)"\s*:')
 _PATH_WITHOUT_SPACES = re.compile(r"\S*(/\S*|\.[A-Za-z]\w{0,9})")
 
 _OPTION_NAMES = [*(leaf.name for leaf in leaves(Options)), *OPTION_ALIASES]
@@ -45,6 +46,15 @@ def _are_mostly_options(keys: Iterable[Any]) -> bool:
     return 2 * sum(are_options) > len(are_options) or not are_options
 
 
+def _is_broken_config(path: Path) -> bool:
+    """Returns True if a file that does not parse has a config's keys, so that it gets a config's error."""
+    if not os.access(path, os.R_OK) or path.stat().st_size > MAX_BYTES:
+        return False
+    keys = set(_JSON_KEY.findall(path.read_text(encoding="utf-8", errors="replace")))
+    known = {part for name in [*_OPTION_NAMES, *_TOP_LEVEL_NAMES] for part in name.split(".")}
+    return 2 * len(keys & known) > len(keys)
+
+
 def _is_config_file(name: str) -> bool:
     """Returns True if the path names a config, and False if it names training data."""
     suffix = Path(name).suffix.lower()
@@ -60,7 +70,7 @@ def _is_config_file(name: str) -> bool:
     try:
         values = parse_config(path)
     except UserError:
-        return False
+        return _is_broken_config(path)
     return _are_mostly_options(values) and not isinstance(values.get("data"), list)
 
 
