@@ -74,7 +74,7 @@ class DataOptions(FileFormatOptions):
         tasks=CLASSIFICATION,
     )
     other_class: Optional[str] = Recipe(
-        None, "The name of the answer for texts outside every class. It needs no examples.", **_FEW_LABELS
+        None, "The name of the answer for texts outside every class. It needs no examples.", min_length=1, **_FEW_LABELS
     )
     answer_rate: float = Recipe(
         0.96,

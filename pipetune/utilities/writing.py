@@ -149,6 +149,11 @@ def as_text_cell(text: str) -> str:
     return "'" + text if _FORMULA_START.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
 
 
+def from_text_cell(cell: str) -> str:
+    """Undoes `as_text_cell`."""
+    return cell[1:] if cell.startswith("'") and as_text_cell(cell[1:]) == cell else cell
+
+
 def _cell(column: str, value: Any) -> Any:
     value = ";".join(value) if isinstance(value, list) else value
     stays = not isinstance(value, str) or (column == "id" and _HARMLESS_ID.fullmatch(value))

@@ -36,7 +36,9 @@ def header_digest(column_names: Sequence[str]) -> int:
     return zlib.crc32(json.dumps(list(column_names)).encode())
 
 
-def _text_flag(request: Request) -> str:
+def _text_flag(table: Table, request: Request) -> str:
+    if request.split == "unlabelled" and table.spec.is_later:  # the usual option then describes another file
+        return table.spec.flags({"text_columns": "COLUMN"})
     return "--data.test-text-columns" if request.split == "test" else "--data.text-columns"
 
 
@@ -76,11 +78,11 @@ def _given_columns(table: Table, request: Request, option: str, flag: str, *, re
 def known_columns(table: Table, request: Request) -> Columns:
     """Returns the columns that the options settle, or else an earlier file of the run or of the model."""
     needs_labels = request.labels == "required"
-    texts = _given_columns(table, request, "text_columns", _text_flag(request), required=True)
+    texts = _given_columns(table, request, "text_columns", _text_flag(table, request), required=True)
     labels = _given_columns(table, request, "label_column", "--data.label-column", required=needs_labels)
     if len({*texts, *labels}) < len(texts) + len(labels):
         raise UserError(
-            f"{table.origin.name}: a column is named twice in {_text_flag(request)} and --data.label-column. "
+            f"{table.origin.name}: a column is named twice in {_text_flag(table, request)} and --data.label-column. "
             f"{table.overview()} Give each its own."
         )
     earlier_texts = _as_earlier(table, request, "text_columns")
@@ -176,7 +178,8 @@ def _infer_texts(table: Table, free: Sequence[int], request: Request, has_labels
         return [0]
     wanted = {None: "one column, or two for pairs", 1: "one column", 2: "two columns, as the model reads pairs"}
     problem = f"the text could be in {table.shown(prose)}" if prose else "no column looks like text"
-    raise UserError(f"{table.origin.name}: {problem}. {table.overview()} Set {_text_flag(request)} to {wanted[count]}.")
+    fix = f"Set {_text_flag(table, request)} to {wanted[count]}."
+    raise UserError(f"{table.origin.name}: {problem}. {table.overview()} {fix}")
 
 
 def _optional_labels(table: Table, free: Sequence[int], named: list[int], request: Request) -> list[int]:
@@ -231,8 +234,8 @@ def _check_choice(table: Table, request: Request, known: Columns, columns: Colum
     count = request.text_count
     if count and len(columns.texts) != count:
         raise UserError(
-            f"{table.origin.name}: {_text_flag(request)} names {counted(len(columns.texts), 'column')}, but the model "
-            f"reads {'one text' if count == 1 else 'pairs of texts'}. {table.overview()}"
+            f"{table.origin.name}: {_text_flag(table, request)} names {counted(len(columns.texts), 'column')}, but the "
+            f"model reads {'one text' if count == 1 else 'pairs of texts'}. {table.overview()}"
         )
     used = {*columns.texts, *columns.labels, columns.id, columns.group, _suggestions(table, request)}
     unused = [column for column in table.columns if column not in used]
@@ -242,7 +245,7 @@ def _check_choice(table: Table, request: Request, known: Columns, columns: Colum
         if not known.labels and len(columns.labels) == 1 and request.schema is CLASSIFICATION:
             other_columns.doubt_second_label(table, columns.labels[0], unused)
     if not _as_earlier(table, request, "text_columns"):
-        other_columns.announce_unused(table, unused, _text_flag(request))
+        other_columns.announce_unused(table, unused, _text_flag(table, request))
 
     here = [table.names[column] for column in columns.labels if table.names[column]]
     there = [title for earlier in request.earlier[:1] for title in earlier.label_column if not title.isdigit()]

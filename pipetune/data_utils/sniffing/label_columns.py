@@ -101,12 +101,35 @@ def suggestion_column(table: Table) -> int | None:
     return found[0] if rivals or best_named(table, table.columns, TEXT_TIERS) else None
 
 
+def _holds_suggested_classes(table: Table, column: int, suggestions: int) -> bool:
+    """At least half of its different cells must be, since a text may happen to be the name of a class."""
+    values = set(map(spelling_key, table.profile(column).values))
+    suggested = set(map(spelling_key, table.profile(suggestions).values))
+    return bool(values) and 2 * len(values & suggested) >= len(values)
+
+
 def confirmed_labels(table: Table, suggestions: int | None, free: Sequence[int]) -> list[int]:
-    """Returns the column before the suggestions, if it is as to_label.csv leaves it, or holds the same classes."""
+    """Returns the column before the suggestions, if it is as to_label.csv leaves it, or holds the same classes.
+
+    An empty column there may also be one that a person has added for notes, beside the labels.
+    """
     if suggestions is None or suggestions - 1 not in free:
         return []
-    values = set(table.profile(suggestions - 1).values)
-    return [suggestions - 1] if not values or values & set(table.profile(suggestions).values) else []
+    before = suggestions - 1
+    with_classes = [column for column in free if _holds_suggested_classes(table, column, suggestions)]
+    if before in with_classes:
+        return [before]
+    if table.profile(before).values:
+        return []
+    if not with_classes or best_named(table, [before], LABEL_TIERS):
+        return [before]
+    named = best_named(table, with_classes, LABEL_TIERS)
+    if len(named) != 1:
+        raise UserError(
+            f"{table.origin.name}: the labels could be in {table.shown([*with_classes, before])}. "
+            "Set --data.label-column to the column that people fill in."
+        )
+    return named
 
 
 def holding_classes(table: Table, free: Sequence[int], request: Request) -> list[int]:

@@ -231,7 +231,10 @@ def choose_labels(
     spec = spec.choose("people seldom mean a difference in case or spacing", merge_spellings=not spec.is_format_1)
     labels = _label_counts(labelled, spec)
     if spec.no_label is None:
-        is_known = NameMatcher(known.names if known else ()).knows
+        known_names = list(known.names) if known else []
+        if options.data.other_class:  # whose name, such as -1 or N/A, may well look like a mark
+            known_names.append(options.data.other_class)
+        is_known = NameMatcher(known_names).knows
         missing_labels.stop_if_unsure(labels.counts, is_known, spec, labels.locate)
         found = missing_labels.sure_values(labels.counts, is_known)
         spec = spec.choose("no other cell is a rare sign or a spreadsheet's error", no_label=found)

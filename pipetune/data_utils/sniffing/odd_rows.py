@@ -106,8 +106,10 @@ def doubt_repeated_texts(rows: Rows, spec: ReadSpec) -> None:
     texts = np.fromiter(map(hash, zip(*rows.texts)), np.int64, len(rows))
     labels = np.fromiter(map(hash, rows.labels), np.int64, len(rows))
     order = np.argsort(texts, kind="stable")
+    # A text that one round of labelling has left empty may get its label in the next.
+    order = order[np.fromiter(map(any, rows.labels), bool, len(rows))[order]]
     is_relabelled = (texts[order[1:]] == texts[order[:-1]]) & (labels[order[1:]] != labels[order[:-1]])
-    relabelled = [row for row in np.sort(order[1:][is_relabelled]) if rows.texts[0][row] and any(rows.labels[row])]
+    relabelled = [row for row in np.sort(order[1:][is_relabelled]) if rows.texts[0][row]]
     # A few stock phrases, such as "good" among reviews, may have every label. So different texts are counted.
     share = len(np.unique(texts[relabelled])) / len(np.unique(texts))
     if len(relabelled) >= _FEWEST_RELABELLED and share > _MOST_RELABELLED:

@@ -23,6 +23,7 @@ from pipetune.data_utils.splits.kept_columns import KeptColumns
 from pipetune.data_utils.tokens.chunking import bounded_chunks
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import listed
+from pipetune.utilities.writing import from_text_cell
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,12 @@ def _note_input_cells(rows: Rows, chunk: Sequence[Row], titles: Mapping[int, str
             rows.input_cells[row] = {title: cell_text(values[column]) for column, title in titles.items()}
 
 
+def _restore_texts(rows: Rows) -> None:
+    """Takes off the apostrophes that keep a spreadsheet from running the texts of a to_label.csv, such as `@bob hi`."""
+    rows.texts = [list(map(from_text_cell, column)) for column in rows.texts]
+    rows.groups = list(map(from_text_cell, rows.groups))
+
+
 def row_chunks(
     paths: Sequence[str],
     reading: Reading,
@@ -91,6 +98,8 @@ def row_chunks(
             rows = Rows.of(table, columns, chunk, kept_columns, count)
             if request.schema is CLASSIFICATION and request.split in ("train", "unlabelled"):
                 _note_input_cells(rows, chunk, _input_titles(table, columns, reading))
+            if request.schema is CLASSIFICATION and table.find(SUGGESTION):
+                _restore_texts(rows)
             yield rows
             count += len(chunk)
     if not count:

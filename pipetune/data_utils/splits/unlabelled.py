@@ -19,6 +19,7 @@ from pipetune.data_utils.splits.streaming import row_chunks, text_titles
 from pipetune.options.training import Options
 from pipetune.utilities.errors import UserError
 from pipetune.utilities.wording import counted
+from pipetune.utilities.writing import from_text_cell
 
 log = logging.getLogger(__name__)
 
@@ -97,8 +98,8 @@ def _barred_keys(phases: Sequence[Split], held_out: Iterable[Split]) -> np.ndarr
     keys = [NO_KEYS, all_keys(split.keys for split in scored)]
     for split in [*phases, *scored]:
         keys.append(split.keys.texts)
-        # In to_label.csv, a text that a spreadsheet would run has an apostrophe before it.
-        keys.append(text_keys(*([text[1:] if text[:1] == "'" else text for text in column] for column in split.texts)))
+        # A to_label.csv that has lost its suggestions is read as any file is, with the apostrophes that it was given.
+        keys.append(text_keys(*(list(map(from_text_cell, column)) for column in split.texts)))
     return np.concatenate(keys)
 
 

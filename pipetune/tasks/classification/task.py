@@ -245,6 +245,8 @@ class ClassificationTask(Task):
         }
         if self._dataset.unlabelled:
             digests["unlabelled rows"] = checks.digest(self._dataset.unlabelled.rows.keys.texts)
+        if self._teacher:
+            digests["teacher's weights"] = str(self._teacher.checksum)
         return {"label names": checks.digest(repr(self._labels.names)), **digests}
 
     def before_training(self, engine: Engine, start: InitialWeights, on_host: HostEngine) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import time
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.data_utils.splits.declared_classes import Declared, declared_by_options, with_other_class
 from pipetune.model.blocks import parameter_count
 from pipetune.model.pretrained import Pretrained
-from pipetune.model.weights import Tensors
+from pipetune.model.weights import Tensors, checksum_of
 from pipetune.options.inference import LoadOptions
 from pipetune.options.training import Options
 from pipetune.tasks.classification import labels as labelling
@@ -119,6 +120,11 @@ class Teacher:
                 f"The teacher {self.name} has classes that no row of {splits[0].source} has: {listed(absent, 8)}. "
                 f"{_FIX} If the student should learn those too, list all the classes in --data.classes."
             )
+
+    @cached_property
+    def checksum(self) -> int:
+        """Of its weights. A resume has the teacher label the texts again, and its folder may hold another by then."""
+        return checksum_of(self._inference.weights())
 
     def _started(self, on_host: HostEngine) -> contextlib.closing[InferenceEngine]:
         inference = self._inference

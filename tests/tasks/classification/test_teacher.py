@@ -1,5 +1,7 @@
 """Distillation."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -79,3 +81,19 @@ def test_a_teacher_that_does_not_fit_the_data_is_refused(teacher, student, tmp_p
 def test_a_model_without_a_head_is_no_teacher(student, tmp_path):
     with pytest.raises(UserError, match="no classification head"):
         train(student, tmp_path / "run", {"teacher": student}, unlabelled_file=TEXTS)
+
+
+def test_a_student_resumes_only_with_the_teacher_that_it_began_with(student, tmp_path):
+    config = {"architectures": ["BertForSequenceClassification"], "num_labels": 3}
+    teacher = kit.write_small_bert(tmp_path / "teacher", outputs=3, **config)
+    options = {"teacher": teacher, "epochs": 1}
+    train(student, tmp_path / "whole", options, unlabelled_file=TEXTS)
+    train(student, tmp_path / "parts", {**options, "stop_after_updates": 2}, unlabelled_file=TEXTS)
+    (tmp_path / "teacher").rename(tmp_path / "moved")
+    kit.write_small_bert(tmp_path / "teacher", outputs=3, stddev=0.1, **config)
+    with pytest.raises(UserError, match="teacher's weights differ"):
+        pipetune.train(resume=tmp_path / "parts")
+    shutil.rmtree(tmp_path / "teacher")
+    (tmp_path / "moved").rename(tmp_path / "teacher")
+    pipetune.train(resume=tmp_path / "parts")
+    kit.assert_identical(kit.exported(tmp_path / "parts"), kit.exported(tmp_path / "whole"))
