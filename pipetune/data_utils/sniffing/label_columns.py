@@ -96,9 +96,17 @@ def suggestion_column(table: Table) -> int | None:
     found = table.find(SUGGESTION) if table.has_header and len(table.names) > 2 else []
     if len(found) != 1:
         return None
+    suggestions = found[0]
+    profile = table.profile(suggestions)
+    others = [column for column in table.columns if column != suggestions]
+    has_column_for_labels = any(
+        not table.profile(column).values or _holds_suggested_classes(table, column, suggestions) for column in others
+    )
+    if profile.repeats and has_column_for_labels:
+        return suggestions
     # In a table of people's suggestions, that column is the text.
-    rivals = [column for column in table.columns if table.profile(column).words > table.profile(found[0]).words]
-    return found[0] if rivals or best_named(table, table.columns, TEXT_TIERS) else None
+    rivals = [column for column in others if table.profile(column).words > profile.words]
+    return suggestions if rivals or best_named(table, table.columns, TEXT_TIERS) else None
 
 
 def _holds_suggested_classes(table: Table, column: int, suggestions: int) -> bool:

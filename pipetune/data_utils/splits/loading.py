@@ -132,7 +132,8 @@ def _labelled_split(
 ) -> Split:
     warnings = RowWarnings()
     split = keep_complete_rows(rows, encoder, warnings, uses_unlabelled=uses_unlabelled)
-    if not (len(split) or may_be_empty):
+    only_lacks_labels = may_be_empty and (rows.tokens is not None or not rows.empty_texts().all())
+    if not (len(split) or only_lacks_labels):
         raise UserError(
             f"{rows.source}: no row has both a text and a label. Check --data.text-columns and --data.label-column."
         )

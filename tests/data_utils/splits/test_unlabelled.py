@@ -72,6 +72,7 @@ def test_the_sample_of_a_long_file_comes_from_all_of_it_in_any_order(tmp_path):
         ({"classes": ["a", "b"], "unlabelled_file": [{"id": 1, "text": ""}]}, "has no texts"),
         ({"unlabelled_file": "some text\n"}, "Nothing says what the classes"),
         ({"train_file": LABELLED, "other_class": ""}, "other_class"),
+        ({"train_file": [{"text": "", "label": "a"}] * 3, "classes": ["a", "b"]}, "no row has both"),
         ({"classes": ["names.txt"]}, "nothing to tell apart"),
         ({"classes": ["Late fee", "late_fee"]}, "one class twice"),
         ({"train_file": LABELLED, "problem": "multi_label", "unlabelled_file": "a text\n"}, "only a teacher"),
@@ -160,3 +161,20 @@ def test_the_flag_that_is_offered_for_the_unlabelled_files_text_column_works(tmp
     options = {"train_file": str(tmp_path / "train_file.csv"), "unlabelled_file": str(tmp_path / "unlabelled_file.csv")}
     dataset = load_dataset(pipetune.load_options(data={**options, "per_file": per_file}))
     assert set(dataset.unlabelled.rows.texts[0]) == {row["second"] for row in rows}
+
+
+def test_suggestions_that_are_longer_than_the_texts_are_no_labels_either(tmp_path):
+    names = ["home and garden tools", "clothes for small children"]
+    rows = [{"product": f"Widget x{index}", "dept": "", "suggestion": names[index % 2]} for index in range(40)]
+    dataset = load(tmp_path, train_file=rows, classes=names)
+    assert not dataset.phases
+    assert set(dataset.unlabelled.rows.texts[0]) == {row["product"] for row in rows}
+
+
+def test_peoples_suggestions_are_texts(tmp_path):
+    rows = [
+        {"id": f"s{at}", "suggestion": row["message"], "dept": row["intent"]} for at, row in enumerate(LABELLED * 2)
+    ]
+    dataset = load(tmp_path, train_file=rows)
+    assert dataset.labels.names == ("aaa", "bbb")
+    assert dataset.phases[0].texts[0][0].startswith("text number")
