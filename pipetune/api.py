@@ -38,6 +38,11 @@ def _text_keywords(model: ModelLike, input: Any, output: PathLike | None, option
     """Returns the keywords of a call whose input may be texts, as well as files and tables."""
     from pipetune.serving.predictor import checked_texts
 
+    if "texts" in options:
+        raise UserError("Unknown option 'texts'. Give the texts as the second argument, or as text=.")
+    holds_lists = isinstance(input, list) and any(isinstance(item, list) for item in input)
+    if holds_lists or isinstance(output, (list, tuple)):
+        raise UserError("The second argument is one list of texts. For pairs, give the second texts as text_pair=.")
     values = {"model": run_folder_or_itself(model), "output": output, **options}
     if options.get("datafiles") or not are_texts(input):
         values["input"] = input
@@ -53,7 +58,7 @@ def _text_keywords(model: ModelLike, input: Any, output: PathLike | None, option
 
 def train(
     options: Any = None,
-    callbacks: Sequence[Any] = (),
+    callbacks: Sequence[Any] | None = (),
     *,
     evaluator: Callable[..., Any] | None = None,
     **keywords: Any,
@@ -75,6 +80,8 @@ def train(
         >>> run = pipetune.train(frame, label_column="topic", epochs=5)
         >>> run["validation"]["accuracy"]
     """
+    if callbacks is None:
+        callbacks = ()
     check_callback_list(callbacks)
     if evaluator is not None and not callable(evaluator):
         raise UserError("evaluator must be a function of (sources, predictions, references) that returns scores.")

@@ -118,10 +118,22 @@ def test_a_mapping_of_sections_alone_holds_options():
     assert training_options({"data": {"train_file": FRAME}}, {}).data.train_file[0].content is FRAME
 
 
+def test_numpys_numbers_and_a_frames_column_names_are_plain_options():
+    keywords = {"epochs": np.int64(2), "lr": np.float64(1e-4), "label_column": FRAME.columns[1:], "seed": np.int32(5)}
+    plain = {"epochs": 2, "lr": 1e-4, "label_column": list(FRAME.columns[1:]), "seed": 5}
+    assert training_options(FRAME, keywords) == training_options(FRAME, plain)
+    assert pipetune.load_options("glue_tiny.yml", num_epochs=np.float64(2)).num_epochs == 2
+
+
+def test_callbacks_may_be_none(model):
+    assert "layout" in pipetune.train(FRAME, callbacks=None, model=model, label_column="colour", dry_run=True)
+
+
 def test_texts_are_predicted_in_every_usual_form(run):
     expected = [row["prob_red"] for row in pipetune.predict(run["run_dir"], text=TEXTS)]
     assert len(set(expected)) == len(TEXTS)
-    for texts in (TEXTS, tuple(TEXTS), pd.Series(TEXTS), np.array(TEXTS), pd.DataFrame({"text": TEXTS})):
+    column = pd.Series(TEXTS, dtype="string")
+    for texts in (TEXTS, tuple(TEXTS), column, column.values, np.array(TEXTS), pd.DataFrame({"text": TEXTS})):
         assert [row["prob_red"] for row in pipetune.predict(run, texts)] == pytest.approx(expected, abs=1e-6)
     assert [row["prob_red"] for row in pipetune.predict(run, TEXTS[0])] == pytest.approx(expected[:1], abs=1e-6)
     assert pipetune.predict(run, []) == []
@@ -163,6 +175,12 @@ def test_file_names_are_still_files(run, in_empty_folder):
             r"Unknown option 'batch_size'\.(?! Did you mean 'batch_)",
         ),
         (lambda run: pipetune.predict(None, TEXTS), "model"),
+        (lambda run: pipetune.predict(run, texts=TEXTS), "as text="),
+        (lambda run: pipetune.predict(run, TEXTS, TEXTS), "text_pair="),
+        (lambda run: pipetune.predict(run, [TEXTS[:2]]), "text_pair="),
+        (lambda run: pipetune.train(data=FRAME), "train_file="),
+        (lambda run: pipetune.train(FRAME, validation=FRAME), "validation_file="),
+        (lambda run: pipetune.load_options(FRAME), "path of a YAML"),
         (lambda run: pipetune.evaluate(run, TEXTS), "red river stone"),
         (lambda run: pipetune.export(run, None), "output"),
         (lambda run: pipetune.serve(run, port="any"), "port"),

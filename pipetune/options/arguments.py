@@ -10,7 +10,7 @@ from typing import Any, Iterable, Mapping
 
 from pipetune.options.aliases import OPTION_ALIASES, SHORT_NAMES
 from pipetune.options.config_files import MAX_BYTES, find_config, parse_config
-from pipetune.options.fields import leaves
+from pipetune.options.fields import Section, leaves
 from pipetune.options.loading import load_options, with_overrides
 from pipetune.options.memory_tables import is_table
 from pipetune.options.training import Options
@@ -27,6 +27,8 @@ _OPTION_NAMES = [*(leaf.name for leaf in leaves(Options)), *OPTION_ALIASES]
 _TOP_LEVEL_NAMES = {"config", "extends", "format_version", *(name.partition(".")[0] for name in _OPTION_NAMES)}
 # The options that name a model or a run, and so may be given what `train` returned.
 _RUN_OPTIONS = ("model", "teacher", "resume", "pretrained_ckpt_path")
+# These sections have names that suggest a table.
+_KEYWORD_FOR_TABLE = {"data": "train_file", "validation": "validation_file"}
 
 
 def run_folder_or_itself(value: Any) -> Any:
@@ -103,6 +105,8 @@ def _nested_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Returns keywords as nested options. An option of the section `data` may go without that prefix."""
     values: dict[str, Any] = {}
     for keyword, value in keywords.items():
+        if keyword in _KEYWORD_FOR_TABLE and is_table(value) and not isinstance(value, (Mapping, Section)):
+            raise UserError(f"{keyword} takes a dict of options. Give the table as {_KEYWORD_FOR_TABLE[keyword]}=.")
         if "." in keyword or keyword in _TOP_LEVEL_NAMES:
             name = keyword
         elif f"data.{keyword}" in _OPTION_NAMES:
@@ -117,8 +121,6 @@ def training_options(source: Any, keywords: Mapping[str, Any]) -> Options:
     """Returns the options of `pipetune.train(source, **keywords)`. The source is the training data or a config."""
     values = _nested_keywords(keywords)
     config = values.pop("config", None)
-    if config is not None and not _is_path(config):
-        raise UserError(f"config is of the type {type(config).__name__}. Give the path of a YAML or JSON file.")
     is_config_file = _is_path(source) and _is_config_file(os.fspath(source))
     if is_config_file or isinstance(source, Options) or _is_option_mapping(source):
         if config is not None:

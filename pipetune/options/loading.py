@@ -93,6 +93,8 @@ def load_options(config: str | os.PathLike[str] | None = None, **overrides: Any)
     """
     values: dict[str, Any] = {}
     if config is not None:
+        if not isinstance(config, (str, os.PathLike)):
+            raise UserError(f"config is of the type {type(config).__name__}. Give the path of a YAML or JSON file.")
         path = find_config(os.fspath(config))
         values = read_config(path)
         if not overrides.get("resume"):  # a resumed run keeps its name

@@ -89,8 +89,20 @@ def _with_splits_apart(values: Mapping[str, Any]) -> Mapping[str, Any]:
     return values
 
 
+def _as_plain(value: Any) -> Any:
+    """Returns NumPy's numbers as Python's, and an array of names, such as `frame.columns[2:]`, as a list."""
+    if isinstance(value, dict):
+        return {key: _as_plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_plain(item) for item in value]
+    if not hasattr(type(value), "tolist"):
+        return value
+    is_list_of_names = getattr(value, "ndim", None) == 1 and all(isinstance(item, str) for item in value)
+    return value.tolist() if is_list_of_names or getattr(value, "ndim", None) == 0 else value
+
+
 def with_tables_named(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested options, with a `MemoryTable` for each table among them."""
+    """Returns nested options with a `MemoryTable` for each table among them, and with plain values for the others."""
     result = dict(_with_splits_apart(values))
     for option in _FILE_OPTIONS:
         value = nested.get(result, option)
@@ -101,4 +113,4 @@ def with_tables_named(values: Mapping[str, Any]) -> dict[str, Any]:
         for index, phase in enumerate(phases):
             if isinstance(phase, Mapping) and "train_file" in phase:
                 phases[index] = {**phase, "train_file": _named(phase["train_file"], f"later_phases[{index}]")}
-    return result
+    return _as_plain(result)

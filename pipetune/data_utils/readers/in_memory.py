@@ -96,6 +96,8 @@ def _records(content: Any, name: str) -> Iterable[Any]:
         return _column_records(content, name)
     if isinstance(content, (list, tuple, np.ndarray)):
         return content
+    if hasattr(kind, "to_numpy") and getattr(content, "ndim", None) == 1:  # a pandas column's `values` or `unique()`
+        return list(content)
     fix = "Call its collect()" if hasattr(kind, "collect") else "Make it a list of records"
     raise UserError(
         f"{name} is of the type {kind.__name__}, which is no path and no table that can be read twice. {fix}, or give "
