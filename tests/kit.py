@@ -217,6 +217,10 @@ def read_rows(path):
         return list(csv.DictReader(stream))
 
 
+def probabilities(predictions):
+    return [[value for name, value in row.items() if name.startswith("prob_")] for row in predictions]
+
+
 def read_records(run_dir):
     return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
 

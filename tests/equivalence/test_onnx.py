@@ -8,6 +8,7 @@ import transformers
 
 import pipetune
 from pipetune.cli import main
+from tests import kit
 from tests.equivalence.test_transformers import COLUMNS, FAMILIES, load, small_classifier
 
 
@@ -27,7 +28,7 @@ def assert_same_logits(source, folder, max_length=64):
         expected = model(**own_tokenizer(*columns, **settings, return_tensors="pt")).logits.detach()
         (logits,) = session.run(["logits"], dict(tokenizer(*columns, **settings, return_tensors="np")))
         np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
-        served = [list(row.values())[2:4] for row in predictor.predict(*columns)]
+        served = kit.probabilities(predictor.predict(*columns))
         np.testing.assert_allclose(served, expected.softmax(1), atol=1e-5, rtol=0)
 
 
@@ -53,7 +54,7 @@ def test_special_tokens_that_a_text_spells_out(tmp_path, family):
         "ONNX Runtime": (tmp_path / "onnx", {"fused_kernels": False}),
     }
     for name, (folder, options) in engines.items():
-        served = [list(row.values())[2:] for row in pipetune.predict(folder, text=texts, **options)]
+        served = kit.probabilities(pipetune.predict(folder, text=texts, **options))
         np.testing.assert_allclose(served, expected, atol=1e-5, rtol=0, err_msg=name)
 
 

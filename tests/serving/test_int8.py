@@ -33,7 +33,7 @@ def run_with_outliers(folder, layers=()):
         tensors[f"bert.encoder.layer.{layer}.output.dense.weight"][:, 0] = 0
     kit.save_file(tensors, str(folder / "model/model.safetensors"))
     # The head is centred and scaled, so that the texts get different classes.
-    logits = np.log([list(row.values())[2:] for row in pipetune.predict(folder, text=TEXTS)])
+    logits = np.log(kit.probabilities(pipetune.predict(folder, text=TEXTS)))
     tensors["classifier.bias"] -= logits.mean(0)
     for name in ("classifier.weight", "classifier.bias"):
         tensors[name] /= (logits - logits.mean(1, keepdims=True)).std(0).mean()

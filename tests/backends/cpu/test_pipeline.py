@@ -15,10 +15,10 @@ def test_stages_work_at_the_same_time(options, monkeypatch, fused):
     both_at_work, forward = threading.Barrier(2, timeout=60), Stage.forward
     met = []
 
-    def meeting(self, micro_batch, received, inputs):
+    def meeting(self, micro_batch, received, inputs, **keywords):
         if micro_batch == (0 if received else 1):  # the second stage's first, and the first stage's second
             met.append(both_at_work.wait())
-        return forward(self, micro_batch, received, inputs)
+        return forward(self, micro_batch, received, inputs, **keywords)
 
     monkeypatch.setattr(Stage, "forward", meeting)
     with kit.started(options(**kit.exact(2, grad_acc_steps_per_replica=4), fused_kernels=fused)) as (setup, engine):
