@@ -51,16 +51,16 @@ def _is_elsewhere(address: str) -> bool:
 
 
 def listening_address(
-    own: str, everyones: Sequence[str], fix: str = _TF_CONFIG_FIX, *, has_other_machines: bool = False
+    own_address: str, everyones: Sequence[str], fix: str = _TF_CONFIG_FIX, *, has_other_machines: bool = False
 ) -> tuple[str, int]:
-    """Returns the IP address and the port that `own` stands for on this machine.
+    """Returns the IP address and the port that `own_address` stands for on this machine.
 
     `has_other_machines` is for a cluster whose addresses are not all known.
     """
-    host, port = split_address(own)
+    host, port = split_address(own_address)
     usable = [found for found in _ip_addresses(host) if _is_this_machines(found)]
     if not usable:
-        raise UserError(f"This worker cannot listen on {own}, which is not an address of this machine. {fix}.")
+        raise UserError(f"This worker cannot listen on {own_address}, which is not an address of this machine. {fix}.")
     # IPv4 is preferred, as more machines can reach it. /etc/hosts often gives a machine's name a loopback address too.
     best = min(usable, key=lambda found: (_is_loopback(found), ":" in found))
     if _is_loopback(best) and (has_other_machines or any(map(_is_elsewhere, everyones))):

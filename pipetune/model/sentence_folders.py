@@ -69,8 +69,10 @@ class SentenceModel:
     def prompt(self, kind: str | None) -> str:
         """Returns the prompt of a `query`, of a `document`, or of a text of no stated kind."""
         names = _PROMPT_NAMES.get(str(kind), ())
-        own = [self.prompts[name] for name in names if name in self.prompts]
-        return next(filter(None, own), "") if own else self.prompts.get(self.default_prompt_name or "", "")
+        named_prompts = [self.prompts[name] for name in names if name in self.prompts]
+        if named_prompts:
+            return next(filter(None, named_prompts), "")
+        return self.prompts.get(self.default_prompt_name or "", "")
 
     def with_prompt(self, kind: str, prompt: str) -> SentenceModel:
         """Returns the model with another prompt for a `query` or a `document`, in place of all that it had for it."""
@@ -295,5 +297,5 @@ def write_sentence_model(folder: Path, model: SentenceModel, tensors: Mapping[st
             continue
         gives_scores = model.is_cross_encoder and name == head.module_names[-1]
         write_json(folder / name / "config.json", _written_module_config(module, gives_scores))
-        own = {key.partition(".")[2]: value for key, value in tensors.items() if key.startswith(f"{name}.")}
-        save_tensors(folder / name / _WEIGHTS_FILE, own.items())
+        module_tensors = {key.partition(".")[2]: value for key, value in tensors.items() if key.startswith(f"{name}.")}
+        save_tensors(folder / name / _WEIGHTS_FILE, module_tensors.items())

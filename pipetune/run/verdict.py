@@ -90,7 +90,9 @@ def _log_split(setup: Setup, results: Mapping[str, Any], split: str) -> None:
     interval = results.get("intervals", {}).get(split, {}).get(metric)
     beside = [f"95% interval {_shown(interval[0])} to {_shown(interval[1])}"] if interval else []
     baselines = results.get("baselines", {}).get(split, {})
-    beside += [f"{name} {_shown(own[metric])}" for name, own in baselines.items() if own.get(metric) is not None]
+    beside += [
+        f"{name} {_shown(baseline[metric])}" for name, baseline in baselines.items() if baseline.get(metric) is not None
+    ]
     if beside:
         log.info("  %s: %s", metric, "; ".join(beside))
     for note in results.get("notes", {}).get(split, []):

@@ -66,7 +66,7 @@ def _compare(source: Model, exported: Model, options: EvaluateOptions, int8: boo
             logits.append(_logits(model, engine))
             if options.input:
                 scores.append(model.inference.open(options).scores(engine, lambda rows: None))
-    differences = [float(np.abs(own - logits[0]).max()) for own in logits[1:]]
+    differences = [float(np.abs(other_logits - logits[0]).max()) for other_logits in logits[1:]]
     if not int8 and max(differences) > _MOST_DIFFERENCE * max(1, float(np.abs(logits[0]).max())):
         raise TrainingError(f"The graph's logits are off by {max(differences):.2g}, so nothing was written.")
     rows = _SAMPLE_ROWS * (1 if source.inference.text_count else 2)
@@ -80,7 +80,7 @@ def _compare(source: Model, exported: Model, options: EvaluateOptions, int8: boo
 
 def _score_lines(names: Sequence[str], scores: Sequence[dict]) -> list[str]:
     _, metric, *_ = scores[0]
-    before, *after = (own[metric] for own in scores)
+    before, *after = (model_scores[metric] for model_scores in scores)
     lines = [f"{metric} on {wording.counted(scores[0]['rows'], 'row')}: {before:.4f} from {names[0]}"]
     return lines + [f"  {score:.4f} ({score - before:+.4f}) under {name}" for name, score in zip(names[1:], after)]
 

@@ -43,7 +43,7 @@ def differentiate(
     arrays = [
         _all_slots([batch.targets for batch in batches]),
         _all_slots([batch.weights for batch in batches]),
-        *(_all_slots([own[name] for own in outputs]) for name in names),
+        *(_all_slots([batch_outputs[name] for batch_outputs in outputs]) for name in names),
     ]
     start = 0
     if workers:
@@ -57,8 +57,8 @@ def differentiate(
     whole: Mapping[Tensor, np.ndarray] = ops.backward(tape, [(sums["loss"], np.float32(1))])
 
     gradients = []
-    for batch, own in zip(batches, outputs):
+    for batch, batch_outputs in zip(batches, outputs):
         slots = slice(start, start + batch.weights.size)
-        gradients.append({name: whole[tensors[name]][0, slots].reshape(own[name].shape) for name in names})
+        gradients.append({name: whole[tensors[name]][0, slots].reshape(batch_outputs[name].shape) for name in names})
         start = slots.stop
     return {name: plain(value) for name, value in sums.items()}, gradients

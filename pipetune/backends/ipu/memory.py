@@ -48,4 +48,4 @@ def least_bytes_per_ipu(plan: IpuPlan, options: Options) -> list[int]:
     blocks: list[list[Block]] = [[] for _ in range(plan.devices_per_replica)]
     for stage, ipu in zip(plan.stages, plan.device_mapping):
         blocks[ipu] += stage
-    return [least_bytes(own, plan, options) for own in blocks]
+    return [least_bytes(stage_blocks, plan, options) for stage_blocks in blocks]

@@ -50,10 +50,10 @@ class Predictor:
     def _launch(self, weights: Sequence[Arrays], batches: Sequence[MicroBatch]) -> Arrays:
         inputs = self._inputs(batches)
         outputs: Arrays = {}
-        for stage, program, own in zip(self._stages, self._programs, weights):
+        for stage, program, stage_weights in zip(self._stages, self._programs, weights):
             arrays = self._launcher.put_parts(inputs, NamedSharding(stage.local_mesh, BY_REPLICA))
             arrays.update({name: self._launcher.move(array, stage.local_mesh) for name, array in outputs.items()})
-            outputs = program(step.shapes_of(inputs), own, arrays)
+            outputs = program(step.shapes_of(inputs), stage_weights, arrays)
         self._launcher.start_fetching(outputs)
         return outputs
 

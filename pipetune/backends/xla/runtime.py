@@ -108,13 +108,13 @@ def devices_for(plan: XlaPlan) -> list[list[Any]]:
         absent_devices = _absent_tpu_devices if hardware.platform == "tpu" else cuda.absent_devices
         return [absent_devices(hardware.topology)[:each]]
     platform = "cpu" if hardware.is_absent else hardware.platform
-    own = local_devices(platform, each)
-    if len(own) < each:
+    found = local_devices(platform, each)
+    if len(found) < each:
         raise UserError(
-            f"This layout needs {each} CPU devices, but JAX has started with {len(own)}. Set "
+            f"This layout needs {each} CPU devices, but JAX has started with {len(found)}. Set "
             f"JAX_NUM_CPU_DEVICES={each} for a new process."
         )
     if plan.hosts == 1:
-        return [own[:each]]
+        return [found[:each]]
     jax = import_jax(platform)
     return [jax.local_devices(process, platform)[:each] for process in range(plan.hosts)]

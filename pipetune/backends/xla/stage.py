@@ -94,7 +94,9 @@ class Stage:
 
     def __init__(self, plan: XlaPlan, index: int, devices: Sequence[Sequence[Any]], process: int) -> None:
         self.plan, self.index, self.blocks = plan, index, plan.stages[index]
-        own_devices = [own[plan.device_mapping[index] :: plan.devices_per_replica] for own in devices]
+        own_devices = [
+            replica_devices[plan.device_mapping[index] :: plan.devices_per_replica] for replica_devices in devices
+        ]
         self.mesh, self.local_mesh = make_mesh(own_devices), make_mesh([own_devices[process]])
         self.ops = JaxOps(is_mixed=plan.precision != "float32")
         self.is_last = index == len(plan.stages) - 1

@@ -163,7 +163,7 @@ class StagedStep(Step):
         turns = range(len(batches[0]))
         schedule = stages[0].plan.schedule
         weights = weights_by_stage(self._launcher, stages, states, [stage.mesh for stage in stages])
-        totals = [programs.zeros((), own) for programs, own in zip(self._programs, weights)]
+        totals = [programs.zeros((), stage_weights) for programs, stage_weights in zip(self._programs, weights)]
         kept: dict[tuple[int, int], Any] = {}  # by (stage, micro-batch)
         sent: dict[tuple[int, int], Arrays] = {}  # to (stage, micro-batch), for its next pass
 

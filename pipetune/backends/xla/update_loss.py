@@ -30,5 +30,5 @@ def output_gradients(loss: LossFunction, outputs: Arrays, batches: Arrays, loss_
 
     gradients, sums = jax.grad(scaled_loss, has_aux=True)(jax.tree.map(_all_slots, outputs))
     replica = lax.axis_index(REPLICAS)
-    own = {name: gradients[name].reshape(-1, *output.shape)[replica] for name, output in outputs.items()}
-    return own, sums * (replica == 0)
+    replica_gradients = {name: gradients[name].reshape(-1, *output.shape)[replica] for name, output in outputs.items()}
+    return replica_gradients, sums * (replica == 0)

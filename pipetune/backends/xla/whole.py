@@ -109,7 +109,9 @@ class WholeStep(Step):
         return self._rule.apply(state, gradients, norm, rate, self._stage.owned), figures
 
     def load(self, micro_batches: ByReplica, rate: float) -> Loaded:
-        arrays = step.stacked([step.stacked([step.arrays_of(batch) for batch in own]) for own in micro_batches])
+        arrays = step.stacked(
+            [step.stacked([step.arrays_of(batch) for batch in replica_batches]) for replica_batches in micro_batches]
+        )
         batching = self._stage.plan.batching
         if isinstance(batching, FilledBatching):
             arrays = _padded(arrays, batching.room_for(len(micro_batches[0])))

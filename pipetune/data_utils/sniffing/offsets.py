@@ -80,13 +80,13 @@ class _Trial(NamedTuple):
     def compared_with(self, other: _Trial) -> tuple[int, int, int]:
         """Returns how many spans the two place differently, and how many bad edges those have here and there."""
         pairs = zip(zip(self.words, self.bad_edges), zip(other.words, other.bad_edges))
-        moved = [(own[1], theirs[1]) for own, theirs in pairs if own != theirs]
-        return len(moved), sum(own for own, _ in moved), sum(theirs for _, theirs in moved)
+        moved = [(ours[1], theirs[1]) for ours, theirs in pairs if ours != theirs]
+        return len(moved), sum(ours for ours, _ in moved), sum(theirs for _, theirs in moved)
 
     def is_clearly_better(self, other: _Trial) -> bool:
         """Returns True if many of the spans that this moves were wrong, and it fixes most of that."""
-        moved, own, theirs = self.compared_with(other)
-        return 2 * own < theirs and 2 * theirs >= moved
+        moved, ours, theirs = self.compared_with(other)
+        return 2 * ours < theirs and 2 * theirs >= moved
 
 
 def _countings(spec: ReadSpec) -> list[Counting]:
@@ -102,8 +102,8 @@ def _settle_tie(spec: ReadSpec, best: _Trial, other: _Trial, texts: Sequence[Mar
     if len(set(other.words)) != len(set(best.words)):
         return min(best, other, key=lambda trial: len(set(trial.words)))
     places = [marked.place for marked in texts for _ in marked.spans]
-    place, own, theirs = next(each for each in zip(places, best.words, other.words) if each[1] != each[2])
-    readings = {f"If it is {quoted(own)}": best.counting, f"If it is {quoted(theirs)}": other.counting}
+    place, ours, theirs = next(each for each in zip(places, best.words, other.words) if each[1] != each[2])
+    readings = {f"If it is {quoted(ours)}": best.counting, f"If it is {quoted(theirs)}": other.counting}
     flags = {reading: {"offsets": each.offsets, "line_breaks": each.line_breaks} for reading, each in readings.items()}
     spec.doubt(f"{place}: a span's place depends on how emoji and line breaks were counted", flags)
     return best
@@ -122,9 +122,9 @@ def sniff_counting(spec: ReadSpec, texts: Sequence[MarkedText], *, may_be_from_b
         trial = _Trial.of(
             plainest._replace(offsets=spec.offsets or "utf16", line_breaks=spec.line_breaks or "lf"), texts
         )
-        moved, own, theirs = trial.compared_with(best)
-        is_as_likely = own < theirs or (own == theirs and may_be_from_browser)
-        if is_as_likely and 2 * own < moved and trial.words != best.words:
+        moved, ours, theirs = trial.compared_with(best)
+        is_as_likely = ours < theirs or (ours == theirs and may_be_from_browser)
+        if is_as_likely and 2 * ours < moved and trial.words != best.words:
             best = _settle_tie(spec, best, trial, texts)
 
     spans = [(marked.place, span) for marked in texts for span in marked.spans]

@@ -153,9 +153,9 @@ class Reading:
         for trained in self.stored[:1]:
             inherited = {name: value for name, value in trained.given.items() if name in _OF_THE_LABELS + _OF_THE_TAGS}
             given = {**inherited, **given}
-        for name, own in (self.options.per_file or {}).items():
+        for name, file_options in (self.options.per_file or {}).items():
             if _is_named(path, name):
-                given.update({key.replace("-", "_"): value for key, value in own.items()})
+                given.update({key.replace("-", "_"): value for key, value in file_options.items()})
         given = _options_in(validate(ReadOptions, given, "--data.per-file"))
         return ReadSpec(**given, given=given, file=path, is_later=bool(self.specs), is_format_1=self.is_format_1)
 

@@ -95,7 +95,7 @@ def _are_choices(answered: Sequence[Question]) -> bool:
     answers = {answer for answer, _ in pairs}
     if 2 * len(answers) > len(pairs):
         return False
-    offered = [other in context for own, context in pairs for other in answers - {own}]
+    offered = [other in context for right_answer, context in pairs for other in answers - {right_answer}]
     return 2 * sum(offered) >= len(offered)
 
 

@@ -66,8 +66,8 @@ def _read_splits(
         )
         # Version 0.1.0 stored no label columns, but it named a model's outputs after them.
         request = replace(request, output_names=label_spaces.columns_named_after(begun))
-        own = {"text_columns": data.test_text_columns} if kind == "test" and data.test_text_columns else {}
-        rows[split] = read_rows(paths, reading, request, kept, **own)
+        overrides = {"text_columns": data.test_text_columns} if kind == "test" and data.test_text_columns else {}
+        rows[split] = read_rows(paths, reading, request, kept, **overrides)
     phases = [rows.pop("train")] if "train" in rows else []
     if phases:
         phases += [read_rows(phase.train_file, reading, training, kept) for phase in options.later_phases]
@@ -113,7 +113,7 @@ def _encoders(
     If the first split has a number for each label, another may still name each row's labels.
     """
     has_numbers = list(map(label_spaces.has_number_for_each_label, labelled))
-    is_alike = [own or not has_numbers[0] for own in has_numbers]
+    is_alike = [is_numbered or not has_numbers[0] for is_numbered in has_numbers]
     alike = [rows for rows, is_like_first in zip(labelled, is_alike) if is_like_first]
     meta = read_meta_data(first_path) if labelled[0].tokens is not None else None
     encoder, spec = label_spaces.choose_labels(alike, reading.label_spec(), options, known, meta)

@@ -179,8 +179,8 @@ def pair_examples(paths: Sequence[str], reading: Reading) -> Iterator[dict[str, 
     if pair_set.is_scored:
         yield from ({"text": pair.query, "text_pair": pair.passage, "label": pair.score} for pair in pair_set.pairs)
         return
-    for query, own in groupby(pair_set.pairs, lambda pair: pair.query):
-        pairs = list(own)
+    for query, group in groupby(pair_set.pairs, lambda pair: pair.query):
+        pairs = list(group)
         negatives = [pair.passage for pair in pairs if pair.score <= 0]
         for pair in pairs:
             if pair.score > 0:

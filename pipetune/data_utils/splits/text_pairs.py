@@ -159,8 +159,10 @@ def load_text_pairs(options: Options, history: History = NO_HISTORY, reading: Re
         target_files = getattr(options, f"{kind}_target_file")
         targets: Labels = "optional" if kind == "test" else "required"
         sources = options.data.test_text_columns if kind == "test" else []
-        own = {"text_columns": sources} if sources else {}
-        splits[split] = _concatenate(reader.stream(paths, target_files, targets, f"--{kind}-target-file", kind, **own))
+        overrides = {"text_columns": sources} if sources else {}
+        splits[split] = _concatenate(
+            reader.stream(paths, target_files, targets, f"--{kind}-target-file", kind, **overrides)
+        )
     phases = [splits.pop("train")] if "train" in splits else []
     if phases:
         _warn_of_listed_targets(phases[0])

@@ -106,10 +106,10 @@ def _barred_keys(phases: Sequence[Split], held_out: Iterable[Split]) -> np.ndarr
 def _file_chunks(options: Options, reading: Reading) -> Iterator[Rows]:
     """The options that name columns describe the first file. This one may have other columns, or be plain lines."""
     request = Request(CLASSIFICATION, "ignored", "unlabelled", group_column=options.data.group_column)
-    own: dict[str, list[str]] = {"label_column": []}
+    overrides: dict[str, list[str]] = {"label_column": []}
     if reading.specs:
-        own["text_columns"] = []
-    return row_chunks(options.data.unlabelled_file, reading, request, KeptColumns(), _CHUNK_ROWS, **own)
+        overrides["text_columns"] = []
+    return row_chunks(options.data.unlabelled_file, reading, request, KeptColumns(), _CHUNK_ROWS, **overrides)
 
 
 def _label_title(options: Options, reading: Reading) -> str:

@@ -115,9 +115,9 @@ def check_callbacks(callbacks: Sequence[Any], logged: Logged, falling: Collectio
         elif "Callback" in names:
             check_installed(f"The Keras callback {type(callback).__name__}")
         if "ModelCheckpoint" in names:
-            own = ["epoch"] if callback.save_freq == "epoch" else ["epoch", "batch"]
+            counters = ["epoch"] if callback.save_freq == "epoch" else ["epoch", "batch"]
             for _, field, _, _ in Formatter().parse(str(callback.filepath)):
-                if field and field not in (*own, *_UNSCORED):
+                if field and field not in (*counters, *_UNSCORED):
                     _check_gets(callback, "names its files by", field, logged, others_may_log)
         if "EarlyStopping" in names or ("ModelCheckpoint" in names and callback.save_best_only):
             has_direction = getattr(callback, "mode", None) != "auto" or callback.monitor == "val_loss"

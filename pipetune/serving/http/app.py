@@ -85,9 +85,9 @@ class App:
         self._api_key = api_key
         self._in_progress = 0
         service.metrics.in_progress.set_function(lambda: self._in_progress)
-        own = Route("/openapi.json", "Give this document", self._openapi, Dict[str, Any])
+        openapi_route = Route("/openapi.json", "Give this document", self._openapi, Dict[str, Any])
         self.routes: dict[str, list[Route]] = {}
-        for route in [*model_routes(service), *describing.routes(), own]:
+        for route in [*model_routes(service), *describing.routes(), openapi_route]:
             self.routes.setdefault(route.path, []).append(route)
         self._document = openapi.document(self.routes, service.options, has_key=api_key is not None)
 

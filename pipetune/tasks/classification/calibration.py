@@ -62,9 +62,9 @@ def _thresholds(targets: np.ndarray, logits: np.ndarray) -> tuple[float, ...]:
         decisions = expit((logits - threshold) / _SOFTNESS)
         hits[index], chosen[index] = (decisions * targets).sum(0), decisions.sum(0)
     common = _THRESHOLD_LOGITS[(hits.sum(1) / (chosen + positives).sum(1)).argmax()]
-    own = _THRESHOLD_LOGITS[(hits / np.maximum(chosen + positives, 1)).argmax(0)]
+    per_label = _THRESHOLD_LOGITS[(hits / np.maximum(chosen + positives, 1)).argmax(0)]
     trust = positives / (positives + _ROWS_TO_TRUST)
-    return tuple(expit(trust * own + (1 - trust) * common).round(4).tolist())
+    return tuple(expit(trust * per_label + (1 - trust) * common).round(4).tolist())
 
 
 def calibrated(

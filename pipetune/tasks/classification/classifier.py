@@ -179,11 +179,15 @@ class Classifier:
 
     def export(self, folder: Path, tensors: Tensors, settings: Mapping[str, Any]) -> None:
         config = {"architectures": [self.config.family.architecture], **label_config(self.labels)}
-        own = {"max_seq_length": self.max_length, "long_texts": self.long_texts, "max_windows": self.max_windows}
+        input_settings = {
+            "max_seq_length": self.max_length,
+            "long_texts": self.long_texts,
+            "max_windows": self.max_windows,
+        }
         config.update(self.config.pooling_entries(self.pooling))
         if self.reads_embeddings:
-            own["pooling"] = "mean"
+            input_settings["pooling"] = "mean"
             config.update(mean_pooling.layer_count(self.config, +1))
             longer = replace(self.config, layers=self.config.layers + 1, lora_rank=0)
             tensors = chain(tensors, mean_pooling.exported_constants(longer))
-        self.pretrained.export(folder, tensors, config, {**own, **settings}, self.max_length)
+        self.pretrained.export(folder, tensors, config, {**input_settings, **settings}, self.max_length)

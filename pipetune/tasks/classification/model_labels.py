@@ -48,7 +48,7 @@ def _with_added_rows(labels: LabelSpace, phases: Sequence[Split], added: Split) 
     joined = Split(
         source=phases[0].source,
         ids=[row_id for part in parts for row_id in part.ids],
-        texts=[own + more for own, more in zip(phases[0].texts, added.texts)],
+        texts=[column + more for column, more in zip(phases[0].texts, added.texts)],
         targets=np.concatenate([part.targets for part in parts]),
         soft_targets=labelling.training_targets(labels, parts) if is_soft else None,
     )
@@ -145,12 +145,12 @@ class Labeller:
         classes: list[int] = []
         model_labelled = 0
         for index in self._inside.tolist():
-            own = [pool[row] for row in np.flatnonzero(guessed == index)[: lacking[index]]]
-            model_labelled += len(own)
-            if not own and lacking[index] == _ROWS_PER_CLASS:
-                own = [names[index]]
-            texts += own
-            classes += [index] * len(own)
+            chosen_texts = [pool[row] for row in np.flatnonzero(guessed == index)[: lacking[index]]]
+            model_labelled += len(chosen_texts)
+            if not chosen_texts and lacking[index] == _ROWS_PER_CLASS:
+                chosen_texts = [names[index]]
+            texts += chosen_texts
+            classes += [index] * len(chosen_texts)
         if not texts:
             return TrainingRows(self._dataset.phases)
         return TrainingRows(

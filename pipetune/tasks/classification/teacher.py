@@ -77,22 +77,28 @@ class Teacher:
     def _declared_classes(self) -> tuple[Declared, list[int]]:
         """Returns the student's label space, and the position there of each of the teacher's outputs."""
         data = self._options.data
-        own = self._classifier.labels
-        positions = list(range(len(own.names)))
+        teacher_labels = self._classifier.labels
+        positions = list(range(len(teacher_labels.names)))
         given = declared_by_options(data)
         if given is None:
-            names = tuple(map(str, positions)) if labelling.is_unnamed(own) else own.names
-            labels = with_other_class(LabelSpace(own.problem, names, other=own.other), data.other_class)
+            names = tuple(map(str, positions)) if labelling.is_unnamed(teacher_labels) else teacher_labels.names
+            labels = with_other_class(
+                LabelSpace(teacher_labels.problem, names, other=teacher_labels.other), data.other_class
+            )
             return Declared(labels, f"the teacher {self.name}", _FIX, takes_positions=True), positions
-        if labelling.is_unnamed(own) and own.problem == "single_label" and len(own.names) == len(data.classes or ()):
+        if (
+            labelling.is_unnamed(teacher_labels)
+            and teacher_labels.problem == "single_label"
+            and len(teacher_labels.names) == len(data.classes or ())
+        ):
             log.info("The teacher's classes have no names, so they are taken to be those of data.classes, in order")
             return given, positions
-        labels = with_other_class(given.labels, data.other_class or own.other)
-        found = list(map(NameMatcher(labels.names).by_name, own.names))
+        labels = with_other_class(given.labels, data.other_class or teacher_labels.other)
+        found = list(map(NameMatcher(labels.names).by_name, teacher_labels.names))
         untaught = [name for index, name in enumerate(labels.names) if index not in found and name != labels.other]
-        if None in found or untaught or own.problem != "single_label":
+        if None in found or untaught or teacher_labels.problem != "single_label":
             raise UserError(
-                f"The teacher {self.name} has the classes {listed(own.names, 8)}, but data.classes has "
+                f"The teacher {self.name} has the classes {listed(teacher_labels.names, 8)}, but data.classes has "
                 f"{listed(given.labels.names, 8)}. {_FIX} Or leave --data.classes out."
             )
         return given._replace(labels=labels), [index for index in found if index is not None]
@@ -132,9 +138,11 @@ class Teacher:
 
     def _logits(self, rows: Split, engine: InferenceEngine) -> np.ndarray:
         """Returns them in the order of the student's outputs. A class that the teacher lacks never wins."""
-        own = self._classifier.logits(self._classifier.encode(rows), engine) / self._classifier.labels.temperature
-        logits = np.full((len(rows), len(self.declared.labels.names)), own.min() - 100, np.float32)
-        logits[:, self._positions] = own
+        teacher_logits = (
+            self._classifier.logits(self._classifier.encode(rows), engine) / self._classifier.labels.temperature
+        )
+        logits = np.full((len(rows), len(self.declared.labels.names)), teacher_logits.min() - 100, np.float32)
+        logits[:, self._positions] = teacher_logits
         return logits
 
     def _taught(self, rows: Split, logits: np.ndarray) -> Split:

@@ -108,19 +108,19 @@ class PairCollator:
         first_places = self._first_places(examples) if data.scores is None else {}
         negative_places = set(first_places.values())
         for index, row in enumerate(rows):
-            for own, piece in zip(targets[index], row):
+            for slot_targets, piece in zip(targets[index], row):
                 if piece.segment:
                     place = self._passage_place(pair_places[piece.example], piece.segment)
-                    own[PASSAGE_NUMBER] = place + 1
-                    own[FIRST_TARGET] = place in negative_places
+                    slot_targets[PASSAGE_NUMBER] = place + 1
+                    slot_targets[FIRST_TARGET] = place in negative_places
                     continue
-                own[QUERY_NUMBER] = pair_places[piece.example] + 1
+                slot_targets[QUERY_NUMBER] = pair_places[piece.example] + 1
                 if data.scores is not None:
-                    own[FIRST_TARGET] = data.scores[piece.example]
+                    slot_targets[FIRST_TARGET] = data.scores[piece.example]
                     continue
                 query, _ = data.texts_of(piece.example)
                 numbers = sorted(first_places[answer] + 1 for answer in data.answers[query] if answer in first_places)
-                own[FIRST_TARGET : FIRST_TARGET + len(numbers)] = numbers
+                slot_targets[FIRST_TARGET : FIRST_TARGET + len(numbers)] = numbers
 
     def _text(self, example: int, segment: int) -> tuple[Encoded, int]:
         query, passages = self.data.texts_of(example)

@@ -56,9 +56,9 @@ def training_pairs(embedder: Embedder, collection: Collection, mined: np.ndarray
     """Tokenises only the passages that training reads, which may be few of a large corpus."""
     queries = range(len(collection.queries))
     answers = collection.answers()
-    mined_lists = [[passage for passage in own if passage != NO_PASSAGE] for own in mined.tolist()]
+    mined_lists = [[passage for passage in row if passage != NO_PASSAGE] for row in mined.tolist()]
     given_lists = [[each for each in collection.negatives(query) if each not in answers[query]] for query in queries]
-    used = sorted({passage for own in (*collection.grades, *mined_lists) for passage in own})
+    used = sorted({passage for row in (*collection.grades, *mined_lists) for passage in row})
     numbers = {passage: number for number, passage in enumerate(used)}
     passages: Encoded = embedder.encode([collection.passages[passage] for passage in used], DOCUMENT)
     most_given = min(MOST_GIVEN_NEGATIVES, max(map(len, given_lists)))
@@ -66,8 +66,8 @@ def training_pairs(embedder: Embedder, collection: Collection, mined: np.ndarray
         queries=embedder.encode(collection.queries, QUERY),
         passages=passages,
         pairs=np.array([[query, numbers[passage]] for query in queries for passage in collection.relevant(query)]),
-        answers=[{numbers[passage] for passage in own if passage in numbers} for own in answers],
-        given_negatives=[[numbers[passage] for passage in own] for own in given_lists],
-        mined_negatives=[[numbers[passage] for passage in own] for own in mined_lists],
+        answers=[{numbers[passage] for passage in row if passage in numbers} for row in answers],
+        given_negatives=[[numbers[passage] for passage in row] for row in given_lists],
+        mined_negatives=[[numbers[passage] for passage in row] for row in mined_lists],
         negatives_per_pair=most_given + mined.shape[1],
     )

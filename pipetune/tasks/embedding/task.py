@@ -205,7 +205,7 @@ class EmbeddingTask(Task):
                 for each in (pairs.queries, pairs.passages)
                 for part in (each.examples.token_ids, each.examples.segment_starts)
             ]
-            lists = repr((pairs.given_negatives, pairs.mined_negatives, [sorted(own) for own in pairs.answers]))
+            lists = repr((pairs.given_negatives, pairs.mined_negatives, [sorted(answers) for answers in pairs.answers]))
             digests["training pairs"] = digest(*tokens, pairs.pairs, pairs.scores, lists)
         if "validation" in self.splits:
             validation = self._pair_sets["validation"]

@@ -39,4 +39,4 @@ def details(rows: np.ndarray, has_answer: np.ndarray) -> dict[str, dict[str, flo
     if has_answer.all() or not has_answer.any():
         return {}
     parts = {"has_answer": rows[has_answer], "no_answer": rows[~has_answer]}
-    return {name: {"rows": len(own), **score(own)} for name, own in parts.items()}
+    return {name: {"rows": len(part), **score(part)} for name, part in parts.items()}

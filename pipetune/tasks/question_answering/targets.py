@@ -24,14 +24,16 @@ class Targets(NamedTuple):
 
 def find_targets(questions: Sequence[Question], windows: Windows, tally: Tally) -> Targets:
     answers, usable, lengths = np.zeros((len(windows.examples), 2), np.int32), [], []
-    for question, tokens, own in zip(questions, windows.tokens, windows.by_text):
+    for question, tokens, question_windows in zip(questions, windows.tokens, windows.by_text):
         if question.answers:
             span = answer_span(question, tally)
             if span is None:
                 continue
             answer = covering(tokens, *span)
             holding = [
-                window for window in own if answer and answer[0] in window.tokens and answer[-1] in window.tokens
+                window
+                for window in question_windows
+                if answer and answer[0] in window.tokens and answer[-1] in window.tokens
             ]
             if not holding:
                 problem = "whose answer no window holds whole, left out of training; a larger --doc-stride helps"
@@ -40,5 +42,5 @@ def find_targets(questions: Sequence[Question], windows: Windows, tally: Tally) 
             for window in holding:
                 answers[window.example] = np.array([answer[0], answer[-1]]) + window.lead - window.tokens.start
             lengths.append(len(answer))
-        usable += [window.example for window in own]
+        usable += [window.example for window in question_windows]
     return Targets(answers, np.array(usable, np.int64), lengths)

@@ -18,7 +18,9 @@ _IN_TERMINAL, _IN_TABLES = 3, 30
 
 
 def comparison(texts: Sequence[Text], predicted: Sequence[Sequence[Span]]) -> Comparison:
-    return Comparison((text.entities or (), own, len(text.words)) for text, own in zip(texts, predicted))
+    return Comparison(
+        (text.entities or (), found_entities, len(text.words)) for text, found_entities in zip(texts, predicted)
+    )
 
 
 def _looked_up(texts: Sequence[Text], training: Sequence[Text], per_word: bool) -> list[list[Span]]:
@@ -27,7 +29,7 @@ def _looked_up(texts: Sequence[Text], training: Sequence[Text], per_word: bool) 
     for text in training:
         for word, tag in zip(text.word_texts(), tags_of(text.entities or (), len(text.words), per_word=per_word)):
             counts[word][tag] += 1
-    usual = {word: own.most_common(1)[0][0] for word, own in counts.items()}
+    usual = {word: tag_counts.most_common(1)[0][0] for word, tag_counts in counts.items()}
     unknown = Counter(usual.values()).most_common(1)[0][0] if per_word and usual else OUTSIDE
     return [entities_of([usual.get(word, unknown) for word in text.word_texts()], per_word=per_word) for text in texts]
 
@@ -39,12 +41,16 @@ def _marked(text: Text, entities: Sequence[Span], right: Sequence[Span], around:
 
 
 def _mistakes(texts: Sequence[Text], predicted: Sequence[Sequence[Span]]) -> ReportTable:
-    wrong = [sorted(set(text.entities or ()) ^ set(own)) for text, own in zip(texts, predicted)]
-    faulty = [row for row, own in enumerate(wrong) if own]
+    wrong = [sorted(set(text.entities or ()) ^ set(found_entities)) for text, found_entities in zip(texts, predicted)]
+    faulty = [row for row, mistakes in enumerate(wrong) if mistakes]
     rows = []
     for row in faulty[:: max(1, len(faulty) // _IN_TABLES)][:_IN_TABLES]:
-        text, true, own, first = texts[row], texts[row].entities or (), predicted[row], wrong[row][0]
-        rows.append([text.document.id, _marked(text, true, own, first), _marked(text, own, true, first)])
+        text = texts[row]
+        true = text.entities or ()
+        first = wrong[row][0]
+        rows.append(
+            [text.document.id, _marked(text, true, predicted[row], first), _marked(text, predicted[row], true, first)]
+        )
     return ReportTable("Mistakes", ["id", "labelled", "predicted"], rows)
 
 
@@ -52,7 +58,7 @@ def analyse(
     texts: Sequence[Text], predictions: Sequence[Tagged], training: Sequence[Text], *, per_word: bool, is_scored: bool
 ) -> ErrorAnalysis:
     predicted = [tagged.entities for tagged in predictions]
-    found = [row for row, own in enumerate(predicted) if own] or [0]
+    found = [row for row, found_entities in enumerate(predicted) if found_entities] or [0]
     shown = [found[index] for index in np.unique(np.linspace(0, len(found) - 1, _IN_TABLES).astype(int))]
     samples = [_marked(texts[row], predicted[row], predicted[row], next(iter(predicted[row]), None)) for row in shown]
     in_terminal = [[shortened(str(each), 110)] for each in samples[:: -(-len(samples) // _IN_TERMINAL)]]

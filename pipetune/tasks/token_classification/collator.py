@@ -44,9 +44,10 @@ class TaggingCollator:
             for piece, start in zip(row, starts[index]):
                 if self.targets is None:
                     break
-                own, place = self.targets[self.examples.span(piece.example, 0)], slice(start, start + piece.size)
-                targets[index, place] = np.maximum(own, 0)
-                loss_weights[index, place] = (own != UNTAGGED) * weights.get(piece.example, 0)
+                piece_targets = self.targets[self.examples.span(piece.example, 0)]
+                place = slice(start, start + piece.size)
+                targets[index, place] = np.maximum(piece_targets, 0)
+                loss_weights[index, place] = (piece_targets != UNTAGGED) * weights.get(piece.example, 0)
         real_tokens = sum(piece.size for row in rows for piece in row)
         return MicroBatch(inputs, targets, loss_weights, examples, real_tokens, targets.size)
 

@@ -59,4 +59,4 @@ class TagSet:
 
 def types_in(documents: Iterable[Document], *, per_word: bool) -> set[str]:
     spans = (document.spans or entities_of(document.tags or (), per_word=per_word) for document in documents)
-    return {span.label for own in spans for span in own}
+    return {span.label for text_spans in spans for span in text_spans}

@@ -62,16 +62,16 @@ def _in_words(document: Document, words: np.ndarray, tally: Tally) -> list[Span]
     """A word has one tag, so of spans that overlap the longest is kept."""
     entities, is_taken = [], np.zeros(len(words), bool)
     for start, end, label in sorted(set(document.spans or ()), key=lambda span: (span.start - span.end, span)):
-        own = covering(words, start, end)
-        if not own:
+        covered = covering(words, start, end)
+        if not covered:
             tally.add("span", "of characters that the tokenizer drops, left out", document.place)
-        elif is_taken[own.start : own.stop].any():
+        elif is_taken[covered.start : covered.stop].any():
             tally.add("span", "overlapping another that is no shorter, left out", document.place)
         else:
-            if words[own.start, 0] < start or end < words[own.stop - 1, 1]:
+            if words[covered.start, 0] < start or end < words[covered.stop - 1, 1]:
                 tally.add("span", "cutting a token or a word, widened to whole words", document.place)
-            is_taken[own.start : own.stop] = True
-            entities.append(Span(own.start, own.stop, label))
+            is_taken[covered.start : covered.stop] = True
+            entities.append(Span(covered.start, covered.stop, label))
     return sorted(entities)
 
 
@@ -108,12 +108,13 @@ class Tagger:
         for number, (text, tokens) in enumerate(zip(texts, windows.tokens)):
             tags = np.full(len(tokens), UNTAGGED if per_word else index_of[OUTSIDE], np.int32)
             for entity in text.entities or ():
-                own, label = covering(tokens, *text.characters(entity)), entity.label
-                if own:
-                    tags[own.start : own.stop] = index_of[label if per_word else f"I-{label}"]
-                    tags[own.start] = index_of[label if per_word else f"B-{label}"]
-            for own, place in windows.best_places(number):
-                targets[place] = tags[own.start : own.stop]
+                covered = covering(tokens, *text.characters(entity))
+                label = entity.label
+                if covered:
+                    tags[covered.start : covered.stop] = index_of[label if per_word else f"I-{label}"]
+                    tags[covered.start] = index_of[label if per_word else f"B-{label}"]
+            for covered, place in windows.best_places(number):
+                targets[place] = tags[covered.start : covered.stop]
         return targets
 
     def prior_bias(self, encoded: Encoded) -> np.ndarray:
@@ -141,12 +142,12 @@ class Tagger:
         firsts = []  # Words within one token, as Chinese characters often are, can only be in an entity together.
         previous = range(0)
         for index, (start, end) in enumerate(text.words.tolist()):
-            own = covering(tokens, start, end)  # none, for a word of characters that the tokenizer drops
-            if per_word or not (own and own[-1] in previous):
+            covered = covering(tokens, start, end)  # none, for a word of characters that the tokenizer drops
+            if per_word or not (covered and covered[-1] in previous):
                 firsts.append(index)
-                tags.append(names[best[own.start]] if own else OUTSIDE)
-                scores.append(highest[own.start] if own else 0.0)
-            previous = own
+                tags.append(names[best[covered.start]] if covered else OUTSIDE)
+                scores.append(highest[covered.start] if covered else 0.0)
+            previous = covered
         firsts.append(len(text.words))
         entities = entities_of(tags, per_word=per_word)
         means = [sum(scores[start:end]) / (end - start) for start, end, _ in entities]

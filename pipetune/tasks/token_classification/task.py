@@ -63,18 +63,18 @@ def _read(options: Options, access: DataAccess, history: History) -> Splits[Docu
 
 def _choose_tags(options: Options, pretrained: Pretrained, train: list[Document]) -> tuple[TagSet, bool]:
     """The tags, and whether they are those of the pretrained model's head."""
-    own = TagSet.of_model(pretrained.head_config) if pretrained.has_head_for(PURPOSE) else None
+    model_tags = TagSet.of_model(pretrained.head_config) if pretrained.has_head_for(PURPOSE) else None
     if not train:
-        if own is None and not options.do_training:
+        if model_tags is None and not options.do_training:
             raise UserError(f"{pretrained.name} has no head for tags. Train it, or give --model a fine-tuned tagger.")
-        return own or _PLACEHOLDER, own is not None
+        return model_tags or _PLACEHOLDER, model_tags is not None
     wanted = TagSet.of_documents(train)
     if len(wanted.names) < 2:
         raise UserError(
             f"{', '.join(options.data.train_file) or 'The data'} has no entity to learn, or one tag for every word. "
             "Check the labels, or name their column with --data.label-column."
         )
-    return (own, True) if own and own.can_learn(wanted) else (wanted, False)
+    return (model_tags, True) if model_tags and model_tags.can_learn(wanted) else (wanted, False)
 
 
 def _labelled_rows(texts: Sequence[Text]) -> list[int]:
