@@ -74,6 +74,24 @@ def test_settings_that_win_with_new_seeds_too_are_those_of_the_run(given, tmp_pa
     assert "optimistic" in " ".join(results["notes"]["validation"])
 
 
+def test_a_search_does_not_go_on_once_a_label_has_been_edited(given, tmp_path, monkeypatch):
+    rows = rows_about(CLASSES, 48, seed=1)
+    data = {**given["data"], "train_file": kit.write_rows(tmp_path / "train.csv", rows)}
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(space, "next_trial", interrupt)
+        tune({**given, "data": data, "epochs": 1, "run_dir": tmp_path / "run"}, trials=2)
+    kit.write_rows(tmp_path / "train.csv", [{**rows[0], "label": CLASSES[1]}, *rows[1:]])
+    for trials in (1, 2):  # only the final run is left, or a trial too
+        with pytest.raises(UserError, match="data has changed"):
+            tune({"resume": tmp_path / "run"}, trials=trials)
+    kit.write_rows(tmp_path / "train.csv", rows)
+    assert tune({"resume": tmp_path / "run"}, trials=1)["finished"]
+
+
 @pytest.mark.parametrize(("metric", "poor", "good"), [("accuracy", 0.3, 0.9), ("loss", 2.0, 0.1)])
 def test_a_trial_behind_the_median_is_stopped(metric, poor, good):
     merit = 0.6 if metric == "accuracy" else -0.6

@@ -18,10 +18,9 @@ from pipetune.options.training import Options
 from pipetune.options.tuning import DEFAULT_TRIALS, TuneOptions
 from pipetune.run import resuming
 from pipetune.run.folder import RunFolder, open_run_folder
-from pipetune.run.histories import history_of
-from pipetune.run.setup import Setup, set_up
+from pipetune.run.setup import Setup
 from pipetune.run.training import train
-from pipetune.run.tuning.trials import for_a_trial
+from pipetune.run.tuning.trials import for_a_trial, planned_trial
 from pipetune.utilities import terminal
 from pipetune.utilities.errors import Interrupted, UserError
 from pipetune.utilities.model_source import read_json
@@ -59,9 +58,7 @@ def _checked_setup(options: Options) -> Setup:
         raise UserError("A search trains and validates. Leave --do-training and --do-validation on.")
     searched_names(options)
     _check_test_files_exist(options)
-    with terminal.logging_to(sys.stdout, "ERROR"):
-        dry = replaced(for_a_trial(options), {"dry_run": True})
-        setup = set_up(dry, history=history_of(dry))
+    setup = planned_trial(options)
     if setup.cluster.size > 1:
         raise UserError("Several workers cannot share a search. Run `pipetune tune` in one process.")
     if setup.task.samplers and "validation" not in setup.task.splits:
@@ -88,6 +85,7 @@ def _search(options: Options, setup: Setup, trials: int) -> Options:
         search = Search(options, setup.leading_metric, folder.tuning)
         search.run(trials)
         verdict = search.verdict()
+        search.check_same_data()
         write_json(folder.tuning_verdict, verdict)
     return replaced(options, {**verdict["settings"], "run_dir": str(folder.path)})
 

@@ -15,7 +15,7 @@ from pipetune.run.folder import RunFolder
 from pipetune.run.significance import FEWEST_SEEDS, Difference, Score
 from pipetune.run.stored_runs import read_runs
 from pipetune.run.tuning import space
-from pipetune.run.tuning.trials import PoorTrial, Pruning, Trial, for_a_trial, merit_of, run_trial
+from pipetune.run.tuning.trials import PoorTrial, Pruning, Trial, for_a_trial, merit_of, planned_trial, run_trial
 from pipetune.tasks.task import LOWER_IS_BETTER
 from pipetune.utilities import nested
 from pipetune.utilities.errors import TrainingError, UserError, is_disk_full
@@ -28,6 +28,7 @@ NO_VALIDATION = (
     "A search needs validation rows to choose by, and this run has none. Add --data.validation-file, or more labelled "
     "rows."
 )
+_DATA_CHANGED = "The data has changed since this search began. Restore it, or start a new search."
 _TRIALS = "trials.json"
 _FLAGS = {space.LEARNING_RATE: "--lr", space.EPOCHS: "--epochs", space.BATCH_SIZE: "--batch-size"}
 
@@ -45,12 +46,22 @@ class Search:
         self._folder = folder
         stored = read_json(folder / _TRIALS) if (folder / _TRIALS).is_file() else {}
         self._trials = [Trial(**each) for each in stored.get("trials", ())]
-        self._data_digest = stored.get("data_digest")
+        self._data_digest = stored.get("data_digest")  # of the texts, which covers data from the Hub too
+        self._fingerprint = stored.get("fingerprint", {})  # of the files' texts and labels
+
+    def check_same_data(self) -> None:
+        """Raises a `UserError` if a file has changed, so that new scores could not be set beside the earlier ones."""
+        fingerprint = planned_trial(self._options).task.fingerprint()
+        # A dry run lacks the parts that are still to be downloaded.
+        if any(fingerprint.get(part, before) != before for part, before in self._fingerprint.items()):
+            raise UserError(_DATA_CHANGED)
+        self._fingerprint = fingerprint
 
     def _run_folder(self, number: int, repeat: int = 0) -> RunFolder:
         return RunFolder(self._folder / (f"trial-{number}-seed-{repeat}" if repeat else f"trial-{number}"))
 
     def _score(self, changes: Mapping[str, Any], folder: RunFolder, pruning: Pruning | None = None) -> float | None:
+        self.check_same_data()
         # Only the first trial tells what is odd about the data.
         is_quiet = self._trials or self._options.logging in ("ERROR", "CRITICAL")
         options = replaced(self._options, {**changes, "logging": "ERROR" if is_quiet else "WARNING"})
@@ -59,7 +70,7 @@ class Search:
             raise UserError(NO_VALIDATION)
         if self._trials and results["data_digest"] != self._data_digest:
             remove_folder(folder.path)
-            raise UserError("The data has changed since this search began. Restore it, or start a new search.")
+            raise UserError(_DATA_CHANGED)
         self._data_digest = results["data_digest"]
         return results["validation"].get(self._metric)
 
@@ -97,8 +108,8 @@ class Search:
         while len(self._trials) < count:
             trial = self._sampled_trial() if self._trials else self._default_trial()
             self._trials.append(trial)
-            stored = {"data_digest": self._data_digest, "trials": list(map(asdict, self._trials))}
-            write_json(self._folder / _TRIALS, stored)
+            digests = {"data_digest": self._data_digest, "fingerprint": self._fingerprint}
+            write_json(self._folder / _TRIALS, {**digests, "trials": list(map(asdict, self._trials))})
             outcome = f"{self._metric} {trial.score:.4f}" if trial.state == "complete" else trial.state
             kind = " (the defaults)" if len(self._trials) == 1 else ""
             log.info("Trial %d of %d%s, %s: %s", len(self._trials), count, kind, as_flags(trial.settings), outcome)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Mapping
 
@@ -11,7 +12,10 @@ from pipetune.options.roles import names_where
 from pipetune.options.training import Options
 from pipetune.run.cross_fitting import Merit
 from pipetune.run.folder import RunFolder
+from pipetune.run.histories import history_of
+from pipetune.run.setup import Setup, set_up
 from pipetune.run.training import train
+from pipetune.utilities import terminal
 from pipetune.utilities.writing import remove_folder
 
 if TYPE_CHECKING:
@@ -86,6 +90,13 @@ def for_a_trial(options: Options) -> Options:
         "resume": None,
     }
     return replaced(options, changes)
+
+
+def planned_trial(options: Options) -> Setup:
+    """Reads the data and plans a trial, as a dry run would, but in silence."""
+    dry = replaced(for_a_trial(options), {"dry_run": True})
+    with terminal.logging_to(sys.stdout, "ERROR"):
+        return set_up(dry, history=history_of(dry))
 
 
 def run_trial(options: Options, folder: RunFolder, pruning: Pruning | None = None) -> dict[str, Any]:
