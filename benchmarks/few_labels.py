@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.accuracy import SEEDS, Recipes, Row, spread
 from benchmarks.harness import print_table
 from pipetune.data_utils.schemas.rows import Split
-from pipetune.tasks.classification import model_labels
+from pipetune.tasks.classification import guessing
 from pipetune.tasks.classification.classifier import Classifier
 from pipetune.tasks.task import HostEngine
 
@@ -79,7 +79,7 @@ def corpora(data: Path, split: str) -> list[Corpus]:
 
 def keep_frozen_vectors(path: Path) -> None:
     """Makes the runs of this process embed each unlabelled text only once, and keeps the vectors in a file."""
-    embed = model_labels.frozen_vectors
+    embed = guessing.frozen_vectors
     known: dict[str, np.ndarray] = {}
     if path.exists():
         with np.load(path) as stored:
@@ -93,7 +93,7 @@ def keep_frozen_vectors(path: Path) -> None:
             np.savez(path, texts=np.array(list(known)), vectors=np.stack(list(known.values())))
         return np.stack([known[text] for text in rows.texts[0]])
 
-    model_labels.frozen_vectors = remembering
+    guessing.frozen_vectors = remembering
 
 
 class FewLabels(Recipes):

@@ -212,8 +212,8 @@ def write_jigsaw_files(folder):
     write_rows(folder / "sample_submission.csv", [{"id": f"r3-{i}", "toxic": 0.5} for i in (4, 0, 2, 1, 3)])
 
 
-def read_rows(path):
-    with open(path, newline="", encoding="utf-8") as stream:
+def read_rows(path, encoding="utf-8"):
+    with open(path, newline="", encoding=encoding) as stream:
         return list(csv.DictReader(stream))
 
 

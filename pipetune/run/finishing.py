@@ -103,6 +103,8 @@ def _write_table(table: ReportTable, path: Path) -> None:
         path.unlink(missing_ok=True)  # from before the run was resumed
         return
     with whole_file(path) as stream:
+        if path.name == TO_LABEL:
+            stream.write("\ufeff")  # without a byte-order mark, Excel shows UTF-8 in the machine's code page
         write_rows(stream, (dict(zip(table.columns, row)) for row in table.rows))
 
 

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import logging
-import re
-from dataclasses import dataclass, replace
-from typing import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Mapping, Sequence
 
 import numpy as np
 
-from pipetune.data_utils.schemas.label_names import NameMatcher
+from pipetune.data_utils.history import History
 from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.splits.dataset import Dataset
 from pipetune.options.training import Options
 from pipetune.tasks.classification import labels as labelling
-from pipetune.tasks.classification import probe, prototypes, to_label
+from pipetune.tasks.classification import probe
 from pipetune.tasks.classification.classifier import Classifier
+from pipetune.tasks.classification.guessing import Guesser, as_rows, class_texts, inside_classes
 from pipetune.tasks.classification.teacher import Teacher
 from pipetune.tasks.task import HostEngine, OpenEngine
 from pipetune.utilities.errors import UserError
-from pipetune.utilities.wording import counted
 
 log = logging.getLogger(__name__)
 
 _ROWS_PER_CLASS = 10  # a class with fewer labelled rows is topped up with model-labelled ones
 _ENOUGH_LABELS_PER_CLASS = 100  # on average. Guesses are then worse than what the labels alone teach
-_MOST_TEXTS_TIMES_CLASSES = 20_000_000
-_BETWEEN_WORDS = re.compile(r"[_./]+|(?<=[a-z])(?=[A-Z])")
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,9 @@ class TrainingRows:
     phases: Sequence[Split]
     model_labelled: int = 0
     head: probe.Head | None = None  # to start from
-    ranked: np.ndarray | None = None  # the unlabelled rows, those most worth labelling first
+    to_label: np.ndarray | None = None  # the unlabelled rows most worth labelling, if the frozen encoder can tell
     needs_one_epoch: bool = False  # the head has then learnt nearly all that these rows can teach
+    computed: Mapping[str, np.ndarray] = field(default_factory=dict)  # to store, as `SplitRecord.computed`
 
 
 def _with_added_rows(labels: LabelSpace, phases: Sequence[Split], added: Split) -> list[Split]:
@@ -55,28 +53,6 @@ def _with_added_rows(labels: LabelSpace, phases: Sequence[Split], added: Split) 
     return [joined, *phases[1:]]
 
 
-def _as_rows(texts: list[str], classes: Sequence[int] | None = None) -> Split:
-    targets = None if classes is None else np.array(classes, np.int32)
-    return Split("the model-labelled rows", [""] * len(texts), [texts], targets)
-
-
-def class_texts(options: Options, labels: LabelSpace) -> list[str]:
-    """Returns each class's name as words, with any description after it."""
-    texts = [_BETWEEN_WORDS.sub(" ", name).strip() or name for name in labels.names]
-    matcher = NameMatcher(labels.names)
-    described = options.data.classes if isinstance(options.data.classes, dict) else {}
-    for name, description in described.items():
-        index = matcher.by_name(name)
-        if description and index is not None:
-            texts[index] += f": {description}"
-    return texts
-
-
-def frozen_vectors(classifier: Classifier, rows: Split, on_host: HostEngine) -> np.ndarray:
-    """Returns what the head reads of these rows before training."""
-    return classifier.features(classifier.encode(rows), classifier.initial_weights(), on_host)
-
-
 class Labeller:
     """Decides who labels what. `planned` needs no model, and has about the shape of what `labelled` returns."""
 
@@ -86,6 +62,7 @@ class Labeller:
         self._labels = dataset.labels
         self._classifier = classifier
         self._teacher = teacher
+        self._inside = inside_classes(dataset.labels)
         has_a_source = dataset.unlabelled is not None or bool(options.data.classes)
         is_wanted = options.do_training and has_a_source and not teacher and dataset.labels.problem == "single_label"
         self._obstacle = self._why_no_guesses() if is_wanted else ""
@@ -119,11 +96,6 @@ class Labeller:
             )
 
     @property
-    def _inside(self) -> np.ndarray:
-        """The classes that have a prototype. "Other" is no cluster, and its name describes nothing."""
-        return np.array([index for index, name in enumerate(self._labels.names) if name != self._labels.other])
-
-    @property
     def _rests_on_guesses(self) -> bool:
         labelled = sum(map(len, self._dataset.phases))
         return self._dataset.unlabelled is not None and labelled <= _ROWS_PER_CLASS * len(self._inside)
@@ -154,7 +126,7 @@ class Labeller:
         if not texts:
             return TrainingRows(self._dataset.phases)
         return TrainingRows(
-            _with_added_rows(self._labels, self._dataset.phases, _as_rows(texts, classes)), model_labelled
+            _with_added_rows(self._labels, self._dataset.phases, as_rows(texts, classes)), model_labelled
         )
 
     def planned(self) -> TrainingRows:
@@ -173,47 +145,22 @@ class Labeller:
             return TrainingRows(splits)
         return TrainingRows(_with_added_rows(self._labels, splits[:-1], splits[-1]), len(splits[-1]))
 
-    def labelled(self, open_engine: OpenEngine, on_host: HostEngine) -> TrainingRows | None:
+    def labelled(self, history: History, open_engine: OpenEngine, on_host: HostEngine) -> TrainingRows | None:
         """Returns the rows with a model's labels, or None if it gives none."""
         dataset = self._dataset
         if self._teacher:
             unlabelled = [dataset.unlabelled.rows] if dataset.unlabelled else []
             return self._taught(self._teacher.teach([*dataset.phases, *unlabelled], open_engine))
-        return self._guessed(on_host) if self.guesses else None
+        return self._guessed(history, on_host) if self.guesses else None
 
-    def _guessed(self, on_host: HostEngine) -> TrainingRows:
-        dataset = self._dataset
-        inside = self._inside
-        names = class_texts(self._options, self._labels)
-        first = dataset.phases[0] if dataset.phases else _as_rows([], [])
-        assert first.targets is not None
-        pool = (
-            dataset.unlabelled.rows.texts[0][: _MOST_TEXTS_TIMES_CLASSES // len(inside)] if dataset.unlabelled else []
-        )
-        if pool:
-            log.info("The encoder is reading %s", counted(len(pool), "unlabelled text"))
-        everything = _as_rows([*(names[index] for index in inside), *first.texts[0], *pool])
-        vectors = frozen_vectors(self._classifier, everything, on_host)
-        of_names, of_labelled, of_pool = np.split(vectors, [len(inside), len(inside) + len(first)])
-        is_inside = np.isin(first.targets, inside)
-        positions = np.searchsorted(inside, first.targets[is_inside])
-        guesses = prototypes.guess(of_names, of_labelled[is_inside], positions, of_pool)
-
-        # The encoder's vectors all have nearly one length, so a head for unit vectors needs only to be scaled.
-        weight = np.zeros((len(self._labels.names), vectors.shape[1]), np.float32)
-        weight[inside] = guesses.weight / np.linalg.norm(vectors, axis=1).mean()
-        head = probe.Head(weight, np.zeros(len(weight), np.float32))
-        if len(first):
-            targets = labelling.training_targets(self._labels, [first])
-            head = probe.fit_head(self._labels, of_labelled, targets, None, head)
-
-        logits = head.logits(of_pool)
-        is_close = guesses.classes >= 0
-        is_agreed = is_close & (logits.argmax(1) == inside[guesses.classes])
-        rows = self._topped_up(np.where(is_agreed, logits.argmax(1), -1))
-        ranked = to_label.least_sure_first(logits)
-        if not self._labels.other:  # there would be no label to give a text outside all classes
-            ranked = ranked[np.argsort(~is_close[ranked], kind="stable")]
+    def _guessed(self, history: History, on_host: HostEngine) -> TrainingRows:
+        guesser = Guesser(self._options, self._dataset, self._classifier)
+        guess, computed = guesser.stored_or_new(history, on_host)
+        forms_clusters = len(guess.to_label) > 0
         return replace(
-            rows, head=head, ranked=ranked, needs_one_epoch=self._rests_on_guesses and guesses.forms_clusters
+            self._topped_up(guess.classes),
+            head=probe.Head(guess.weight, guess.bias),
+            to_label=guess.to_label if forms_clusters else None,
+            needs_one_epoch=self._rests_on_guesses and forms_clusters,
+            computed=computed,
         )

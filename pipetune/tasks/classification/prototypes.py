@@ -1,16 +1,19 @@
 """Labels for unlabelled texts, from a frozen sentence encoder's vectors of them, the class names and any examples.
 
 Each class has a prototype, which starts at its name and its examples, and moves to the middle of the texts around it.
-What else is done depends on the texts. Where they fill the classes evenly, every text counts, and labels also spread
-between neighbours. Otherwise a rare class would drift to a common one or to texts outside all classes, so a prototype
-follows only the texts that are close to where it started.
+What else is done depends on the texts. Where they fill the classes evenly, every text counts, and self-training
+follows. Otherwise a rare class would drift to a common one or to texts outside all classes, so a prototype follows only
+the texts that are close to where it started.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+
+from pipetune.tasks.classification.neighbours import Neighbours, unit
+from pipetune.tasks.classification.self_training import LINKS, LOGIT_SCALE, class_sums, evened, self_train, softmax
 
 _NAME_WEIGHT = 1.5  # in labelled rows
 _DEVIATIONS_ABOVE_CHANCE = 1.5  # that names must reach on the labelled rows, or they are taken for codes
@@ -25,18 +28,7 @@ _RANK_OF_REACH = 5  # a class's reach is the cosine of its fifth nearest text
 _SHARE_OF_REACH = 0.6  # a text with a lower cosine is not close to the class
 _SOFTNESS = 0.04
 _TEXTS_TO_MOVE = 5  # so many close texts move a prototype half as far as very many would
-_EVENING = 0.5  # how far even classes are corrected for their reach and their size. 1 would force equal sizes
-
-_NEIGHBOURS = 10
-_ONE_SIDED_LINK = 0.2  # beside 1 for texts that are each among the other's neighbours
-_SPREAD = 0.9  # the share of a text's label that comes from its neighbours
-_SPREADING_STEPS = 15
-_LABEL_STRENGTH = 20  # of a labelled row, beside a guess
-_ROWS_AT_A_TIME = 1000
-
-_LOGIT_SCALE = 20.0  # of cosines
-_PENALTY = 0.05
-_FITTING_STEPS = 15
+_HUB_CORRECTION = 0.5  # the share of its reach that a class loses at first, or a vague name would take too many texts
 
 
 class Guesses(NamedTuple):
@@ -46,21 +38,6 @@ class Guesses(NamedTuple):
     classes: np.ndarray  # int [texts]; -1 for a text that is close to no class
     is_even: bool = False  # whether all the texts have counted
     forms_clusters: bool = True  # false if the labelled rows show that a class is not texts that are alike
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return (vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)).astype(np.float32)
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(1, keepdims=True))
-    return powers / powers.sum(1, keepdims=True)
-
-
-def _class_sums(vectors: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
-    sums = np.zeros((count, vectors.shape[1]), np.float32)
-    np.add.at(sums, classes, vectors)
-    return sums
 
 
 def _kappa(predicted: np.ndarray, targets: np.ndarray, count: int) -> tuple[float, float]:
@@ -92,15 +69,9 @@ def _forms_clusters(sums: np.ndarray, labelled: np.ndarray, targets: np.ndarray)
 def _fill_classes_evenly(texts: np.ndarray, prototypes: np.ndarray) -> bool:
     """Returns whether every class has many texts, and about as many as the others. Loose texts count for little."""
     classes = (texts @ prototypes.T).argmax(1)
-    means = unit(_class_sums(texts, classes, len(prototypes)))
+    means = unit(class_sums(texts, classes, len(prototypes)))
     sizes = np.bincount(classes, (texts * means[classes]).sum(1) ** _TIGHTNESS_POWER, len(prototypes))
-    return bool(len(texts) >= _NEIGHBOURS * len(prototypes) and sizes.std() < _MOST_VARIATION * sizes.mean())
-
-
-def _evened(probabilities: np.ndarray) -> np.ndarray:
-    """Moves some probability from the larger classes to the smaller ones."""
-    evened = probabilities / (probabilities.sum(0) + 1) ** _EVENING
-    return evened / evened.sum(1, keepdims=True)
+    return bool(len(texts) >= LINKS * len(prototypes) and sizes.std() < _MOST_VARIATION * sizes.mean())
 
 
 def _moved(anchors: np.ndarray, ties: np.ndarray, texts: np.ndarray, memberships: np.ndarray) -> np.ndarray:
@@ -110,85 +81,30 @@ def _moved(anchors: np.ndarray, ties: np.ndarray, texts: np.ndarray, memberships
     return unit((1 - freedom) * anchors + freedom * unit(memberships.T @ texts))
 
 
-def _neighbour_graph(vectors: np.ndarray) -> Any:
-    """Returns a sparse matrix that averages over each row's nearest neighbours."""
-    from scipy import sparse
-
-    count = min(_NEIGHBOURS, len(vectors) - 1)
-    nearest = []
-    for start in range(0, len(vectors), _ROWS_AT_A_TIME):
-        cosines = vectors[start : start + _ROWS_AT_A_TIME] @ vectors.T
-        cosines[np.arange(len(cosines)), start + np.arange(len(cosines))] = -np.inf
-        nearest.append(np.argpartition(cosines, -count, axis=1)[:, -count:].copy())
-    columns = np.concatenate(nearest).ravel()
-    rows = np.repeat(np.arange(len(vectors)), count)
-    links = sparse.csr_matrix((np.ones(len(rows), np.float32), (rows, columns)), shape=(len(vectors),) * 2)
-    links = links.multiply(links.T) + _ONE_SIDED_LINK * (links + links.T)
-    return sparse.diags(1 / np.asarray(links.sum(1)).ravel()) @ links
-
-
-def _spread(vectors: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """Returns each row's class after label propagation. `seeds` are [rows, classes]."""
-    graph = _neighbour_graph(vectors)
-    scores = seeds
-    for _ in range(_SPREADING_STEPS):
-        scores = (1 - _SPREAD) * seeds + _SPREAD * (graph @ scores)
-    return (scores / (scores.sum(0) + 1) ** _EVENING).argmax(1)
-
-
-def _fitted(start: np.ndarray, vectors: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Returns a logistic regression that has moved a little from `start`. More steps would learn the wrong guesses."""
-    from scipy import optimize
-
-    rows = np.arange(len(classes))
-
-    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        change = flat.reshape(start.shape).astype(np.float32)
-        errors = _softmax(vectors @ (start + change).T)
-        loss = -np.log(errors[rows, classes] + 1e-30).sum(dtype=np.float64) + _PENALTY / 2 * (flat @ flat)
-        errors[rows, classes] -= 1
-        return loss, (errors.T @ vectors).ravel() + _PENALTY * flat
-
-    limits = {"maxiter": _FITTING_STEPS}
-    found = optimize.minimize(objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=limits)
-    return start + found.x.reshape(start.shape).astype(np.float32)
-
-
 def _from_close_texts(anchors: np.ndarray, ties: np.ndarray, texts: np.ndarray, closeness: np.ndarray) -> Guesses:
     prototypes = anchors
     for _ in range(_ROUNDS):
-        prototypes = _moved(anchors, ties, texts, closeness * _softmax(texts @ prototypes.T / _TEMPERATURE))
+        prototypes = _moved(anchors, ties, texts, closeness * softmax(texts @ prototypes.T / _TEMPERATURE))
     classes = (texts @ prototypes.T).argmax(1)
     is_close = closeness[np.arange(len(texts)), classes] > 0.5
-    return Guesses(_LOGIT_SCALE * prototypes, np.where(is_close, classes, -1))
+    return Guesses(LOGIT_SCALE * prototypes, np.where(is_close, classes, -1))
 
 
-def _from_all_texts(
-    anchors: np.ndarray,
-    ties: np.ndarray,
-    texts: np.ndarray,
-    reaches: np.ndarray,
-    labelled: np.ndarray,
-    targets: np.ndarray,
-) -> Guesses:
-    memberships = _softmax((texts @ anchors.T - _EVENING * reaches) / _TEMPERATURE)
+def _from_all_texts(anchors: np.ndarray, ties: np.ndarray, texts: np.ndarray, reaches: np.ndarray) -> np.ndarray:
+    """Returns the texts' probabilities after soft k-means."""
+    memberships = softmax((texts @ anchors.T - _HUB_CORRECTION * reaches) / _TEMPERATURE)
     for _ in range(_ROUNDS):
-        prototypes = _moved(anchors, ties, texts, _evened(memberships))
-        memberships = _softmax(texts @ prototypes.T / _TEMPERATURE)
-    known = _LABEL_STRENGTH * (targets[:, None] == np.arange(len(anchors))).astype(np.float32)
-    vectors = np.concatenate([texts, labelled])
-    guessed = _spread(vectors, np.concatenate([memberships, known]))[: len(texts)]
-    classes = np.concatenate([guessed, targets])
-    means = unit(_class_sums(vectors, classes, len(anchors)) + _TEXTS_TO_MOVE * prototypes)
-    return Guesses(_fitted(_LOGIT_SCALE * means, vectors, classes), guessed, is_even=True)
+        prototypes = _moved(anchors, ties, texts, evened(memberships))
+        memberships = softmax(texts @ prototypes.T / _TEMPERATURE)
+    return memberships
 
 
-def _guesses(names: np.ndarray, labelled: np.ndarray, targets: np.ndarray, texts: np.ndarray) -> Guesses:
+def _guesses(
+    names: np.ndarray, labelled: np.ndarray, targets: np.ndarray, texts: np.ndarray, neighbours: Neighbours
+) -> Guesses:
     name_weights = _name_weights(names, labelled, targets)
-    sums = name_weights[:, None] * names + _class_sums(labelled, targets, len(names))
+    sums = name_weights[:, None] * names + class_sums(labelled, targets, len(names))
     anchors = unit(sums)
-    if not len(texts):
-        return Guesses(_LOGIT_SCALE * anchors, np.zeros(0, np.int64))
     ties = (_TIE_PER_ROW * (name_weights + np.bincount(targets, minlength=len(names)))).astype(np.float32)
     cosines = texts @ anchors.T
     rank = min(_RANK_OF_REACH, len(texts))
@@ -198,13 +114,28 @@ def _guesses(names: np.ndarray, labelled: np.ndarray, targets: np.ndarray, texts
     if not _forms_clusters(sums, labelled, targets):
         return careful._replace(forms_clusters=False)
     if _fill_classes_evenly(texts, careful.weight):
-        return _from_all_texts(anchors, ties, texts, reaches, labelled, targets)
+        memberships = _from_all_texts(anchors, ties, texts, reaches)
+        weight, classes = self_train(anchors, memberships, texts, labelled, targets, neighbours)
+        return Guesses(weight, classes, is_even=True)
     return careful
 
 
-def guess(names: np.ndarray, labelled: np.ndarray, targets: np.ndarray, texts: np.ndarray) -> Guesses:
-    """Takes a vector for each class's name, for each labelled row and for each unlabelled text."""
+def without_texts(names: np.ndarray, labelled: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Returns the weight of a head for unit vectors, from the names and the labelled rows alone."""
+    names = unit(names)
+    labelled = unit(labelled)
+    sums = _name_weights(names, labelled, targets)[:, None] * names + class_sums(labelled, targets, len(names))
+    return LOGIT_SCALE * unit(sums)
+
+
+def guess(
+    names: np.ndarray, labelled: np.ndarray, targets: np.ndarray, texts: np.ndarray, neighbours: Neighbours
+) -> Guesses:
+    """Takes a vector for each class's name, for each labelled row and for each unlabelled text.
+
+    `neighbours` are those of the texts and then the labelled rows.
+    """
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1):  # the order of a sum, and so the result, would follow the number of cores
-        return _guesses(unit(names), unit(labelled), targets, unit(texts))
+        return _guesses(unit(names), unit(labelled), targets, unit(texts), neighbours)

@@ -103,7 +103,7 @@ class ClassificationTask(Task):
         self._train_on(self._labeller.planned() if self._labeller else TrainingRows(dataset.phases))
 
     def label_rows(self, open_engine: OpenEngine, on_host: HostEngine) -> None:
-        rows = self._labeller.labelled(open_engine, on_host) if self._labeller else None
+        rows = self._labeller.labelled(self._history, open_engine, on_host) if self._labeller else None
         if rows:
             self._train_on(rows)
 
@@ -152,7 +152,8 @@ class ClassificationTask(Task):
         refits = self._recipe.trains_on_held_out
         self._review = Review(dataset.labels, dataset.phases if phases else [], dataset.held_out, refits)
         self._learnt_before_refit = dataset.split_record(self._history).learnt if phases else self._history.learnt
-        self.split_record = dataset.split_record(self._history, trains_on_validation=refits)
+        record = dataset.split_record(self._history, trains_on_validation=refits)
+        self.split_record = replace(record, computed=rows.computed)
 
     def _divide_long_rows(self, phases: Sequence[Split]) -> Examples:
         """Returns the training examples. A row with very many windows makes several, each with the row's label."""
@@ -342,16 +343,24 @@ class ClassificationTask(Task):
             return validation
         return self._scored("validation", found.output.applied(validation.outputs, found.validation_features))
 
+    def _rows_to_label(self, engine: Engine, on_host: HostEngine) -> ReportTable:
+        dataset = self._dataset
+        assert dataset.unlabelled
+        head = self._head.of(engine)
+        chosen = self._rows.to_label
+        if chosen is None:
+            features_of = partial(self._head.features, engine=engine, on_host=on_host)
+            return to_label.table_from_trained_model(dataset, self._classifier.encode, features_of, head)
+        features = self._features(engine, on_host, dataset.unlabelled.rows.take(chosen))
+        return to_label.table(dataset, chosen, head.logits(features))
+
     def _note_model_labels(self, engine: Engine, on_host: HostEngine, findings: Findings) -> None:
         """Adds the rows to label next, and the comparison with a teacher. The engine has the weights to save."""
         dataset = self._dataset
         if self._rows.model_labelled:
             findings.recorded["model_labelled_rows"] = self._rows.model_labelled
         if dataset.unlabelled and self._labels.problem == "single_label":
-            rows = to_label.candidates(self._labels, dataset.unlabelled, self._rows.ranked)
-            features = self._features(engine, on_host, dataset.unlabelled.rows.take(rows))
-            logits = self._head.of(engine).logits(features)
-            findings.tables[TO_LABEL] = to_label.table(self._labels, dataset.unlabelled, rows, features, logits)
+            findings.tables[TO_LABEL] = self._rows_to_label(engine, on_host)
         if self._teacher:
             weights = ((name, np.asarray(value, np.float32)) for name, value in engine.tensors(WEIGHTS))
             findings.recorded.update(

@@ -1,66 +1,92 @@
-"""to_label.csv: the unlabelled rows whose labels would teach the model most."""
+"""to_label.csv: the unlabelled rows whose labels would teach the model most.
+
+The least sure rows of all are mostly odd ones, whose labels say little about any other. So a row is chosen for the
+doubtful texts around it that have no labelled row as near. This is greedy facility location, weighted by uncertainty.
+"""
 
 from __future__ import annotations
 
+from typing import Callable, Sequence
+
 import numpy as np
 
-from pipetune.data_utils.schemas.rows import LabelSpace
+from pipetune.data_utils.schemas.rows import LabelSpace, Split
 from pipetune.data_utils.schemas.usual_names import SUGGESTION
-from pipetune.data_utils.splits.unlabelled import Unlabelled
-from pipetune.tasks.classification.prototypes import unit
+from pipetune.data_utils.splits.dataset import Dataset
+from pipetune.data_utils.tokens.examples import Examples
+from pipetune.tasks.classification.neighbours import Neighbours, TextVectors
+from pipetune.tasks.classification.probe import Head
+from pipetune.tasks.classification.self_training import softmax
 from pipetune.utilities.analysis import ReportTable
 
 _FEWEST_LISTED = 100
 _LISTED_PER_CLASS = 2
-_CANDIDATES_PER_LISTED = 3  # that the trained model reads, if a frozen one has ranked all rows
-_UNRANKED_CANDIDATES = 5000
-_NEAR_DUPLICATE = 0.9  # a cosine
+_MOST_READ_ROWS = 5000  # that a trained model reads, of the unlabelled rows and again of the labelled ones
 
 
 def _listed_count(labels: LabelSpace) -> int:
     return max(_FEWEST_LISTED, _LISTED_PER_CLASS * len(labels.names))
 
 
-def least_sure_first(logits: np.ndarray) -> np.ndarray:
-    """Returns the rows in rounds of one for each predicted class, by the margin between their two best classes."""
-    best_two = np.partition(logits, -2, axis=1)[:, -2:]
-    by_margin = np.argsort(best_two[:, 1] - best_two[:, 0], kind="stable")
-    classes = logits.argmax(1)[by_margin]
-    rounds = np.zeros(len(logits), np.int64)
-    for each in np.unique(classes):
-        rounds[classes == each] = np.arange((classes == each).sum())
-    return by_margin[np.argsort(rounds, kind="stable")]
+def labelled_splits(dataset: Dataset) -> list[Split]:
+    """Returns the labelled rows of the training files. Those that this run holds out need no neighbour labelled."""
+    is_split_off = dataset.split_off is not None and "validation" in dataset.held_out
+    return [*dataset.phases, *([dataset.held_out["validation"]] if is_split_off else [])]
 
 
-def candidates(labels: LabelSpace, unlabelled: Unlabelled, ranked: np.ndarray | None) -> np.ndarray:
-    """Returns the numbers of the rows to choose from. `ranked` is an earlier model's order of them, if there is one."""
-    if ranked is None:
-        return np.arange(min(len(unlabelled.rows), _UNRANKED_CANDIDATES))
-    return ranked[: _CANDIDATES_PER_LISTED * _listed_count(labels)]
+def doubts_of(logits: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns each row's chance of a wrong answer, by the mean of these models. Disagreement counts as doubt."""
+    probabilities = np.mean([softmax(each.astype(np.float64)) for each in logits], axis=0)
+    return 1 - probabilities.max(1)
 
 
-def _varied(order: np.ndarray, features: np.ndarray, count: int) -> list[int]:
-    """Takes rows in this order, but puts off any that is nearly one which it has taken."""
-    vectors = unit(features - features.mean(0))
-    taken: list[int] = []
-    put_off: list[int] = []
-    for row in order.tolist():
-        is_new = not taken or (vectors[taken] @ vectors[row]).max() < _NEAR_DUPLICATE
-        (taken if is_new else put_off).append(row)
-        if len(taken) == count:
-            break
-    return [*taken, *put_off][:count]
+def choose(labels: LabelSpace, doubts: np.ndarray, nearness: np.ndarray, neighbours: Neighbours) -> np.ndarray:
+    """Returns the numbers of the rows to label, the best first.
+
+    `nearness` is each text's similarity to a labelled row. `neighbours` may go on with rows that are no candidates.
+    """
+    count = len(doubts)
+    # Column 0 is the text itself. A label for `candidates[text, k]` would be `similarities[text, k]` from the text.
+    candidates = np.column_stack([np.arange(count), neighbours.rows[:count]])
+    similarities = np.column_stack([np.ones(count, np.float32), neighbours.similarities[:count]])
+    chosen: list[int] = []
+    for _ in range(min(count, _listed_count(labels))):
+        gains = doubts[:, None] * np.maximum(similarities - nearness[:, None], 0)
+        totals = np.bincount(candidates.ravel(), gains.ravel())[:count]
+        totals[chosen] = -1
+        chosen.append(int(totals.argmax()))
+        nearness = np.maximum(nearness, np.where(candidates == chosen[-1], similarities, 0).max(1))
+    return np.array(chosen)
 
 
-def table(
-    labels: LabelSpace, unlabelled: Unlabelled, rows: np.ndarray, features: np.ndarray, logits: np.ndarray
-) -> ReportTable:
-    """`features` and `logits` are the saved model's for these `rows`. The label column is left empty."""
-    inputs = unlabelled.rows.kept
+def table(dataset: Dataset, rows: np.ndarray, logits: np.ndarray) -> ReportTable:
+    """`logits` are the saved model's for these unlabelled `rows`. The label column is left empty."""
+    assert dataset.unlabelled
+    inputs = dataset.unlabelled.rows.kept
     lines = []
-    for chosen in _varied(least_sure_first(logits), features, _listed_count(labels)):
-        cells = [column[rows[chosen]] for column in inputs.values()]
-        lines.append([*cells, "", labels.names[logits[chosen].argmax()]])
-    return ReportTable(
-        "Rows to label next, with the model's suggestion", [*inputs, unlabelled.label_column, SUGGESTION], lines
-    )
+    for row, suggested in zip(rows.tolist(), logits.argmax(1).tolist()):
+        lines.append([*(column[row] for column in inputs.values()), "", dataset.labels.names[suggested]])
+    columns = [*inputs, dataset.unlabelled.label_column, SUGGESTION]
+    return ReportTable("Rows to label next, with the model's suggestion", columns, lines)
+
+
+def table_from_trained_model(
+    dataset: Dataset,
+    encode: Callable[[Split], Examples],
+    features_of: Callable[[Examples], np.ndarray],
+    head: Head,
+) -> ReportTable:
+    """Chooses among a sample of the unlabelled rows, by the saved model's own features and doubts."""
+    assert dataset.unlabelled
+    count = min(len(dataset.unlabelled.rows), _MOST_READ_ROWS)
+    sample = encode(dataset.unlabelled.rows.take(np.arange(count)))
+    labelled = Examples.concatenate([encode(split) for split in labelled_splits(dataset)])
+    labelled = labelled.take(np.random.RandomState(0).permutation(len(labelled))[:_MOST_READ_ROWS])
+    examples = Examples.concatenate([sample, labelled])
+    features = features_of(examples)
+    logits = head.logits(features[:count])
+    # Such features share one large direction, which would make all their cosines alike.
+    vectors = TextVectors.of(features - features.mean(0), examples, len(examples))
+    texts = vectors[:count]
+    rows = choose(dataset.labels, doubts_of([logits]), texts.nearness_to(vectors[count:]), texts.neighbours())
+    return table(dataset, rows, logits[rows])

@@ -1,8 +1,10 @@
 """Small runs with unlabelled texts, on an encoder whose vectors tell the classes apart."""
 
 import numpy as np
+from scipy import sparse
 
 import pipetune
+from pipetune.tasks.classification.neighbours import TextVectors, unit
 from tests import kit
 
 CLASSES = list(kit.WORDS[:3])  # each is the word that its texts are full of
@@ -27,6 +29,11 @@ def rows_about(words, count, seed):
 
 def without_labels(rows, **more):
     return [{"id": row["id"], "text": row["text"], **more} for row in rows]
+
+
+def wordless(vectors):
+    """Returns texts that have these vectors, and share no word."""
+    return TextVectors(unit(vectors), sparse.csr_matrix((len(vectors), 1), dtype=np.float32))
 
 
 def train(model, folder, options=None, **data):

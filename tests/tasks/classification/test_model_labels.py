@@ -1,18 +1,25 @@
 """Runs that learn from class names and unlabelled texts, and the rows that they ask to have labelled."""
 
+import codecs
 import json
 
+import numpy as np
 import pytest
 import yaml
 
 import pipetune
 from pipetune import UserError
+from pipetune.tasks.classification import guessing
 from tests import kit
 from tests.tasks.classification.few_labels_kit import CLASSES, rows_about, train, without_labels, write_encoder
 
 TEXTS = rows_about(CLASSES, 90, seed=1)
 TEST = rows_about(CLASSES, 30, seed=2)
 LABELLED = rows_about(CLASSES, 12, seed=3)
+
+
+def rows_to_label(folder):
+    return kit.read_rows(folder / "to_label.csv", encoding="utf-8-sig")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +53,7 @@ def test_descriptions_stand_in_for_names_that_mean_nothing(encoder, tmp_path):
 
 
 def test_rows_to_label_have_the_inputs_columns_and_come_from_every_class(from_names):
-    rows = kit.read_rows(from_names[0] / "to_label.csv")
+    rows = rows_to_label(from_names[0])
     assert list(rows[0]) == ["id", "text", "channel", "label", "suggestion"]
     assert {(row["channel"], row["label"]) for row in rows} == {("'=mail", "")}
     assert {row["suggestion"] for row in rows[:3]} == set(CLASSES)
@@ -59,14 +66,14 @@ def test_rows_to_label_have_the_inputs_columns_and_come_from_every_class(from_na
 def test_a_partly_filled_list_is_a_training_file_and_its_labelled_rows_are_not_asked_for_again(
     encoder, from_names, tmp_path
 ):
-    rows = kit.read_rows(from_names[0] / "to_label.csv")
+    rows = rows_to_label(from_names[0])
     for row in rows[:20]:
         row["label"] = row["suggestion"]
     results = train(encoder, tmp_path / "run", train_file=rows, unlabelled_file=without_labels(TEXTS))
     assert results["validation"]["rows"] == 2
     labelled_ids = {row["id"] for row in rows[:20]}
     assert {row["id"] for row in kit.read_rows(tmp_path / "run/predictions/validation.csv")} <= labelled_ids
-    assert {row["id"] for row in kit.read_rows(tmp_path / "run/to_label.csv")} == {row["id"] for row in rows[20:]}
+    assert {row["id"] for row in rows_to_label(tmp_path / "run")} == {row["id"] for row in rows[20:]}
 
 
 @pytest.mark.parametrize("title", ["label", "category", "dept", None])
@@ -82,16 +89,65 @@ def test_a_suggestion_is_not_scored_on_either(from_names):
         pipetune.evaluate(from_names[0], str(from_names[0] / "to_label.csv"))
 
 
-def test_a_resumed_run_ends_with_the_same_weights_and_only_then_lists_rows(encoder, tmp_path):
+def test_a_resumed_run_keeps_its_guesses_and_lists_rows_only_at_its_end(encoder, tmp_path, monkeypatch):
     data = {"train_file": [*LABELLED, *without_labels(TEXTS, label="")]}
     options = {"epochs": 3}
     whole = train(encoder, tmp_path / "whole", options, **data)
     train(encoder, tmp_path / "parts", {**options, "stop_after_updates": 1}, **data)
     assert not (tmp_path / "parts/to_label.csv").exists()
+    # Another machine's vectors would differ a little. These differ a lot.
+    monkeypatch.setattr(
+        guessing, "frozen_vectors", lambda classifier, rows, _: np.ones((len(rows), classifier.config.width))
+    )
     resumed = pipetune.train(resume=tmp_path / "parts")
     assert resumed["model_labelled_rows"] == whole["model_labelled_rows"] > 0
     kit.assert_identical(kit.exported(tmp_path / "parts"), kit.exported(tmp_path / "whole"))
-    assert (tmp_path / "parts/to_label.csv").exists()
+    assert rows_to_label(tmp_path / "parts") == rows_to_label(tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_a_fold_does_not_take_guesses_that_its_scored_rows_have_shaped(encoder, tmp_path):
+    train(encoder, tmp_path / "run", {"folds": 2}, train_file=LABELLED, unlabelled_file=without_labels(TEXTS))
+    heads = []
+    for folder in ("run", "run/fold-1", "run/fold-2"):
+        with np.load(tmp_path / folder / "splits.npz") as stored:
+            (name,) = [name for name in stored if "model_labelled_weight" in name]
+            heads.append(stored[name].tobytes())
+    assert len(set(heads)) == 3
+
+
+def test_held_out_rows_have_no_say_in_the_guesses(encoder, tmp_path):
+    def weights(name, rows):
+        data = {"train_file": rows, "unlabelled_file": without_labels(TEXTS), "train_on_held_out": False}
+        train(encoder, tmp_path / name, {"validation": {"export": "last"}}, **data, calibrate=False)
+        return kit.exported(tmp_path / name)
+
+    first = weights("first", LABELLED)
+    (held_out,) = [row["id"] for row in kit.read_rows(tmp_path / "first/predictions/validation.csv")]
+    other_text = " ".join(reversed(TEXTS[0]["text"].split()))
+    changed = [{**row, "text": other_text} if row["id"] == held_out else row for row in LABELLED]
+    kit.assert_identical(weights("second", changed), first)
+
+
+def test_a_list_in_another_script_is_marked_as_utf_8_and_read_back_as_it_stands(encoder, tmp_path):
+    texts = without_labels(TEXTS, city="Zürich 東京")
+    train(encoder, tmp_path / "first", classes=CLASSES, unlabelled_file=texts)
+    path = tmp_path / "first/to_label.csv"
+    assert path.read_bytes().startswith(codecs.BOM_UTF8 + b"id,")
+    content = path.read_bytes()
+    for name in CLASSES:
+        content = content.replace(f",,{name}\r".encode(), f",{name},{name}\r".encode(), 10)
+    path.write_bytes(content)
+    train(encoder, tmp_path / "second", train_file=str(path))
+    rows = rows_to_label(tmp_path / "second")
+    assert list(rows[0]) == ["id", "text", "city", "label", "suggestion"]
+    assert [row["city"] for row in rows] == ["Zürich 東京"] * (len(TEXTS) - 30)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_text_or_two_are_enough_for_a_run(encoder, tmp_path, count):
+    train(encoder, tmp_path / "run", classes=CLASSES, unlabelled_file={"text": [row["text"] for row in TEXTS[:count]]})
+    assert len(rows_to_label(tmp_path / "run")) == count
 
 
 def test_a_run_of_format_2_resumes_without_the_rows_that_it_left_out(encoder, tmp_path):
@@ -117,6 +173,6 @@ def test_a_model_that_is_no_sentence_encoder_only_lists_rows_to_label(model, tmp
     results = train(model, tmp_path / "run", train_file=LABELLED, unlabelled_file=without_labels(TEXTS))
     assert "model_labelled_rows" not in results
     assert "only for to_label.csv" in capsys.readouterr().out
-    assert len(kit.read_rows(tmp_path / "run/to_label.csv")) == len(TEXTS)
+    assert len(rows_to_label(tmp_path / "run")) == len(TEXTS)
     with pytest.raises(UserError, match="no sentence encoder"):
         train(model, tmp_path / "names", classes=CLASSES)
