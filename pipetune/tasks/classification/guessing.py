@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _MOST_TEXTS = 100_000  # finding the neighbours of more would take longer than reading them
 _MOST_TEXTS_TIMES_CLASSES = 20_000_000
-_DOUBT_OF_FAR_TEXTS = 0.2  # as a share of the model's, if "other" is a class. A few labels teach that one
+_DOUBT_OF_FAR_TEXTS = 0.5  # as a share of the model's, if "other" is a class. A few labels teach that one
 _BETWEEN_WORDS = re.compile(r"[_./]+|(?<=[a-z])(?=[A-Z])")
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -144,9 +144,9 @@ class Guesser:
         if not guesses.forms_clusters:
             return Guess(*head, classes)
 
-        # A text outside all classes is always doubtful, but no label may fit it.
         doubts = to_label.doubts_of([logits, plain_head.logits(of_pool)])
-        doubts *= (unit(of_pool) @ unit(guesses.weight).T).max(1).clip(0) ** 2
+        # A text far from all classes is always in doubt, but no label may fit it.
+        doubts *= (unit(of_pool) @ unit(guesses.weight).T).max(1).clip(0)
         doubts[~is_close] *= _DOUBT_OF_FAR_TEXTS if self._labels.other else 0
         nearness = texts[:count].nearness_to(texts[count:])
         return Guess(*head, classes, to_label.choose(self._labels, doubts, nearness, neighbours))

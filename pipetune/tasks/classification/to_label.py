@@ -49,9 +49,10 @@ def choose(labels: LabelSpace, doubts: np.ndarray, nearness: np.ndarray, neighbo
     # Column 0 is the text itself. A label for `candidates[text, k]` would be `similarities[text, k]` from the text.
     candidates = np.column_stack([np.arange(count), neighbours.rows[:count]])
     similarities = np.column_stack([np.ones(count, np.float32), neighbours.similarities[:count]])
+    weights = np.square(doubts)[:, None]  # so that many texts in slight doubt do not outweigh a few in great doubt
     chosen: list[int] = []
     for _ in range(min(count, _listed_count(labels))):
-        gains = doubts[:, None] * np.maximum(similarities - nearness[:, None], 0)
+        gains = weights * np.maximum(similarities - nearness[:, None], 0)
         totals = np.bincount(candidates.ravel(), gains.ravel())[:count]
         totals[chosen] = -1
         chosen.append(int(totals.argmax()))
