@@ -133,6 +133,25 @@ def test_an_embedder_ranks_by_cosine_and_does_not_predict(model):
 
 
 @pytest.mark.parametrize(
+    ("distance", "is_normalised", "ranks"),
+    [("euclidean", True, True), ("euclidean", False, False), ("manhattan", True, False)],
+)
+def test_a_model_with_a_distance_of_its_own_is_never_ranked_in_another_order(tmp_path, distance, is_normalised, ranks):
+    model = pairs.write_small_embedder(tmp_path)
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps({"similarity_fn_name": distance}))
+    if not is_normalised:
+        modules = json.loads((tmp_path / "modules.json").read_text())
+        (tmp_path / "modules.json").write_text(json.dumps(modules[:-1]))
+    with pipetune.load(model) as embedder:
+        distances = np.linalg.norm(embedder.embed(PASSAGES) - embedder.embed("red river"), axis=1)
+        if ranks:
+            assert [row["index"] for row in embedder.rank("red river", PASSAGES)] == np.argsort(distances).tolist()
+        else:
+            with pytest.raises(UserError, match=f"compares texts by '{distance}'"):
+                embedder.rank("red river", PASSAGES)
+
+
+@pytest.mark.parametrize(
     "classes, column",
     [
         (["score"], "prediction"),

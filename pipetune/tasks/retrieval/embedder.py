@@ -181,8 +181,16 @@ class Embedder:
         return finite(vectors)
 
     def comparable(self, vectors: np.ndarray) -> np.ndarray:
-        """Returns vectors whose dot products are the model's similarities."""
-        return vectors if self.model.similarity == "dot" else normalised(vectors)
+        """Returns vectors whose dot products put texts in the order that the model's own similarity does."""
+        similarity = self.model.similarity
+        if similarity == "dot":
+            return vectors
+        if similarity == "cosine" or (similarity == "euclidean" and self.model.head.is_normalised):
+            return normalised(vectors)
+        raise UserError(
+            f"{self.pretrained.name} compares texts by '{similarity}', and pipetune only by cosine or dot product. Get "
+            "its vectors with `embed` and compare them yourself, or fine-tune it, which makes it a cosine model."
+        )
 
 
 def normalised(vectors: np.ndarray) -> np.ndarray:
