@@ -42,13 +42,17 @@ _REPLACES = {
     "data.hub_dataset": ["glue_task", "data.train_file", "data.validation_file", "data.test_file"],
     "pipeline.stages": ["pipeline.device_mapping", "ipu_config.matmul_available_memory_proportion_per_pipeline_stage"],
 }
+_TRAINING_DATA = ("glue_task", "data.train_file", "data.hub_dataset")
+_UNSET: tuple[Any, ...] = (nested.MISSING, None, [], False, "false")
 
 
 def overlay(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
     """`override` on top of `base`, less what it retires there."""
+    has_training_data = any(nested.get(base, name) not in _UNSET for name in _TRAINING_DATA)
     for name, retired in _REPLACES.items():
-        value = nested.get(override, name)
-        if value not in (nested.MISSING, None, [], False, "false", nested.get(base, name)):
+        if name.startswith("data.") and not has_training_data:
+            continue  # the test file of a config that has only class names belongs to no other training data
+        if nested.get(override, name) not in (*_UNSET, nested.get(base, name)):
             for other in retired:
                 base = nested.without(base, other)
     return nested.merge(base, override)

@@ -26,6 +26,13 @@ def test_own_data_on_the_command_line_retires_the_configs_files():
     assert (data.train_file, data.validation_file, data.test_file) == (["mine.csv"], [], [])
 
 
+def test_a_config_without_training_data_keeps_its_test_file_when_a_flag_adds_some(tmp_path):
+    (tmp_path / "test.csv").touch()
+    (tmp_path / "names.yml").write_text("data: {classes: [a, b], test_file: test.csv}")
+    data = from_flags("--data.train-file", "mine.csv", config=str(tmp_path / "names.yml")).data
+    assert (data.train_file, data.test_file) == (["mine.csv"], [str(tmp_path / "test.csv")])
+
+
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yml")), ids=lambda path: path.name)
 def test_shipped_configs_load(path):
     assert pipetune.load_options(path.name).name == path.stem
