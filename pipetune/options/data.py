@@ -65,7 +65,7 @@ class DataOptions(FileFormatOptions):
     max_unlabelled_rows: Optional[NonNegativeInt] = Recipe(
         None,
         "Use a random sample of at most so many unlabelled rows. Unset: 20,000, or 100,000 with a teacher. With 0, "
-        "training rows without a label are left out.",
+        "training rows without a label are left out. Without a teacher, no more than 100,000 are learnt from.",
         **_FEW_LABELS,
     )
     classes: Classes = Recipe(

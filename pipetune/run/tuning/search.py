@@ -28,7 +28,7 @@ NO_VALIDATION = (
     "A search needs validation rows to choose by, and this run has none. Add --data.validation-file, or more labelled "
     "rows."
 )
-_DATA_CHANGED = "The data has changed since this search began. Restore it, or start a new search."
+_DATA_CHANGED = "The data has changed since this search began: the {} differ. Restore it, or start a new search."
 _TRIALS = "trials.json"
 _FLAGS = {space.LEARNING_RATE: "--lr", space.EPOCHS: "--epochs", space.BATCH_SIZE: "--batch-size"}
 
@@ -53,8 +53,9 @@ class Search:
         """Raises a `UserError` if a file has changed, so that new scores could not be set beside the earlier ones."""
         fingerprint = planned_trial(self._options).task.fingerprint()
         # A dry run lacks the parts that are still to be downloaded.
-        if any(fingerprint.get(part, before) != before for part, before in self._fingerprint.items()):
-            raise UserError(_DATA_CHANGED)
+        different = [part for part, before in self._fingerprint.items() if fingerprint.get(part, before) != before]
+        if different:
+            raise UserError(_DATA_CHANGED.format(" and the ".join(different)))
         self._fingerprint = fingerprint
 
     def _run_folder(self, number: int, repeat: int = 0) -> RunFolder:
@@ -70,7 +71,7 @@ class Search:
             raise UserError(NO_VALIDATION)
         if self._trials and results["data_digest"] != self._data_digest:
             remove_folder(folder.path)
-            raise UserError(_DATA_CHANGED)
+            raise UserError(_DATA_CHANGED.format("texts"))
         self._data_digest = results["data_digest"]
         return results["validation"].get(self._metric)
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _MOST_TEXTS = 100_000  # finding the neighbours of more would take longer than reading them
 _MOST_TEXTS_TIMES_CLASSES = 20_000_000
-_DOUBT_OF_FAR_TEXTS = 0.5  # as a share of the model's, if "other" is a class. A few labels teach that one
+_DOUBT_OF_FAR_TEXTS = 0.5  # as a share of the model's, if they can be labelled "other", which needs few examples
 _BETWEEN_WORDS = re.compile(r"[_./]+|(?<=[a-z])(?=[A-Z])")
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -37,6 +37,11 @@ class Guess(NamedTuple):
     bias: np.ndarray
     classes: np.ndarray = _NO_ROWS  # of the first texts; -1 for one that should not be learnt
     to_label: np.ndarray = _NO_ROWS  # none if the classes are not texts that are alike, so the encoder cannot tell
+
+    @property
+    def tells_classes_apart(self) -> bool:
+        """Returns whether there are unlabelled texts, and their vectors form a cluster for each class."""
+        return len(self.to_label) > 0
 
 
 def as_rows(texts: list[str], classes: Sequence[int] | None = None) -> Split:
@@ -133,6 +138,7 @@ class Guesser:
         if not count:
             return Guess(*plain_head)
 
+        log.info("Finding each text's neighbours and its class")
         texts = self._text_vectors(vectors)
         neighbours = texts[np.concatenate([np.arange(count), count + inside_rows])].neighbours()
         guesses = prototypes.guess(of_names, of_labelled[inside_rows], targets, of_pool, neighbours)
@@ -148,5 +154,5 @@ class Guesser:
         # A text far from all classes is always in doubt, but no label may fit it.
         doubts *= (unit(of_pool) @ unit(guesses.weight).T).max(1).clip(0)
         doubts[~is_close] *= _DOUBT_OF_FAR_TEXTS if self._labels.other else 0
-        nearness = texts[:count].nearness_to(texts[count:])
-        return Guess(*head, classes, to_label.choose(self._labels, doubts, nearness, neighbours))
+        chosen = to_label.choose(self._labels, doubts, texts[:count], texts[count:], neighbours)
+        return Guess(*head, classes, chosen)

@@ -156,11 +156,10 @@ class Labeller:
     def _guessed(self, history: History, on_host: HostEngine) -> TrainingRows:
         guesser = Guesser(self._options, self._dataset, self._classifier)
         guess, computed = guesser.stored_or_new(history, on_host)
-        forms_clusters = len(guess.to_label) > 0
         return replace(
             self._topped_up(guess.classes),
             head=probe.Head(guess.weight, guess.bias),
-            to_label=guess.to_label if forms_clusters else None,
-            needs_one_epoch=self._rests_on_guesses and forms_clusters,
+            to_label=guess.to_label if guess.tells_classes_apart else None,
+            needs_one_epoch=self._rests_on_guesses and guess.tells_classes_apart,
             computed=computed,
         )

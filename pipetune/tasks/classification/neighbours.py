@@ -41,18 +41,19 @@ def _terms(token_ids: np.ndarray) -> list[int]:
 class TextVectors:
     """Two descriptions of the same texts, with rows of length 1."""
 
-    dense: np.ndarray  # from an encoder
+    dense: np.ndarray  # an encoder's vectors, less their mean
     words: Any  # a sparse matrix of TF-IDF weights
 
     @classmethod
     def of(cls, vectors: np.ndarray, examples: Examples, counted: int) -> TextVectors:
-        """The first `counted` examples alone decide what each word weighs."""
+        """The first `counted` examples alone decide where the vectors' centre is, and what each word weighs."""
         from sklearn.feature_extraction.text import TfidfVectorizer
 
         documents = np.split(examples.token_ids, np.cumsum(examples.lengths)[:-1])
         vectorizer = TfidfVectorizer(analyzer=_terms, binary=True, min_df=min(2, counted), dtype=np.float32)
         vectorizer.fit(documents[:counted])
-        return cls(unit(vectors), vectorizer.transform(documents))
+        centred = vectors - vectors[:counted].mean(0)  # what all the texts share would make their cosines alike
+        return cls(unit(centred), vectorizer.transform(documents))
 
     def __len__(self) -> int:
         return len(self.dense)

@@ -21,7 +21,8 @@ from pipetune.utilities.analysis import ReportTable
 
 _FEWEST_LISTED = 100
 _LISTED_PER_CLASS = 2
-_MOST_READ_ROWS = 5000  # that a trained model reads, of the unlabelled rows and again of the labelled ones
+_MOST_READ_ROWS = 5000  # of the unlabelled ones, by a trained model. It reads up to as many labelled rows
+_NEAR_DUPLICATE = 0.8  # a cosine of centred vectors
 
 
 def _listed_count(labels: LabelSpace) -> int:
@@ -40,23 +41,27 @@ def doubts_of(logits: Sequence[np.ndarray]) -> np.ndarray:
     return 1 - probabilities.max(1)
 
 
-def choose(labels: LabelSpace, doubts: np.ndarray, nearness: np.ndarray, neighbours: Neighbours) -> np.ndarray:
-    """Returns the numbers of the rows to label, the best first.
-
-    `nearness` is each text's similarity to a labelled row. `neighbours` may go on with rows that are no candidates.
-    """
-    count = len(doubts)
+def choose(
+    labels: LabelSpace, doubts: np.ndarray, texts: TextVectors, labelled: TextVectors, neighbours: Neighbours
+) -> np.ndarray:
+    """Returns the numbers of the `texts` to label, the best first. `neighbours` may go on with rows after the texts."""
+    count = len(texts)
     # Column 0 is the text itself. A label for `candidates[text, k]` would be `similarities[text, k]` from the text.
     candidates = np.column_stack([np.arange(count), neighbours.rows[:count]])
     similarities = np.column_stack([np.ones(count, np.float32), neighbours.similarities[:count]])
+    nearness = texts.nearness_to(labelled)
     weights = np.square(doubts)[:, None]  # so that many texts in slight doubt do not outweigh a few in great doubt
+    is_repeat = np.zeros(count, bool)  # such as an automatic reply that differs from a chosen one only in its date
     chosen: list[int] = []
     for _ in range(min(count, _listed_count(labels))):
         gains = weights * np.maximum(similarities - nearness[:, None], 0)
         totals = np.bincount(candidates.ravel(), gains.ravel())[:count]
-        totals[chosen] = -1
-        chosen.append(int(totals.argmax()))
-        nearness = np.maximum(nearness, np.where(candidates == chosen[-1], similarities, 0).max(1))
+        totals[is_repeat] -= totals.max() + 1
+        totals[chosen] = -np.inf
+        best = int(totals.argmax())
+        chosen.append(best)
+        nearness = np.maximum(nearness, np.where(candidates == best, similarities, 0).max(1))
+        is_repeat |= texts.dense @ texts.dense[best] >= _NEAR_DUPLICATE
     return np.array(chosen)
 
 
@@ -82,12 +87,11 @@ def table_from_trained_model(
     count = min(len(dataset.unlabelled.rows), _MOST_READ_ROWS)
     sample = encode(dataset.unlabelled.rows.take(np.arange(count)))
     labelled = Examples.concatenate([encode(split) for split in labelled_splits(dataset)])
-    labelled = labelled.take(np.random.RandomState(0).permutation(len(labelled))[:_MOST_READ_ROWS])
+    labelled = labelled.take(np.random.RandomState(0).permutation(len(labelled))[:count])
     examples = Examples.concatenate([sample, labelled])
     features = features_of(examples)
     logits = head.logits(features[:count])
-    # Such features share one large direction, which would make all their cosines alike.
-    vectors = TextVectors.of(features - features.mean(0), examples, len(examples))
+    vectors = TextVectors.of(features, examples, len(examples))
     texts = vectors[:count]
-    rows = choose(dataset.labels, doubts_of([logits]), texts.nearness_to(vectors[count:]), texts.neighbours())
+    rows = choose(dataset.labels, doubts_of([logits]), texts, vectors[count:], texts.neighbours())
     return table(dataset, rows, logits[rows])

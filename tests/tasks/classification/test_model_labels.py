@@ -10,8 +10,9 @@ import yaml
 import pipetune
 from pipetune import UserError
 from pipetune.tasks.classification import guessing
+from pipetune.tasks.classification.neighbours import unit
 from tests import kit
-from tests.tasks.classification.few_labels_kit import CLASSES, rows_about, train, without_labels, write_encoder
+from tests.tasks.classification.few_labels_kit import CLASSES, OUTSIDE, rows_about, train, without_labels, write_encoder
 
 TEXTS = rows_about(CLASSES, 90, seed=1)
 TEST = rows_about(CLASSES, 30, seed=2)
@@ -61,6 +62,31 @@ def test_rows_to_label_have_the_inputs_columns_and_come_from_every_class(from_na
     assert [row["suggestion"] for row in rows] == [row["prediction"] for row in predictions]
     confidences = [row["confidence"] for row in predictions]
     assert sum(confidences[:15]) < sum(confidences[-15:])
+
+
+def test_texts_outside_the_classes_are_listed_early_only_if_they_can_be_labelled(encoder, tmp_path, monkeypatch):
+    def word_counts(classifier, rows, on_host):
+        """In the tiny encoder's own vectors no text is far from any class."""
+        words = np.resize(kit.WORDS, classifier.config.width).tolist()
+        return unit(np.array([[text.split().count(word) for word in words] for text in rows.texts[0]]))
+
+    monkeypatch.setattr(guessing, "frozen_vectors", word_counts)
+    uneven = [*TEXTS[:24], *rows_about(CLASSES[:1], 120, seed=5)]
+    texts = without_labels([*uneven, *rows_about([OUTSIDE], 40, seed=4)])
+
+    def first_place_of_an_outside_text(name, **data):
+        train(encoder, tmp_path / name, classes=CLASSES, unlabelled_file=texts, **data)
+        return [*(OUTSIDE in row["text"] for row in rows_to_label(tmp_path / name)), True].index(True)
+
+    assert first_place_of_an_outside_text("with", other_class="other") < 3
+    assert first_place_of_an_outside_text("without") >= 20
+
+
+def test_a_trained_model_lists_first_the_texts_that_are_unlike_its_labelled_rows(encoder, tmp_path):
+    texts = without_labels([*TEXTS, *rows_about([OUTSIDE], 10, seed=4)])
+    results = train(encoder, tmp_path / "run", train_file=rows_about(CLASSES, 360, seed=5), unlabelled_file=texts)
+    assert "model_labelled_rows" not in results
+    assert OUTSIDE in rows_to_label(tmp_path / "run")[0]["text"]
 
 
 def test_a_partly_filled_list_is_a_training_file_and_its_labelled_rows_are_not_asked_for_again(

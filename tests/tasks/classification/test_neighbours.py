@@ -8,10 +8,10 @@ from pipetune.tasks.classification.neighbours import TextVectors, unit
 from tests.tasks.classification.few_labels_kit import wordless
 
 
-def alike_but_for_their_words(token_lists, counted):
+def texts_of(token_lists, vectors, counted):
     segments = [[(tokens, [0] * len(tokens))] for tokens in token_lists]
     examples = Examples.from_segments(segments, list(map(len, token_lists)))
-    return TextVectors.of(np.ones((len(token_lists), 4)), examples, counted)
+    return TextVectors.of(vectors, examples, counted)
 
 
 @pytest.mark.parametrize("count", [2, 31, 1100])
@@ -26,18 +26,19 @@ def test_the_neighbours_are_the_nearest_other_texts_in_order(count):
 
 
 def test_shared_words_and_their_order_tell_apart_texts_with_one_vector():
-    texts = alike_but_for_their_words([[1, 2, 3], [7, 8, 9], [3, 2, 1], [1, 2, 3], [7, 8, 9], [3, 2, 1]], counted=6)
+    texts = texts_of([[1, 2, 3], [7, 8, 9], [3, 2, 1]] * 2, np.ones((6, 4)), counted=6)
     neighbours = texts.neighbours()
     assert neighbours.rows[0, 0] == 3
     assert set(neighbours.rows[0, 1:3]) == {2, 5}
     same, reordered, _, unrelated, _ = neighbours.similarities[0]
-    assert same == pytest.approx(1)
-    assert unrelated == pytest.approx(0.7)
-    assert 0.75 < reordered < 0.95
+    assert same == pytest.approx(0.3)
+    assert unrelated == 0
+    assert 0.05 < reordered < 0.25
 
 
 def test_texts_that_are_not_counted_change_no_similarity_of_the_others():
     counted = [[1, 2, 3], [1, 2, 4], [1, 5, 3], [1, 6]]
-    alone = alike_but_for_their_words(counted, 4).neighbours()
-    with_more = alike_but_for_their_words([*counted, [1, 2, 4], [1, 2, 6]], 4)[:4].neighbours()
+    vectors = np.random.RandomState(0).randn(6, 4)
+    alone = texts_of(counted, vectors[:4], 4).neighbours()
+    with_more = texts_of([*counted, [1, 2, 4], [1, 2, 6]], vectors, 4)[:4].neighbours()
     np.testing.assert_array_equal(with_more.similarities, alone.similarities)
