@@ -86,7 +86,7 @@ def test_a_search_does_not_go_on_once_a_label_has_been_edited(given, tmp_path, m
         tune({**given, "data": data, "epochs": 1, "run_dir": tmp_path / "run"}, trials=2)
     kit.write_rows(tmp_path / "train.csv", [{**rows[0], "label": CLASSES[1]}, *rows[1:]])
     for trials in (1, 2):  # only the final run is left, or a trial too
-        with pytest.raises(UserError, match=r"data has changed.*training rows differ"):
+        with pytest.raises(UserError, match=r"data has changed.*train rows differ"):
             tune({"resume": tmp_path / "run"}, trials=trials)
     kit.write_rows(tmp_path / "train.csv", rows)
     assert tune({"resume": tmp_path / "run"}, trials=1)["finished"]
