@@ -142,7 +142,16 @@ def test_a_fold_does_not_take_guesses_that_its_scored_rows_have_shaped(encoder, 
     assert len(set(heads)) == 3
 
 
-def test_held_out_rows_have_no_say_in_the_guesses(encoder, tmp_path):
+def test_held_out_rows_have_no_say_in_the_guesses(encoder, tmp_path, monkeypatch):
+    guess = guessing.prototypes.guess
+    similarities = []
+
+    def noting_the_neighbours(names, labelled, targets, texts, neighbours):
+        similarities.append(neighbours.similarities)
+        return guess(names, labelled, targets, texts, neighbours)
+
+    monkeypatch.setattr(guessing.prototypes, "guess", noting_the_neighbours)
+
     def weights(name, rows):
         data = {"train_file": rows, "unlabelled_file": without_labels(TEXTS), "train_on_held_out": False}
         train(encoder, tmp_path / name, {"validation": {"export": "last"}}, **data, calibrate=False)
@@ -153,6 +162,7 @@ def test_held_out_rows_have_no_say_in_the_guesses(encoder, tmp_path):
     other_text = " ".join(reversed(TEXTS[0]["text"].split()))
     changed = [{**row, "text": other_text} if row["id"] == held_out else row for row in LABELLED]
     kit.assert_identical(weights("second", changed), first)
+    np.testing.assert_allclose(*similarities, atol=1e-5)  # a small leak would move these before it changed a label
 
 
 def test_a_list_in_another_script_is_marked_as_utf_8_and_read_back_as_it_stands(encoder, tmp_path):
